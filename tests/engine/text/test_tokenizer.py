@@ -1,0 +1,85 @@
+import pytest
+
+from prefixq_engine.errors import PromptError
+from prefixq_engine.text.tokenizer import Tokenizer
+from prefixq_engine.weights.gguf_file import read_gguf
+from tests.support.engines import SHARED, needs_shared
+from tests.support.tiny_models import END_OF_TEXT, IM_END, IM_START, THINK, hf_tokenizer, tokenizer_metadata
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return Tokenizer(tokenizer_metadata())
+
+
+def sentence_pieces(pieces):
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
+    fields = {"model": "llama", "tokens": tokens, "scores": [0.0] * 259 + list(pieces.values())}
+    fields["token_type"] = [2, 3, 3] + [6] * 256 + [1] * len(pieces)
+    return Tokenizer({f"tokenizer.ggml.{key}": value for key, value in fields.items()}), tokens
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm"])
+def test_llama_cpps_test_sets(name):
+    path = SHARED / "vocab" / f"ggml-vocab-{name}.gguf"
+    tokenizer = Tokenizer(read_gguf(path).metadata)
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    for text, ids in zip(texts, path.with_suffix(".gguf.out").read_text().splitlines(), strict=True):
+        tokens = tokenizer.encode(text, add_bos=False).tolist()
+        assert tokens == list(map(int, ids.split()))
+        assert tokenizer.decode(tokens) == (" " + text if text and tokenizer.space_prefix else text)
+
+
+@pytest.mark.parametrize("text", ["In Lisbon the nurse's 2024 bill", "  a\r\n\tb  ", "\x00 é 🦙 \u2028", "<|im_", ""])
+def test_text_is_cut_as_by_the_original_tokenizer_and_comes_back_whole(tokenizer, text):
+    assert tokenizer.encode(text).tolist() == hf_tokenizer().encode(text).ids
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+@pytest.mark.parametrize("before", ["Done.", "Done!?", "Done. ", "<", "<|im_end|", ""])
+def test_a_marker_is_one_token_whatever_stands_before_it(tokenizer, before):
+    assert tokenizer.encode(f"{before}<|im_end|>").tolist() == [*tokenizer.encode(before), IM_END]
+
+
+def test_a_user_defined_token_is_one_token_and_visible_where_a_control_token_is_not(tokenizer):
+    assert tokenizer.encode("<|im_start|><think>").tolist() == [IM_START, THINK]
+    assert tokenizer.decode([IM_START, THINK]) == "<think>"
+
+
+def test_the_longest_special_token_wins():
+    metadata = tokenizer_metadata()
+    metadata["tokenizer.ggml.tokens"][END_OF_TEXT] = "<think>x"
+    assert Tokenizer(metadata).encode("<think>x<think>").tolist() == [END_OF_TEXT, THINK]
+
+
+def test_end_tokens_are_the_declared_ones_and_every_end_marker():
+    assert Tokenizer(tokenizer_metadata(eot_token_id=40, eom_token_id=41)).end_tokens == {IM_END, END_OF_TEXT, 40, 41}
+
+
+@pytest.mark.parametrize("text", ["Hi", "<|im_start|>Hi"])
+def test_there_is_exactly_one_bos(tokenizer, text):
+    assert Tokenizer(tokenizer_metadata(add_bos_token=True)).encode(text).tolist() == [
+        IM_START,
+        *tokenizer.encode("Hi"),
+    ]
+
+
+def test_a_lone_surrogate_is_named(tokenizer):
+    with pytest.raises(PromptError, match=r"lone surrogate \(U\+D83E\)"):
+        tokenizer.encode("half \ud83e")
+
+
+def test_sentence_pieces_merge_by_score_then_from_the_left_and_fall_back_to_bytes():
+    tokenizer, tokens = sentence_pieces(
+        {"▁": -9.0, "a": -9.0, "b": -9.0, "c": -9.0, "ab": -2.0, "bc": -1.0, "aa": -3.0}
+    )
+    encoded = tokenizer.encode("abc aaa é</s>a")
+    expected = ["<s>", "▁", "a", "bc", "▁", "aa", "a", "▁", "<0xC3>", "<0xA9>", "</s>", "▁", "a"]
+    assert [tokens[token] for token in encoded] == expected
+    assert tokenizer.decode(encoded) == " abc aaa é a"
+
+
+def test_sentence_pieces_may_span_a_space():
+    tokenizer, tokens = sentence_pieces({"▁": -9.0, "a": -9.0, "a▁": -1.0})
+    assert [tokens[token] for token in tokenizer.encode("a a", add_bos=False)] == ["▁", "a▁", "a"]

@@ -1,0 +1,138 @@
+"""Small random-weight models: built by transformers, which is the oracle, and written as GGUF files."""
+
+import json
+from functools import cache
+
+import gguf
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from benchmarks.workloads import batch
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+END_OF_TEXT, IM_START, IM_END, THINK = range(4)
+VOCABULARY = 512
+SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 32768,
+    "rms_norm_eps": 1e-6,
+}
+
+
+@cache
+def hf_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    steps = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([line["body"]["messages"][0]["content"] for line in batch("unique")], trainer)
+    assert tokenizer.get_vocab_size() == VOCABULARY
+    return tokenizer
+
+
+def tokenizer_metadata(**changes):
+    model = json.loads(hf_tokenizer().to_str())["model"]
+    fields = {
+        "model": "gpt2",
+        "pre": "smollm",
+        "tokens": sorted(model["vocab"], key=model["vocab"].get),
+        "token_type": [3, 3, 3, 4] + [1] * (VOCABULARY - 4),
+        "merges": [" ".join(pair) for pair in model["merges"]],
+        "bos_token_id": IM_START,
+        "eos_token_id": IM_END,
+        "add_bos_token": False,
+    }
+    return {"tokenizer.chat_template": CHATML} | {f"tokenizer.ggml.{k}": v for k, v in (fields | changes).items()}
+
+
+def hf_model(model_type, seed=0, **changes):
+    """Weights are large enough, and norms and biases uneven enough, that any slip changes the logits."""
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(model_type, **SHAPE | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").float().eval()
+    for parameter in model.parameters():
+        if parameter.dim() == 1:
+            parameter.data += torch.randn_like(parameter) * 0.2
+        else:
+            parameter.data = torch.randn_like(parameter) * 1.5 / parameter.shape[-1] ** 0.5
+    return model
+
+
+def hf_logprobs(model, prompt, answer):
+    """The logprob of each token of `answer`, and the tokens that the model likes best at those positions."""
+    with torch.no_grad():
+        logits = model(torch.tensor([[*prompt, *answer[:-1]]])).logits[0, len(prompt) - 1 :]
+    return logits.log_softmax(-1)[range(len(answer)), answer].tolist(), logits.argmax(-1).tolist()
+
+
+def gguf_parts(model):
+    """The metadata and tensors that llama.cpp's converter would write."""
+    config = model.config
+    architecture = config.model_type
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    shape = {
+        "block_count": config.num_hidden_layers,
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.intermediate_size,
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": config.num_key_value_heads,
+        "attention.key_length": head_size,
+        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "rope.freq_base": float(config.rope_parameters["rope_theta"]),
+    }
+    if config.rope_parameters["rope_type"] == "linear":
+        shape |= {"rope.scaling.type": "linear", "rope.scaling.factor": config.rope_parameters["factor"]}
+    known = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}
+    names = gguf.get_tensor_name_map(known[architecture], config.num_hidden_layers)
+    tensors = {}
+    for source, parameter in model.named_parameters():
+        name, value = names.get_name(source, try_suffixes=(".weight", ".bias")), parameter.detach().numpy()
+        if architecture == "llama" and (".attn_q." in name or ".attn_k." in name):
+            value = value.reshape(-1, 2, head_size // 2, *value.shape[1:]).swapaxes(1, 2).reshape(value.shape)
+        tensors[name] = value
+    metadata = {"general.architecture": architecture} | {f"{architecture}.{key}": v for key, v in shape.items()}
+    return metadata | tokenizer_metadata(), tensors
+
+
+def write_gguf(path, metadata, tensors, **writer_options):
+    """A tensor is an array, or raw bytes with their type."""
+    writer = gguf.GGUFWriter(path, metadata["general.architecture"], **writer_options)
+    for key, value in metadata.items():
+        if key != "general.architecture":
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
+    for name, value in tensors.items():
+        raw, kind = value if isinstance(value, tuple) else (value, None)
+        writer.add_tensor(name, np.ascontiguousarray(raw), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def write_parrot(path, follows):
+    """A model that answers each token with a chosen next one, to test what happens when it says certain things."""
+    metadata, tensors = gguf_parts(hf_model("llama", num_hidden_layers=1))
+    tensors = {name: np.ones_like(value) if "norm" in name else np.zeros_like(value) for name, value in tensors.items()}
+    for dimension, (token, following) in enumerate(follows.items()):
+        tensors["token_embd.weight"][token, dimension] = 1
+        tensors["output.weight"][following, dimension] = 10
+    return write_gguf(path, metadata, tensors)

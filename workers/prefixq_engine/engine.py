@@ -1,0 +1,121 @@
+"""The engine's one loop: plan a step, run the model, sample, and hand back what has finished."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from prefixq_engine import machine
+from prefixq_engine.errors import ModelError
+from prefixq_engine.models.registry import load_model, weight_bytes
+from prefixq_engine.planning import sequence as planned
+from prefixq_engine.planning.prefix_cache import PrefixCache
+from prefixq_engine.planning.scheduler import Scheduler
+from prefixq_engine.request import Completion, Failure, Request, TokenLogprobs
+from prefixq_engine.sampler import Sampler, choose, token_logprobs
+from prefixq_engine.settings import EngineSettings
+from prefixq_engine.state.step import ModelState, Step
+from prefixq_engine.text.answer import Answer
+from prefixq_engine.text.tokenizer import Tokenizer
+from prefixq_engine.weights.gguf_file import GGUFFile
+
+
+@dataclass
+class _Job:
+    request: Request
+    sequence: planned.Sequence
+    sampler: Sampler
+    answer: Answer
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+
+
+class Engine:
+    """Not thread-safe. After `step` raises, the cache may name state that was never written: start a new engine."""
+
+    def __init__(self, file: GGUFFile, settings: EngineSettings) -> None:
+        torch.set_num_threads(settings.threads or min(torch.get_num_threads(), machine.cpu_quota() or 1 << 16))
+        self.tokenizer = Tokenizer(file.metadata)
+        self._model = load_model(file)
+        self._reuse = settings.reuse
+
+        memory = settings.cache_memory or (machine.memory_bytes() - weight_bytes(file)) // 4
+        slot_bytes = sum(kind.slot_bytes for kind in self._model.state_kinds)
+        self.capacity = memory // slot_bytes
+        """The most tokens, prompt and answer together, that one request may have."""
+        if not 2 * slot_bytes <= memory <= machine.memory_bytes():
+            raise ModelError(
+                f"--cache-memory is {machine.format_bytes(memory)}; this model needs "
+                f"{machine.format_bytes(slot_bytes)} per token, and the machine has "
+                f"{machine.format_bytes(machine.memory_bytes())}"
+            )
+        self._state = ModelState(self._model.state_kinds, self.capacity)
+        self.cache = PrefixCache(self.capacity)
+        self._scheduler = Scheduler(self.cache, settings.limits)
+        self._jobs: dict[int, _Job] = {}
+
+        self.computed_tokens = 0
+        """Rows that went through the model."""
+        self.discarded_tokens = 0
+        """Those of them that no completion accounts for: redone after a preemption, or cancelled."""
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def waiting_at(self, priority: int) -> int:
+        """How many requests would start before a new one of this priority."""
+        return sum(sequence.priority >= priority for sequence in self._scheduler.waiting)
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Requests submitted together are run in the order of their prefix tree."""
+        for request in requests:
+            if not (len(request.prompt) and 0 < request.max_tokens <= self.capacity - len(request.prompt)):
+                raise ValueError(f"request {request.key} is empty, or exceeds {self.capacity} tokens")
+        for request in requests:
+            salt = request.salt if self._reuse else None
+            self._jobs[request.key] = _Job(
+                request,
+                planned.Sequence(request.key, request.prompt, request.max_tokens, request.priority, salt),
+                Sampler(request.sampling),
+                Answer(self.tokenizer, request.max_tokens, request.stop, request.ignore_eos),
+            )
+        self._scheduler.add(self._jobs[request.key].sequence for request in requests)
+
+    def cancel(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            job = self._remove(key)
+            self.discarded_tokens += job.sequence.prefilled + max(0, job.sequence.furthest - job.sequence.prompt_length)
+
+    @torch.inference_mode()
+    def step(self) -> list[Completion | Failure]:
+        pieces = self._scheduler.plan()
+        if not pieces:
+            return []
+        step = Step(self._state, pieces)
+        logits = self._model(step)
+        self.computed_tokens += len(step.tokens)
+        jobs = [self._jobs[sequence.key] for sequence in step.sampled_sequences]
+        tokens = choose(logits, [job.sampler for job in jobs])
+        ended = (self._append(job, token, row) for job, token, row in zip(jobs, tokens, logits, strict=True))
+        return [outcome for outcome in ended if outcome is not None]
+
+    def _append(self, job: _Job, token: int | None, logits: Tensor) -> Completion | Failure | None:
+        request = job.request
+        if token is None:
+            self.cancel([request.key])
+            return Failure(request.key, "The model's logits are not numbers. Its file may be damaged.")
+        if request.logprobs is not None:
+            job.logprobs.append(token_logprobs(logits, token, request.logprobs))
+        reason = job.answer.append(token)
+        if reason is None:
+            job.sequence.append(token)
+            return None
+        self._remove(request.key)
+        cached = len(request.prompt) - job.sequence.prefilled
+        return Completion(request.key, job.answer.tokens, job.answer.text, reason, job.logprobs, cached)
+
+    def _remove(self, key: int) -> _Job:
+        job = self._jobs.pop(key)
+        self._scheduler.remove(job.sequence)
+        self.discarded_tokens += job.sequence.recomputed
+        return job

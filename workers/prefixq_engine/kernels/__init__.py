@@ -1,0 +1,1 @@
+"""Tuned operations, each beside the plain torch twin that defines its answer."""

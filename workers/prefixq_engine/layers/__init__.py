@@ -1,0 +1,1 @@
+"""Building blocks of models. A layer owns weights; its state comes with the step."""

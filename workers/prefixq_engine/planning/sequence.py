@@ -1,0 +1,72 @@
+"""A job as the scheduler sees it, and the piece of it that one step computes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from prefixq_engine.planning.prefix_tree import Node
+from prefixq_engine.planning.slots import NO_SLOTS, Slots
+from prefixq_engine.tokens import Tokens
+
+
+class Sequence:
+    def __init__(self, key: int, prompt: Tokens, max_tokens: int, priority: int = 0, salt: str | None = "") -> None:
+        self.key = key
+        self.priority = priority
+        self.salt = salt
+        """Only sequences with the same salt share prefixes. None shares nothing."""
+        self.prompt_length = len(prompt)
+        self.most_slots = len(prompt) + max_tokens - 1
+        """The last generated token is never fed to the model."""
+        self.tokens = prompt
+        """The prompt, then what has been generated."""
+
+        self.node: Node | None = None
+        """Where the sequence stands in the tree while it runs. Slots up to there are the tree's, the rest its own."""
+        self.slots = NO_SLOTS
+        """By position. May reach beyond `tokens`, as room for the answer."""
+        self.position = 0
+        """Tokens before this are computed, or will be in the step being planned."""
+
+        self.furthest = 0
+        """The highest position ever reached. It is ahead of `position` after a preemption."""
+        self.prefilled = 0
+        """Prompt tokens computed for this sequence, each counted once."""
+        self.recomputed = 0
+        """Tokens computed again after a preemption."""
+
+    @property
+    def decoding(self) -> bool:
+        return self.position >= self.prompt_length and self.position == len(self.tokens) - 1
+
+    def append(self, token: int) -> None:
+        self.tokens = np.append(self.tokens, np.int32(token))
+
+    def advance(self, stop: int) -> None:
+        """Move on to `stop`, and count the tokens passed as computed."""
+        first_new = min(stop, max(self.position, self.furthest))
+        self.recomputed += first_new - self.position
+        self.prefilled += max(0, min(stop, self.prompt_length) - first_new)
+        self.position, self.furthest = stop, max(stop, self.furthest)
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """Positions `start` to `stop` of a sequence, which one step runs through the model."""
+
+    sequence: Sequence
+    start: int
+    stop: int
+    slots: Slots
+    """The slots of positions 0 to `stop`."""
+    stored: int
+    """Keys and values before this position are in their slots already, where others read them, and are not written."""
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def samples(self) -> bool:
+        """Whether the piece ends at the newest token, so that its logits choose the next."""
+        return self.stop == len(self.sequence.tokens)

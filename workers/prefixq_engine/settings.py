@@ -1,0 +1,15 @@
+"""How an engine is to run. Imports no torch."""
+
+from dataclasses import dataclass, field
+
+from prefixq_engine.planning.scheduler import StepLimits
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    cache_memory: int | None = None
+    """Bytes for all layer state. By default, a quarter of the memory that the weights leave."""
+    threads: int | None = None
+    """By default, the physical cores, within a container's quota."""
+    reuse: bool = True
+    limits: StepLimits = field(default_factory=StepLimits)

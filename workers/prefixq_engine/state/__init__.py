@@ -1,0 +1,1 @@
+"""The tensors behind the slots that the scheduler hands out."""

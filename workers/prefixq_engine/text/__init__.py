@@ -1,0 +1,1 @@
+"""Tokenizer, chat template and stop rules. Imports no torch."""

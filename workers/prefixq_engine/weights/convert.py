@@ -1,0 +1,117 @@
+"""Write a Hugging Face safetensors model of the Llama architecture as GGUF, without changing a weight."""
+
+import json
+import logging
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from prefixq_engine.errors import ModelError
+from prefixq_engine.weights.convert_vocabulary import write_vocabulary
+
+log = logging.getLogger(__name__)
+
+MATRIX_TYPES = {
+    torch.float32: gguf.GGMLQuantizationType.F32,
+    torch.float16: gguf.GGMLQuantizationType.F16,
+    torch.bfloat16: gguf.GGMLQuantizationType.BF16,
+}
+
+
+def convert(folder: Path, target: Path) -> None:
+    partial = target.with_suffix(f".{os.getpid()}.partial")
+    try:
+        config = json.loads((folder / "config.json").read_text())
+        if config.get("model_type") != "llama" or config.get("hidden_act", "silu") != "silu":
+            raise ModelError(
+                f"{folder} is a {config.get('model_type')} model, and only Llama models are converted from "
+                "safetensors; use a GGUF of it (a .gguf file or owner/repo:Q4_K_M)"
+            )
+        log.info("converting %s to GGUF, once", folder)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        writer = gguf.GGUFWriter(partial, "llama", use_temp_file=True)
+        _write_shape(writer, config)
+        _write_rope(writer, config)
+        write_vocabulary(writer, folder, config)
+        _write_tensors(writer, folder, config)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except KeyError as error:
+        raise ModelError(f"cannot convert {folder}: its JSON files lack {error}") from None
+    except (OSError, ValueError, SafetensorError) as error:
+        raise ModelError(f"cannot convert {folder}: {error}") from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _head_size(config: dict[str, Any]) -> int:
+    return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
+
+
+def _write_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config.get("num_key_value_heads") or config["num_attention_heads"])
+    writer.add_key_length(_head_size(config))
+    writer.add_value_length(_head_size(config))
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_vocab_size(config["vocab_size"])
+
+
+def _write_rope(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    base = float(rope.get("rope_theta", config.get("rope_theta", 10000.0)))
+    size = _head_size(config)
+    writer.add_rope_freq_base(base)
+    writer.add_rope_dimension_count(size)
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind == "linear":
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+        writer.add_rope_scaling_factor(rope["factor"])
+    elif kind == "llama3":
+        # Pairs that turn often within the trained context keep their speed, slow ones are divided by the factor.
+        turns = rope["original_max_position_embeddings"] * base ** (-np.arange(0, size, 2) / size) / (2 * math.pi)
+        kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clip(0, 1)
+        writer.add_tensor("rope_freqs.weight", (1 / (kept + (1 - kept) / rope["factor"])).astype(np.float32))
+    elif kind != "default":
+        raise ModelError(f"RoPE scaling of type {kind} is not converted from safetensors; use a GGUF of this model")
+
+
+def _write_tensors(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for path in sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors")):
+        with safe_open(path, framework="pt") as file:
+            for source in file.keys():  # noqa: SIM118 (not a dict)
+                if source.endswith("rotary_emb.inv_freq"):
+                    continue
+                name = names.get_name(source, try_suffixes=(".weight", ".bias"))
+                tensor = file.get_tensor(source)
+                if name is None or tensor.dtype not in MATRIX_TYPES:
+                    raise ModelError(f"{path}: {source} is not a plain Llama weight; use a GGUF of this model")
+                if re.search(r"\.attn_[qk]\.", name):
+                    tensor = _interleave_halves(tensor, _head_size(config))
+                if tensor.dim() == 1:
+                    tensor = tensor.float()
+                raw: NDArray[np.uint8] = tensor.contiguous().view(torch.uint8).numpy()
+                writer.add_tensor(name, raw, raw_dtype=MATRIX_TYPES[tensor.dtype])
+
+
+def _interleave_halves(tensor: torch.Tensor, head_size: int) -> torch.Tensor:
+    """transformers rotates a head's two halves against each other, GGUF's llama rotates adjacent pairs."""
+    return torch.unflatten(tensor, 0, (-1, 2, head_size // 2)).transpose(1, 2).reshape(tensor.shape)

@@ -1,0 +1,176 @@
+"""The metadata and tensor directory of a GGUF model, which may be split over several files.
+
+gguf.GGUFReader builds a NumPy view for every string, which takes seconds on a real vocabulary, and reports a
+truncated file as a failed reshape. So the header is parsed here, and the gguf package supplies the rest.
+"""
+
+import math
+import mmap
+import re
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, quants
+from numpy.typing import NDArray
+
+from prefixq_engine.errors import ModelError
+
+SPLIT_NAME = re.compile(r"(?P<stem>.*)-(?P<part>\d{5})-of-(?P<count>\d{5})\.gguf")
+SCALAR_FORMATS = {
+    GGUFValueType.UINT8: "B",
+    GGUFValueType.INT8: "b",
+    GGUFValueType.UINT16: "H",
+    GGUFValueType.INT16: "h",
+    GGUFValueType.UINT32: "I",
+    GGUFValueType.INT32: "i",
+    GGUFValueType.FLOAT32: "f",
+    GGUFValueType.BOOL: "?",
+    GGUFValueType.UINT64: "Q",
+    GGUFValueType.INT64: "q",
+    GGUFValueType.FLOAT64: "d",
+}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    path: Path
+    offset: int
+    type: GGMLQuantizationType
+    shape: tuple[int, ...]
+    """Outermost dimension first, as in torch."""
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def size(self) -> int:
+        block_elements, block_bytes = GGML_QUANT_SIZES[self.type]
+        return self.elements // block_elements * block_bytes
+
+    def dequantize(self) -> NDArray[np.float32]:
+        raw = np.fromfile(self.path, np.uint8, self.size, offset=self.offset)
+        try:
+            values = quants.dequantize(raw.reshape(self.elements // self.shape[-1], -1), self.type)
+        except NotImplementedError:
+            raise ModelError(
+                f"{self.path}: tensor {self.name} has type {self.type.name}, which the gguf package cannot "
+                "dequantise; use another quantisation, such as Q8_0 or Q4_K_M"
+            ) from None
+        return values.astype(np.float32, copy=False).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class GGUFFile:
+    paths: list[Path]
+    metadata: dict[str, Any]
+    tensors: dict[str, StoredTensor]
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture", ""))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """A value under the architecture's name, such as `llama.block_count` for `block_count`."""
+        return self.metadata.get(f"{self.architecture}.{key}", default)
+
+    def require(self, key: str) -> Any:
+        value = self.get(key)
+        if value is None:
+            raise ModelError(f"{self.paths[0]} lacks the metadata {self.architecture}.{key}; convert the model again")
+        return value
+
+
+def read_gguf(path: Path) -> GGUFFile:
+    """Read a model's header, and check that every tensor's data is there. Reads no weights."""
+    metadata, tensors = _read_part(path)
+    paths = [path]
+    count = metadata.get("split.count", 0)
+    if count > 1:
+        name = SPLIT_NAME.fullmatch(path.name)
+        if name is None:
+            raise ModelError(f"{path} is one of {count} parts; name them NAME-00001-of-{count:05}.gguf and so on")
+        paths = [path.with_name(f"{name['stem']}-{part:05}-of-{count:05}.gguf") for part in range(1, count + 1)]
+        if metadata.get("split.no") != 0:
+            raise ModelError(f"{path} is not the first part of its model; give {paths[0].name}")
+        for number, part in enumerate(paths[1:], start=1):
+            if not part.exists():
+                raise ModelError(f"{part} is missing; put all {count} parts of the model in one folder")
+            part_metadata, part_tensors = _read_part(part)
+            if part_metadata.get("split.no") != number:
+                raise ModelError(f"{part} is not part {number + 1} of {path.name}; download it again")
+            tensors |= part_tensors
+    return GGUFFile(paths, metadata, tensors)
+
+
+def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
+    try:
+        with path.open("rb") as file:
+            if file.read(4) != b"GGUF":
+                raise ModelError(f"{path} is not a GGUF file; give a .gguf file, a model folder or owner/repo")
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return _Header(path, data).read()
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+    except (struct.error, OverflowError):
+        raise ModelError(f"{path} is truncated: it ends inside its header; download it again") from None
+    except (KeyError, ValueError, TypeError, ZeroDivisionError, RecursionError):
+        raise ModelError(f"{path} has a damaged GGUF header; download it again") from None
+
+
+class _Header:
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self._path = path
+        self._data = data
+        self._position = 4
+
+    def read(self) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
+        version, tensor_count, value_count = self._unpack("IQQ")
+        if version not in (2, 3):
+            raise ModelError(f"{self._path} is not little-endian GGUF version 2 or 3; convert the model again")
+        metadata = {self._string(): self._value(*self._unpack("I")) for _ in range(value_count)}
+        entries = [self._tensor_entry() for _ in range(tensor_count)]
+        start = self._position + -self._position % metadata.get("general.alignment", 32)
+        tensors = {
+            name: StoredTensor(name, self._path, start + offset, kind, shape) for name, shape, kind, offset in entries
+        }
+        needed = max((tensor.offset + tensor.size for tensor in tensors.values()), default=0)
+        if needed > len(self._data):
+            raise ModelError(f"{self._path} is truncated: {len(self._data):,} of {needed:,} bytes; download it again")
+        return metadata, tensors
+
+    def _tensor_entry(self) -> tuple[str, tuple[int, ...], GGMLQuantizationType, int]:
+        name = self._string()
+        (dimensions,) = self._unpack("I")
+        *shape, kind, offset = self._unpack(f"{dimensions}QIQ")
+        if kind not in GGML_QUANT_SIZES:
+            raise ModelError(
+                f"{self._path}: tensor {name} has the unknown type {kind}; use a quantisation such as Q8_0 or Q4_K_M"
+            )
+        return name, tuple(reversed(shape)), GGMLQuantizationType(kind), offset
+
+    def _value(self, kind: int) -> Any:
+        if kind == GGUFValueType.STRING:
+            return self._string()
+        if kind != GGUFValueType.ARRAY:
+            return self._unpack(SCALAR_FORMATS[GGUFValueType(kind)])[0]
+        kind, count = self._unpack("IQ")
+        if kind in SCALAR_FORMATS:
+            return list(self._unpack(f"{count}{SCALAR_FORMATS[GGUFValueType(kind)]}"))
+        return [self._value(kind) for _ in range(count)]
+
+    def _string(self) -> str:
+        (length,) = self._unpack("Q")
+        self._position += length
+        if self._position > len(self._data):
+            raise struct.error
+        return self._data[self._position - length : self._position].decode(errors="replace")
+
+    def _unpack(self, layout: str) -> tuple[Any, ...]:
+        values = struct.unpack_from("<" + layout, self._data, self._position)
+        self._position += struct.calcsize("<" + layout)
+        return values

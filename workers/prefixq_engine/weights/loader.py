@@ -1,0 +1,45 @@
+"""Hands a model its tensors by name, checked against the shapes that it expects."""
+
+import torch
+from torch import Tensor
+
+from prefixq_engine.errors import ModelError
+from prefixq_engine.kernels.linear import Linear, fastest_linear
+from prefixq_engine.weights.gguf_file import GGUFFile
+
+
+class Weights:
+    def __init__(self, file: GGUFFile) -> None:
+        self.file = file
+        self._unused = set(file.tensors)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.file.tensors
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """A size of -1 stands for any."""
+        stored = self.file.tensors.get(name)
+        if stored is None:
+            raise ModelError(f"{self.file.paths[0]} lacks the tensor {name}; convert or download the model again")
+        if len(shape) != len(stored.shape) or any(a not in (-1, b) for a, b in zip(shape, stored.shape, strict=True)):
+            raise ModelError(
+                f"{self.file.paths[0]}: tensor {name} has shape {stored.shape}, but the metadata implies {shape}; "
+                "convert the model again"
+            )
+        self._unused.discard(name)
+        return torch.from_numpy(stored.dequantize())
+
+    def optional(self, name: str, *shape: int) -> Tensor | None:
+        return self.tensor(name, *shape) if name in self else None
+
+    def linear(self, name: str, outputs: int, inputs: int) -> Linear:
+        weight = self.tensor(f"{name}.weight", outputs, inputs)
+        return fastest_linear(weight, self.optional(f"{name}.bias", len(weight)))
+
+    def refuse_unused(self) -> None:
+        """A tensor that no layer took is arithmetic that we would silently leave out."""
+        if self._unused:
+            raise ModelError(
+                f"{self.file.paths[0]} has tensors that this {self.file.architecture} implementation does not use "
+                f"({', '.join(sorted(self._unused)[:3])}); this variant of the architecture is not supported"
+            )
