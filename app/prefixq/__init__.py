@@ -1,0 +1,1 @@
+"""Batch inference for GGUF models that computes each shared prompt prefix once."""

@@ -1,0 +1,3 @@
+from prefixq.cli.main import main
+
+main()

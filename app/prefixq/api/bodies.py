@@ -1,0 +1,61 @@
+"""Reading request bodies within their limits, and writing responses."""
+
+from typing import Annotated, Any
+
+from fastapi import Depends, Request
+from fastapi.responses import JSONResponse
+from starlette.types import Message
+
+from prefixq.protocol.errors import RequestError
+from prefixq.protocol.json_text import MAX_REQUEST_BYTES, parse_json, to_json
+from prefixq.protocol.requests import Shape
+
+
+class AsciiJson(JSONResponse):
+    """Starlette's own encoding fails on a lone surrogate, which a user's id may hold."""
+
+    def render(self, content: Any) -> bytes:
+        return to_json(content).encode()
+
+
+def limited(request: Request, limit: int, fix: str) -> Request:
+    """The same request, refused at once if it declares more than `limit` bytes, or as soon as it sends more."""
+    too_large = RequestError(f"The body is over the limit of {limit >> 20:,} MiB. {fix}", code="too_large", status=413)
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    received = 0
+
+    async def receive() -> Message:
+        nonlocal received
+        message = await request.receive()
+        received += len(message.get("body", b""))
+        if received > limit:
+            raise too_large
+        return message
+
+    return Request(request.scope, receive)
+
+
+async def _json_body(request: Request) -> Any:
+    try:
+        return parse_json(await limited(request, MAX_REQUEST_BYTES, "Shorten the request.").body())
+    except ValueError as error:
+        raise RequestError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
+
+
+JsonBody = Annotated[Any, Depends(_json_body)]
+
+
+def documented(shape: type[Shape], example: dict[str, Any]) -> dict[str, Any]:
+    """The OpenAPI entry of a body that a route parses itself."""
+    schema = shape.model_json_schema()
+    definitions = schema.pop("$defs", {})
+
+    def inline(node: Any) -> Any:
+        if isinstance(node, dict):
+            node = definitions[node["$ref"].rpartition("/")[2]] if "$ref" in node else node
+            return {key: inline(value) for key, value in node.items()}
+        return [inline(item) for item in node] if isinstance(node, list) else node
+
+    content = {"application/json": {"schema": inline(schema), "example": example}}
+    return {"requestBody": {"required": True, "content": content}}

@@ -1,0 +1,46 @@
+"""Every failure leaves as OpenAI's error body."""
+
+import errno
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from sqlalchemy.exc import OperationalError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from prefixq.api.bodies import AsciiJson
+from prefixq.protocol.errors import RequestError, quoted
+
+
+def handle_errors(app: FastAPI) -> None:
+    for kind in (RequestError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _respond)
+
+
+async def _respond(request: Request, exception: Exception) -> AsciiJson:
+    error = _explain(request, exception)
+    # OpenAI's clients repeat a 409 unless they are told not to.
+    headers = {"x-should-retry": "false"} if error.status == 409 else getattr(exception, "headers", None)
+    return AsciiJson(error.body(), error.status, headers)
+
+
+def _explain(request: Request, exception: Exception) -> RequestError:
+    match exception:
+        case RequestError():
+            return exception
+        case RequestValidationError():
+            problem = exception.errors()[0]
+            name = str(problem["loc"][-1])
+            return RequestError(f"Invalid '{name}': {problem['msg']}.", code="invalid_value", param=name)
+        case HTTPException(status_code=404 | 405):
+            message = f"There is no route {request.method} {quoted(request.scope['path'])}. See /docs."
+            return RequestError(message, code="unknown_route", status=exception.status_code)
+        case HTTPException():
+            return RequestError(exception.detail, status=exception.status_code)
+        case ClientDisconnect():
+            return RequestError("The client closed the connection before it had sent the whole body.")
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT):
+            return RequestError("The server's disk is full. Free some space and try again.", status=507)
+        case OperationalError():
+            return RequestError("The database is unavailable. Nothing was changed; try again.", status=503)
+    return RequestError("The server failed. Its log has the cause.", status=500)

@@ -1,0 +1,31 @@
+"""The `prefixq` command. Commands import what they need when they run, so that `--help` answers at once."""
+
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from prefixq.cli.pull import pull
+from prefixq.cli.run import run
+from prefixq.cli.serve import serve
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (run, serve, pull):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"prefixq {version('prefixq')}")
+        raise typer.Exit
+
+
+@app.callback()
+def prefixq(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """Batch inference for GGUF models that computes each shared prompt prefix once."""
+
+
+def main() -> None:
+    app(prog_name="prefixq")

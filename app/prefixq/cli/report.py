@@ -1,0 +1,83 @@
+"""What a person sees of a batch: progress while it runs, and a summary when it ends. All on standard error."""
+
+import time
+from collections.abc import Iterable
+from datetime import timedelta
+from itertools import islice
+from pathlib import Path
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from prefixq.protocol.errors import quoted
+from prefixq.store.columns import Record
+
+LOG_EVERY_SECONDS = 15
+FAILURES_SHOWN = 5
+
+
+class BatchProgress:
+    """A bar on a terminal; elsewhere a line now and then."""
+
+    def __init__(self) -> None:
+        console = Console(stderr=True)
+        columns = (
+            TextColumn("{task.description}"),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[note]}"),
+        )
+        self._bar = Progress(
+            *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
+        )
+        self._task = self._bar.add_task("Loading the model", total=None, note="")
+        self._start: tuple[float, int] | None = None
+        self._logged = time.monotonic()
+
+    def __enter__(self) -> "BatchProgress":
+        self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def show(self, batch: Record, *, model_loaded: bool) -> None:
+        now, done = time.monotonic(), batch.completed + batch.failed
+        if model_loaded and self._start is None:
+            self._start = (now, batch.completed)
+        note = "ETA -:--:--"
+        # Results come in bursts, a prefix at a time, so the rate over the whole run predicts best.
+        if self._start and batch.completed > self._start[1]:
+            seconds = (batch.total - done) * (now - self._start[0]) / (batch.completed - self._start[1])
+            cached = batch.cached_tokens / batch.prompt_tokens
+            note = f"ETA {timedelta(seconds=round(seconds))}, {cached:.0%} of prompt tokens cached"
+        stage = "Running" if model_loaded else "Loading the model"
+        self._bar.update(
+            self._task, description=stage, total=batch.total or None, completed=done, note=note, refresh=True
+        )
+        if self._bar.disable and now > self._logged + LOG_EVERY_SECONDS:
+            self._logged = now
+            typer.echo(f"{stage}: {done:,}/{batch.total:,}, {note}", err=True)
+
+
+def print_summary(batch: Record, seconds: float, failures: Iterable[Record], output: Path) -> None:
+    lines = [f"{batch.completed:,} of {batch.total:,} requests succeeded in {seconds:.1f} s. Results: {output}"]
+    if batch.completed:
+        prefilled = batch.prompt_tokens - batch.cached_tokens
+        rows = (
+            ("prompt", batch.prompt_tokens, ""),
+            ("cached", batch.cached_tokens, f"  {batch.cached_tokens / batch.prompt_tokens:.1%} of the prompts"),
+            ("prefilled", prefilled, f"  {prefilled / batch.optimum_tokens:.3f} x the optimum"),
+            ("optimum", batch.optimum_tokens, "  each shared prefix exactly once"),
+            ("generated", batch.generated_tokens, ""),
+        )
+        width = max(len(f"{count:,}") for _, count, _ in rows)
+        lines += [f"  {name:<10}{count:>{width},} tokens{note}" for name, count, note in rows]
+    if batch.failed:
+        lines.append(f"{batch.failed:,} failed{', among them' if batch.failed > FAILURES_SHOWN else ''}:")
+        for job in islice(failures, FAILURES_SHOWN):
+            message = "".join(character if character.isprintable() else " " for character in job.error["message"][:300])
+            lines.append(f"  {quoted(job.custom_id)}: {message}")
+    typer.echo("\n".join(lines), err=True)

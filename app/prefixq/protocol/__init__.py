@@ -1,0 +1,1 @@
+"""Request and result shapes, and batch file reading."""

@@ -1,0 +1,43 @@
+"""OpenAI's error body."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+
+class RequestError(Exception):
+    """A request is refused, or one line of a batch fails. The message names the cause and the fix."""
+
+    def __init__(self, message: str, *, code: str | None = None, param: str | None = None, status: int = 400) -> None:
+        super().__init__(message)
+        self.code = code
+        self.param = param
+        self.status = status
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+def quoted(value: object) -> str:
+    """A user's value for a message: short, on one line, and without control characters."""
+    text = repr(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def not_found(kind: str, name: str) -> RequestError:
+    return RequestError(f"There is no {kind} {quoted(name)}.", code="not_found", status=404)
+
+
+def invalid(error: ValidationError) -> RequestError:
+    """Report the first problem that pydantic found."""
+    problem = error.errors()[0]
+    param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"])[1:81] or None
+    if problem["type"] == "extra_forbidden":
+        message = f"The option {quoted(param)} is not supported. Remove it, or check its spelling."
+        return RequestError(message, code="unsupported_parameter", param=param)
+    if problem["type"] == "missing":
+        return RequestError(f"{quoted(param)} is required.", code="missing_required_parameter", param=param)
+    reason = "Input should be an object" if problem["type"] == "model_type" else problem["msg"]
+    message = f"Invalid {quoted(param) if param else 'request'}: {reason.removeprefix('Value error, ')}."
+    return RequestError(message, code="invalid_value", param=param)

@@ -1,0 +1,1 @@
+"""Tables and every query. Functions take a connection, so that callers choose the transaction."""

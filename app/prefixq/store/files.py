@@ -1,0 +1,52 @@
+"""The rows of uploaded and result files."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import Connection, exists, insert, or_, select, update
+
+from prefixq.protocol.errors import not_found
+from prefixq.store.columns import Now, Record, has_id
+from prefixq.store.models import SERVICE
+from prefixq.store.paging import read_page
+from prefixq.store.tables import OPEN_BATCH, batches, files
+
+_VISIBLE = select(files).where(files.c.scope == SERVICE, or_(files.c.expires_at.is_(None), files.c.expires_at > Now()))
+
+
+def add(
+    connection: Connection, scope: str, file_id: str, filename: str, purpose: str, size: int, lifetime: int | None
+) -> Record:
+    row = {"id": file_id, "scope": scope, "filename": filename, "purpose": purpose, "bytes": size}
+    expires_at = None if lifetime is None else Now() + lifetime
+    return connection.execute(
+        insert(files).values(**row, created_at=Now(), expires_at=expires_at).returning(files)
+    ).one()
+
+
+def get(connection: Connection, file_id: str) -> Record:
+    file = connection.execute(_VISIBLE.where(has_id(files.c.id, file_id))).first()
+    if file is None:
+        raise not_found("file", file_id)
+    return file
+
+
+def page(
+    connection: Connection, purpose: str | None, after: str | None, limit: int, newest_first: bool
+) -> Sequence[Record]:
+    query = _VISIBLE if purpose is None else _VISIBLE.where(has_id(files.c.purpose, purpose))
+    return read_page(connection, files, query, after, limit, newest_first)
+
+
+def delete(connection: Connection, file_id: str) -> None:
+    connection.execute(update(files).where(files.c.pk == get(connection, file_id).pk).values(expires_at=Now()))
+
+
+def purgeable(connection: Connection, scope: str) -> Sequence[str]:
+    """Deleted and expired files that no open batch still reads."""
+    needed = exists().where(batches.c.status.in_(OPEN_BATCH), batches.c.input_file_id == files.c.id)
+    query = select(files.c.id).where(files.c.expires_at <= Now(), ~files.c.purged, files.c.scope == scope, ~needed)
+    return connection.scalars(query.limit(1000)).all()
+
+
+def mark_purged(connection: Connection, file_ids: Sequence[str]) -> None:
+    connection.execute(update(files).where(files.c.id.in_(file_ids)).values(purged=True, filename=""))

@@ -1,0 +1,34 @@
+"""`Idempotency-Key`: a repeated submission returns what the first one made."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection, Table, select
+
+from prefixq.protocol.errors import RequestError
+
+
+@dataclass(frozen=True)
+class Idempotency:
+    idempotency_key: str | None = None
+    request_hash: str | None = None
+
+    @classmethod
+    def of(cls, key: str | None, request: Any) -> "Idempotency":
+        return cls(_digest(key), _digest(request)) if key else cls()
+
+    def earlier_id(self, connection: Connection, table: Table) -> str | None:
+        if self.idempotency_key is None:
+            return None
+        query = select(table.c.id, table.c.request_hash).where(table.c.idempotency_key == self.idempotency_key)
+        earlier = connection.execute(query).first()
+        if earlier is not None and earlier.request_hash != self.request_hash:
+            message = f"This Idempotency-Key was used for a different request ({earlier.id}). Use a new key."
+            raise RequestError(message, code="idempotency_key_reused", status=409)
+        return None if earlier is None else str(earlier.id)
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,75 @@
+"""The models that workers have published, with all that is needed to tokenise for them."""
+
+import json
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection, func, insert, select, update
+
+from prefixq.protocol.errors import RequestError, quoted
+from prefixq.protocol.json_text import to_json
+from prefixq.store.columns import Now, Record
+from prefixq.store.tables import jobs, models
+
+SERVICE = ""
+"""The scope of everything that the REST routes see."""
+
+_SUMMARY = select(*(column for column in models.c if column is not models.c.tokenizer))
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    name: str
+    fingerprint: str
+    context_length: int
+    default_max_tokens: int
+    tokenizer: dict[str, Any]
+    """The GGUF's `tokenizer.*` metadata, chat template included."""
+
+
+def publish(connection: Connection, scope: str, card: ModelCard) -> int:
+    """Make this the scope's one current model, and return its key."""
+    connection.execute(update(models).where(models.c.scope == scope).values(current=False))
+    identity = {"name": card.name, "fingerprint": card.fingerprint, "scope": scope}
+    limits = {"current": True, "context_length": card.context_length, "default_max_tokens": card.default_max_tokens}
+    pk = connection.scalar(update(models).filter_by(**identity).values(limits).returning(models.c.pk))
+    if pk is None:
+        row = identity | limits | {"tokenizer": zlib.compress(to_json(card.tokenizer).encode(), 1), "created_at": Now()}
+        pk = connection.execute(insert(models).values(row).returning(models.c.pk)).scalar_one()
+    return int(pk)
+
+
+def get(connection: Connection, pk: int) -> Record:
+    return connection.execute(_SUMMARY.where(models.c.pk == pk)).one()
+
+
+def tokenizer_metadata(connection: Connection, pk: int) -> dict[str, Any]:
+    packed = connection.execute(select(models.c.tokenizer).where(models.c.pk == pk)).scalar_one()
+    return dict(json.loads(zlib.decompress(packed)))
+
+
+def current(connection: Connection, scope: str = SERVICE) -> Sequence[Record]:
+    return connection.execute(_SUMMARY.where(models.c.scope == scope, models.c.current).order_by(models.c.name)).all()
+
+
+def choose(served: Sequence[Record], name: str | None) -> Record:
+    """A request may leave the name out while only one model is served."""
+    for model in served:
+        if model.name == name or (name is None and len(served) == 1):
+            return model
+    known = ", ".join(quoted(model.name) for model in served) or "none yet"
+    message = f"The model {quoted(name)} is not served here. Known models: {known}."
+    raise RequestError(message, code="model_not_found", param="model", status=404)
+
+
+def stranded(connection: Connection, scope: str) -> Sequence[Record]:
+    """Models that were replaced while jobs still waited for them: name, fingerprint and the count of jobs."""
+    query = (
+        select(models.c.name, models.c.fingerprint, func.count())
+        .join_from(jobs, models)
+        .where(jobs.c.finished_at.is_(None), models.c.scope == scope, ~models.c.current)
+        .group_by(models.c.name, models.c.fingerprint)
+    )
+    return connection.execute(query).all()

@@ -1,0 +1,26 @@
+"""OpenAI's cursor paging: `after` is the id of the last object seen."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Select, Table, select
+
+from prefixq.protocol.errors import RequestError, quoted
+from prefixq.store.columns import Record, has_id
+
+
+def read_page(
+    connection: Connection,
+    table: Table,
+    query: Select[*tuple[Any, ...]],
+    after: str | None,
+    limit: int,
+    newest_first: bool = True,
+) -> Sequence[Record]:
+    """Returns up to `limit` + 1 rows."""
+    if after is not None:
+        cursor = connection.scalar(select(table.c.pk).where(has_id(table.c.id, after)))
+        if cursor is None:
+            raise RequestError(f"'after' is {quoted(after)}, which is no id from this list.", param="after")
+        query = query.where(table.c.pk < cursor if newest_first else table.c.pk > cursor)
+    return connection.execute(query.order_by(table.c.pk.desc() if newest_first else table.c.pk).limit(limit + 1)).all()

@@ -1,0 +1,164 @@
+"""The schema as it is today. Every change needs a new file in migrations/versions."""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    CheckConstraint,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    String,
+    Table,
+    UniqueConstraint,
+    text,
+)
+
+from prefixq.store.columns import JsonText, Key
+
+OPEN_JOB = ("received", "held", "queued", "running")
+"""received: not yet tokenised. held: tokenised, and waiting briefly for the rest of its batch."""
+ENDED_JOB = ("completed", "failed", "cancelled", "expired")
+OPEN_BATCH = ("validating", "in_progress", "finalizing", "cancelling")
+ENDED_BATCH = ("completed", "failed", "cancelled", "expired")
+
+metadata = MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_name)s",
+        "ck": "ck_%(table_name)s_%(constraint_name)s",
+    }
+)
+
+
+def _where(condition: str) -> dict[str, Any]:
+    return {"sqlite_where": text(condition), "postgresql_where": text(condition)}
+
+
+models = Table(
+    "models",
+    metadata,
+    Column("pk", Key, primary_key=True),
+    Column("name", String, nullable=False),
+    Column("fingerprint", String, nullable=False),
+    # Empty for the service. Each `prefixq run` has its own, so that it and a server leave each other's work alone.
+    Column("scope", String, nullable=False),
+    # Whether new jobs for this name go to this row. Queued jobs stay pinned to theirs.
+    Column("current", Boolean, nullable=False),
+    Column("context_length", Integer, nullable=False),
+    Column("default_max_tokens", Integer, nullable=False),
+    Column("tokenizer", LargeBinary, nullable=False),
+    Column("created_at", Double, nullable=False),
+    UniqueConstraint("name", "fingerprint", "scope"),
+    sqlite_autoincrement=True,
+)
+
+files = Table(
+    "files",
+    metadata,
+    Column("pk", Key, primary_key=True),
+    Column("id", String, nullable=False, unique=True),
+    Column("scope", String, nullable=False),
+    Column("filename", JsonText, nullable=False),
+    Column("purpose", String, nullable=False),
+    Column("bytes", BigInteger, nullable=False),
+    Column("created_at", Double, nullable=False),
+    # Deleting sets this to now. The content goes when no batch needs it; the row stays, as a paging cursor.
+    Column("expires_at", Double),
+    Column("purged", Boolean, nullable=False, default=False),
+    Index("ix_files_expiring", "expires_at", **_where("expires_at IS NOT NULL AND NOT purged")),
+    sqlite_autoincrement=True,
+)
+
+batches = Table(
+    "batches",
+    metadata,
+    Column("pk", Key, primary_key=True),
+    Column("id", String, nullable=False, unique=True),
+    Column("scope", String, nullable=False),
+    Column("status", String, nullable=False),
+    Column("endpoint", String),  # Null lets each line choose.
+    Column("model_pk", Key, ForeignKey("models.pk")),
+    Column("input_file_id", String, nullable=False),
+    Column("output_file_id", String),
+    Column("error_file_id", String),
+    Column("completion_window", String),
+    Column("output_lifetime", Integer),
+    Column("metadata", JsonText),
+    Column("errors", JsonText),
+    Column("idempotency_key", String, unique=True),
+    Column("request_hash", String),
+    *(Column(name, Integer, nullable=False, default=0) for name in ("total", "prepared", "completed", "failed")),
+    *(Column(f"{name}_tokens", BigInteger, nullable=False, default=0) for name in ("prompt", "cached", "generated")),
+    Column("optimum_tokens", BigInteger),
+    Column("created_at", Double, nullable=False),
+    Column("expires_at", Double),
+    *(Column(f"{status}_at", Double) for status in OPEN_BATCH[1:] + ENDED_BATCH),
+    CheckConstraint(f"status IN {OPEN_BATCH + ENDED_BATCH}", "status"),
+    CheckConstraint("completed + failed <= prepared AND prepared <= total", "counts"),
+    Index("ix_batches_status", "status", "scope"),
+    sqlite_autoincrement=True,
+)
+
+token_chunks = Table(
+    "token_chunks",
+    metadata,
+    Column("batch_pk", Key, ForeignKey("batches.pk", ondelete="CASCADE"), primary_key=True),
+    Column("digest", LargeBinary, primary_key=True),
+    Column("tokens", LargeBinary, nullable=False),
+)
+
+leases = Table(
+    "leases",
+    metadata,
+    Column("pk", Key, primary_key=True),
+    Column("model_pk", Key, ForeignKey("models.pk"), nullable=False),
+    Column("expires_at", Double, nullable=False),
+    sqlite_autoincrement=True,  # A key that came back would let a stale worker through the fence.
+)
+
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("pk", Key, primary_key=True),
+    Column("id", String, nullable=False, unique=True),
+    Column("batch_pk", Key, ForeignKey("batches.pk", ondelete="CASCADE")),
+    Column("line", Integer),
+    Column("custom_id", JsonText),
+    Column("url", String, nullable=False),
+    Column("model_pk", Key, ForeignKey("models.pk"), nullable=False),
+    Column("priority", Integer, nullable=False, default=0),
+    Column("status", String, nullable=False),
+    Column("lease_pk", Key, ForeignKey("leases.pk")),
+    Column("crashes", Integer, nullable=False, default=0),
+    Column("result_number", Integer),  # Counts a batch's results in the order of their commits.
+    Column("status_code", Integer),
+    Column("created_at", Double, nullable=False),
+    Column("finished_at", Double),
+    Column("idempotency_key", String),
+    Column("request_hash", String),
+    Column("options", JsonText),
+    Column("sort_key", LargeBinary),
+    Column("chunks", LargeBinary),
+    Column("tail", LargeBinary),
+    Column("body", JsonText),  # Only while received. A batch's bodies stay in its file.
+    Column("error", JsonText),
+    Column("response", JsonText),
+    CheckConstraint(f"status IN {OPEN_JOB + ENDED_JOB}", "status"),
+    CheckConstraint("(status = 'running') = (lease_pk IS NOT NULL)", "lease"),
+    Index("ix_jobs_line", "batch_pk", "line", unique=True),
+    Index("ix_jobs_result", "batch_pk", "result_number", **_where("result_number IS NOT NULL")),
+    Index("ix_jobs_open", "batch_pk", "status", **_where("finished_at IS NULL")),
+    Index("ix_jobs_alone", "pk", **_where("batch_pk IS NULL")),
+    Index("ix_jobs_urgency", "model_pk", text("priority DESC"), "pk", **_where("status = 'queued'")),
+    Index("ix_jobs_neighbours", "model_pk", "priority", "sort_key", "pk", **_where("status = 'queued'")),
+    Index("ix_jobs_lease", "lease_pk", **_where("lease_pk IS NOT NULL")),
+    Index("ix_jobs_idempotency", "idempotency_key", unique=True, **_where("idempotency_key IS NOT NULL")),
+    sqlite_autoincrement=True,
+)

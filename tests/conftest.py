@@ -1,0 +1,33 @@
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import processes, tiny_models  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_folders(tmp_path_factory):
+    """Keep away from the user's settings and data. Only Hugging Face's download cache is shared."""
+    with pytest.MonkeyPatch.context() as patch:
+        from huggingface_hub.constants import HF_HOME
+
+        patch.setenv("HF_HOME", HF_HOME)
+        for name in ("XDG_CACHE_HOME", "XDG_DATA_HOME"):
+            patch.setenv(name, str(tmp_path_factory.mktemp(name.lower())))
+        for name in [name for name in os.environ if name.startswith("PREFIXQ_")]:
+            patch.delenv(name)
+        yield
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "tiny.gguf"
+    return tiny_models.write_gguf(path, *tiny_models.gguf_parts(tiny_models.hf_model("llama")))
+
+
+@pytest.fixture(scope="session")
+def server(llama, tmp_path_factory):
+    with processes.serve(llama, tmp_path_factory.mktemp("server") / "data", "--default-max-tokens", "24") as running:
+        yield running

@@ -1,0 +1,43 @@
+import pytest
+
+from prefixq.protocol.errors import RequestError
+from prefixq.protocol.requests import CHAT, COMPLETIONS, Options, parse_request
+
+MESSAGES = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"stream": True}, "stream"),
+        ({"n": 2}, "'n'"),
+        ({"repetition_penalty": 1.1}, "repetition_penalty"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"temprature": 0}, "temprature"),
+        ({"temperature": 3}, "temperature"),
+        ({"temperature": float("nan")}, "temperature"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": True}, "max_tokens"),
+        ({"stop": [1]}, "stop"),
+        ({"top_logprobs": 2}, "logprobs"),
+        ({"messages": []}, "messages"),
+        ({"messages": ["Hi"]}, r"messages\[0\].*object"),
+        ({"messages": [{"role": "user"}]}, "content"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
+    ],
+)
+def test_an_option_that_is_wrong_or_unsupported_is_refused_by_name(options, named):
+    with pytest.raises(RequestError, match=named):
+        parse_request(CHAT, {"messages": MESSAGES} | options)
+
+
+def test_nulls_neutral_values_and_harmless_fields_change_nothing():
+    extras = {"n": 1, "stream": False, "presence_penalty": 0.0, "user": "u", "seed": None, "tools": None, "audio": None}
+    assert parse_request(CHAT, {"messages": MESSAGES} | extras).options() == Options()
+
+
+def test_both_endpoints_spellings_become_the_same_options():
+    chat = {"messages": MESSAGES, "max_completion_tokens": 7, "logprobs": True, "top_logprobs": 2, "stop": "x"}
+    completion = {"prompt": [[1, 2]], "max_tokens": 7, "logprobs": 2, "stop": ["x"]}
+    expected = Options(max_tokens=7, top_logprobs=2, stop=["x"])
+    assert parse_request(CHAT, chat).options() == parse_request(COMPLETIONS, completion).options() == expected

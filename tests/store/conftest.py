@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+
+from prefixq.protocol.batch_file import Line
+from prefixq.store import batches, claims, jobs, leases, models, prompts
+from prefixq.store.database import Database, default_url
+
+
+class Queue:
+    def __init__(self, database):
+        self.database = database
+        self.model_pk = self.do(models.publish, "", models.ModelCard("m", "f", 4096, 16, {}))
+
+    def do(self, function, *arguments, **options):
+        with self.database.write() as connection:
+            return function(connection, *arguments, **options)
+
+    def add_batch(self, token_lists):
+        batch = self.do(batches.create, "", "file-x", model_pk=self.model_pk, total=len(token_lists))
+        packed = [prompts.pack(np.array(tokens, "<i4").tobytes(), "", in_batch=True) for tokens in token_lists]
+        self.do(batches.count_prepared, batch.pk, 0, len(packed))
+        lines = [(Line(at, str(at), "url", None), jobs.Prepared(each, {})) for at, each in enumerate(packed, 1)]
+        self.do(jobs.add_lines, batch, lines)
+        self.do(jobs.release, batch.pk)
+        return batch
+
+    def lease(self, seconds=60):
+        return self.do(leases.take, self.model_pk, seconds)
+
+    def claim(self, lease, size=100, idle=True):
+        return self.do(claims.claim, lease, self.model_pk, size, idle=idle)
+
+
+@pytest.fixture
+def database(tmp_path):
+    database = Database(default_url(tmp_path))
+    database.migrate()
+    yield database
+    database.close()
+
+
+@pytest.fixture
+def queue(database):
+    return Queue(database)

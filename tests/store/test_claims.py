@@ -1,0 +1,106 @@
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from sqlalchemy import func, select, update
+
+from prefixq.store import batches, jobs, leases, results, tables
+from prefixq.store.results import Result
+
+DONE = Result("completed", 200, {}, prompt_tokens=10, cached_tokens=4, generated_tokens=1)
+
+
+def tokens(job):
+    return np.frombuffer(job.tokens, "<i4").tolist()
+
+
+def test_shared_text_is_stored_once_and_comes_back_whole(queue):
+    prompts = [[*range(3000), ticket, ticket] for ticket in range(50)]
+    queue.add_batch(prompts)
+    assert queue.do(lambda connection: connection.scalar(select(func.count()).select_from(tables.token_chunks))) == 23
+    assert [tokens(job) for job in queue.claim(queue.lease())] == prompts
+
+
+def test_claims_keep_each_documents_questions_together_behind_a_long_system_prompt(queue):
+    prompts = [[*range(4200), *[document] * 200, question] for document in range(30) for question in range(7)]
+    random.Random(0).shuffle(prompts)
+    queue.add_batch(prompts)
+    lease = queue.lease()
+    claimed = [[tokens(job)[4200] for job in claim] for claim in iter(lambda: queue.claim(lease, size=20), [])]
+    assert sum(map(len, claimed)) == 210
+    assert max(map(len, claimed)) <= 60
+    assert all(claim.count(document) == 7 for claim in claimed for document in claim)
+
+
+def test_the_oldest_job_goes_first_and_brings_its_kin_from_other_batches(queue):
+    queue.add_batch([[1] * 64, [2] * 64])
+    queue.add_batch([[3] * 64, [1] * 65])
+    assert [tokens(job) for job in queue.claim(queue.lease(), size=2)] == [[1] * 64, [1] * 65]
+
+
+def test_competing_workers_never_get_the_same_job_and_a_reader_misses_no_result(queue):
+    batch = queue.add_batch([[at % 7] * 40 + [at] for at in range(300)])
+
+    def work(lease):
+        taken = []
+        while len(queue.do(results.since, batch.pk, 0, 999)) < 300:
+            claim = [job.pk for job in queue.claim(lease, size=5)]
+            taken += claim
+            queue.do(leases.commit, lease, dict.fromkeys(claim, DONE))
+        return taken
+
+    with ThreadPoolExecutor(3) as pool:
+        workers = [pool.submit(work, queue.lease()) for _ in range(3)]
+        seen, cursor, last_look = [], 0, False
+        while not last_look:
+            last_look = all(worker.done() for worker in workers)
+            with queue.database.read() as connection:
+                for row in results.since(connection, batch.pk, cursor, 999):
+                    seen.append(row.id)
+                    cursor = row.result_number
+            time.sleep(0.005)
+    taken = [pk for worker in workers for pk in worker.result()]
+    assert len(taken) == len(set(taken)) == len(seen) == len(set(seen)) == 300
+    batch = queue.do(batches.by_key, batch.pk)
+    assert (batch.completed, batch.prompt_tokens, batch.cached_tokens) == (300, 3000, 1200)
+
+
+def test_a_result_is_refused_once_its_lease_has_expired_or_its_job_was_cancelled(queue):
+    queue.add_batch([[1], [2]])
+    stale = queue.lease()
+    first, second = queue.claim(stale)
+    queue.do(lambda connection: connection.execute(update(tables.leases).values(expires_at=0)))
+    assert not queue.do(leases.renew, stale, 60)
+    assert queue.do(leases.commit, stale, {first.pk: DONE}).job_pks == []
+
+    assert queue.do(leases.expired, "") == [stale]
+    queue.do(leases.revoke, stale, crashed=True)
+    fresh = queue.lease()
+    assert len(queue.claim(fresh)) == 2
+    assert queue.do(leases.commit, stale, {first.pk: DONE}).job_pks == []
+    queue.do(jobs.cancel, second.id)
+    assert queue.do(leases.held_jobs, fresh) == {first.pk}
+    assert queue.do(leases.commit, fresh, {first.pk: DONE, second.pk: DONE}).job_pks == [first.pk]
+    assert queue.do(leases.commit, fresh, {first.pk: DONE}).job_pks == []
+
+
+def test_a_job_that_crashes_every_worker_fails_alone(queue):
+    batch = queue.add_batch([[5], [666], [7]])
+    for _ in range(10):
+        lease = queue.lease()
+        claim = queue.claim(lease)
+        if [666] not in map(tokens, claim):
+            queue.do(leases.commit, lease, {job.pk: DONE for job in claim})
+        queue.do(leases.revoke, lease, crashed=True)
+    outputs = queue.do(lambda connection: list(jobs.outputs(connection, batch.pk)))
+    assert [job.status for job in outputs] == ["completed", "failed", "completed"]
+    assert outputs[1].error["code"] == "worker_crashed"
+
+
+def test_handing_jobs_back_never_counts_against_them(queue):
+    queue.add_batch([[5], [6]])
+    for _ in range(6):
+        lease = queue.lease()
+        assert len(queue.claim(lease)) == 2
+        queue.do(leases.revoke, lease, crashed=False)

@@ -1,0 +1,18 @@
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+
+def test_the_wheel_holds_three_packages_and_can_migrate(tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=Path(__file__).parents[1], check=True)
+    site = tmp_path / "site"
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
+    assert {path.name for path in site.iterdir() if not path.suffix} == {"prefixq", "prefixq_engine", "prefixq_worker"}
+    script = (
+        "import prefixq.store.database as d; d.Database('sqlite:///../x.db').migrate(); print(d.migrations_folder())"
+    )
+    assert (
+        subprocess.check_output([sys.executable, "-c", script], cwd=site, text=True) == f"{site}/prefixq/migrations\n"
+    )

@@ -1,0 +1,33 @@
+"""How long an answer may be."""
+
+from dataclasses import dataclass
+
+from prefixq.protocol.errors import RequestError
+
+COMPLETION_MAX_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class LengthLimit:
+    tokens: int
+    """For prompt and answer together."""
+    name: str
+    fix: str
+
+    @classmethod
+    def of_context(cls, tokens: int) -> "LengthLimit":
+        return cls(tokens, "The model's context holds", "Shorten the prompt or lower max_tokens.")
+
+    @classmethod
+    def of_cache(cls, tokens: int) -> "LengthLimit":
+        return cls(tokens, "The worker's cache holds", "Raise --cache-memory, shorten the prompt or lower max_tokens.")
+
+    def room(self, prompt_tokens: int, max_tokens: int | None) -> int:
+        """The tokens left for an answer. A request that asks for more is refused, not cut short."""
+        if prompt_tokens + (max_tokens or 1) > self.tokens:
+            raise self.exceeded(f"{prompt_tokens:,} in the prompt and {max_tokens or 1:,} for the answer")
+        return self.tokens - prompt_tokens
+
+    def exceeded(self, needed: str) -> RequestError:
+        message = f"{self.name} {self.tokens:,} tokens, but this request needs {needed}. {self.fix}"
+        return RequestError(message, code="context_length_exceeded")

@@ -1,0 +1,27 @@
+"""Find a model and describe it, without loading its weights."""
+
+from pathlib import Path
+
+from prefixq.store.models import ModelCard
+from prefixq_engine.errors import ModelError
+from prefixq_engine.models.registry import check_supported
+from prefixq_engine.text.tokenizer import Tokenizer
+from prefixq_engine.weights.fingerprint import fingerprint
+from prefixq_engine.weights.gguf_file import read_gguf
+from prefixq_engine.weights.source import cache_folder, default_name, resolve
+
+
+def describe(
+    spelling: str, name: str | None, context_length: int | None, default_max_tokens: int
+) -> tuple[Path, ModelCard]:
+    path = resolve(spelling)
+    file = read_gguf(path)
+    check_supported(file)
+    tokenizer = {key: value for key, value in file.metadata.items() if key.startswith("tokenizer.")}
+    Tokenizer(tokenizer)  # Refuses an unsupported one now, before any job depends on it.
+    trained = file.require("context_length")
+    if context_length and context_length > trained:
+        raise ModelError(f"--context-length is {context_length:,}, but {spelling} supports {trained:,} tokens at most")
+    identity = fingerprint(file.paths, cache_folder())
+    name = name or default_name(spelling)
+    return path, ModelCard(name, identity, context_length or trained, default_max_tokens, tokenizer)

@@ -1,0 +1,112 @@
+"""The prepare task: check submissions, tokenise them and queue their jobs."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+
+from prefixq.protocol.batch_file import Line, Problem, Survey, read_lines
+from prefixq.protocol.errors import RequestError, quoted
+from prefixq.store import batches, jobs, models, results
+from prefixq.store.columns import Record
+from prefixq.store.contents import Contents
+from prefixq.store.database import Database
+from prefixq.store.jobs import Prepared
+from prefixq.store.results import Result
+from prefixq_worker.prompter import Prompter, Prompters
+
+SLICE_LINES = 500
+SLICE_SECONDS = 0.5
+HOLD_SECONDS = 10.0
+"""A batch's jobs wait this long at most for its other lines, whose forks the worker would not know otherwise."""
+
+
+def prepare_received(database: Database, prompters: Prompters, scope: str) -> bool:
+    """Queue some jobs that came alone. Returns whether there were any."""
+    with database.read() as connection:
+        received = jobs.received(connection, scope, limit=32)
+    prepared = {
+        job.pk: prompters[job.model_pk].prepare(job.url, job.body, job.created_at, in_batch=False) for job in received
+    }
+    if prepared:
+        with database.write() as connection:
+            jobs.enqueue(connection, prepared)
+    return bool(prepared)
+
+
+def validate(database: Database, contents: Contents, batch: Record) -> None:
+    """Fail a batch whose file is malformed, or pin it to its model and start it."""
+    try:
+        with contents.open(batch.input_file_id) as file:
+            survey = Survey(file, batch.endpoint)
+        problems, named, total = survey.problems, survey.models, survey.total
+    except FileNotFoundError:
+        problems, named, total = [Problem("file_not_found", "The input file is gone. Upload it again.")], {}, 0
+    with database.write() as connection:
+        model_pk = batch.model_pk
+        if model_pk is None and not problems:
+            model_pk, problems = _first_known(models.current(connection, batch.scope), named or {None: 1})
+        if problems:
+            batches.move(connection, batch.pk, "validating", "failed", errors=[asdict(item) for item in problems])
+        else:
+            batches.move(connection, batch.pk, "validating", "in_progress", total=total, model_pk=model_pk)
+
+
+def prepare_batch(database: Database, contents: Contents, prompters: Prompters, batch: Record) -> Iterator[None]:
+    """Turn a batch's remaining lines into jobs. Yields after each slice, so that other work can take a turn."""
+    with database.read() as connection:
+        served = models.current(connection, batch.scope)
+    prompter = prompters[batch.model_pk]
+    lines = _remaining_lines(contents, batch)
+    while batch.prepared < batch.total:
+        ending, deadline = early_ending(batch), time.monotonic() + SLICE_SECONDS
+        prepared = []
+        for line in lines:
+            prepared.append((line, ending or _prepare_line(prompter, served, batch, line)))
+            if len(prepared) == SLICE_LINES or time.monotonic() > deadline:
+                break
+        if not prepared:
+            raise OSError(f"the input file of {batch.id} has changed on disk")
+        with database.write() as connection:
+            if not batches.count_prepared(connection, batch.pk, batch.prepared, len(prepared)):
+                return
+            jobs.add_lines(connection, batch, prepared)
+            batch = batches.by_key(connection, batch.pk)
+            due = batch.prepared == batch.total or batch.now > batch.in_progress_at + HOLD_SECONDS
+            if due and not early_ending(batch):
+                jobs.release(connection, batch.pk)
+        yield
+
+
+def early_ending(batch: Record) -> Result | None:
+    """What a cancelled or overdue batch's open jobs end with."""
+    if batch.status == "cancelling":
+        return results.BATCH_CANCELLED
+    return results.BATCH_EXPIRED if batch.expires_at is not None and batch.now > batch.expires_at else None
+
+
+def _remaining_lines(contents: Contents, batch: Record) -> Iterator[Line]:
+    with contents.open(batch.input_file_id) as file:
+        for index, line in enumerate(read_lines(file, batch.endpoint)):
+            if index >= batch.prepared and isinstance(line, Line):
+                yield line
+
+
+def _first_known(served: Sequence[Record], named: dict[str | None, int]) -> tuple[int | None, list[Problem]]:
+    problems = []
+    for name, line in named.items():
+        try:
+            return models.choose(served, name).pk, []
+        except RequestError as error:
+            problems.append(Problem("model_not_found", str(error), line, "body.model"))
+    return None, problems
+
+
+def _prepare_line(prompter: Prompter, served: Sequence[Record], batch: Record, line: Line) -> Prepared | Result:
+    name = line.body.get("model") if isinstance(line.body, dict) else None
+    if batch.scope == models.SERVICE and name not in (None, prompter.model.name):
+        known = any(model.name == name for model in served)
+        message = f"This batch runs on {quoted(prompter.model.name)}, and the line names {quoted(name)}."
+        fix = "Use one model per batch." if known else "That model is not served here."
+        code, status = ("mismatched_model", 400) if known else ("model_not_found", 404)
+        return Result.failed(RequestError(f"{message} {fix}", code=code, param="model", status=status))
+    return prompter.prepare(line.url, line.body, batch.created_at, in_batch=True)

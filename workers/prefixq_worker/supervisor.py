@@ -1,0 +1,105 @@
+"""Keeps the embedded worker's process running, from the service's process."""
+
+import logging
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+
+from prefixq_worker.child import ChildSettings
+
+log = logging.getLogger(__name__)
+
+STOP_SECONDS = 10
+RESTART_SECONDS = 1
+# -P: a file in the user's folder must not shadow a module.
+COMMAND = (sys.executable, "-P", "-c", "from prefixq_worker.child import main; main()")
+
+
+class Supervisor:
+    def __init__(
+        self, settings: ChildSettings, on_batch_ended: Callable[[], None], on_crash: Callable[[], None]
+    ) -> None:
+        self._settings = settings
+        self._on_batch_ended = on_batch_ended
+        self._on_crash = on_crash
+        self._stopping = threading.Event()
+        self._lock = threading.Lock()
+        self._thread = threading.Thread(target=self._supervise, daemon=True)
+        self._process: subprocess.Popen[bytes] | None = None
+        self._requests: Connection | None = None
+        self.capacity: int | None = None
+        """The tokens that the worker's cache holds. None while no worker is ready."""
+        self.failure: str | None = None
+        """Why no worker can be started. Final."""
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        """A ready worker finishes its step and hands its jobs back."""
+        with self._lock:
+            self._stopping.set()
+            process = self._process
+        if process is not None:
+            if self.capacity is not None:
+                process.terminate()
+                self._thread.join(STOP_SECONDS)
+            process.kill()
+            self._thread.join()
+
+    def metrics(self) -> bytes:
+        with self._lock, suppress(EOFError, OSError):
+            if self._requests is not None and self.capacity is not None:
+                while self._requests.poll():  # A late answer to an earlier request.
+                    self._requests.recv()
+                self._requests.send("metrics")
+                if self._requests.poll(STOP_SECONDS):
+                    return bytes(self._requests.recv())
+        return b""
+
+    def _supervise(self) -> None:
+        while True:
+            status = self._run_child()
+            was_ready, self.capacity = self.capacity is not None, None
+            if self._stopping.is_set() or self.failure:
+                return
+            if not was_ready:
+                hint = "; the system may have run out of memory" if status == -9 else ""
+                self.failure = f"the worker ended with status {status} while loading the model{hint}"
+                return
+            log.error("the worker ended with status %s; starting another", status)
+            try:
+                self._on_crash()
+            except Exception:
+                log.exception("its jobs are queued again when their lease expires")
+            self._stopping.wait(RESTART_SECONDS)
+
+    def _run_child(self) -> int | None:
+        (requests, child_requests), (events, child_events) = Pipe(), Pipe()
+        descriptors = (child_requests.fileno(), child_events.fileno())
+        with self._lock, child_requests, child_events:
+            if self._stopping.is_set():
+                return None
+            # In its own process group, Ctrl-C reaches only the parent, which then stops it in good order.
+            process = self._process = subprocess.Popen(
+                [*COMMAND, *map(str, descriptors)], stdin=subprocess.DEVNULL, pass_fds=descriptors, process_group=0
+            )
+            self._requests = requests
+        with suppress(EOFError, OSError), events:
+            requests.send(self._settings)
+            while True:
+                event, detail = events.recv()
+                if event == "ready":
+                    self.capacity = detail
+                elif event == "failed":
+                    self.failure = detail
+                else:
+                    self._on_batch_ended()
+        status = process.wait()
+        with self._lock:
+            requests.close()
+        return status
