@@ -1,4 +1,5 @@
 import os
+from functools import cache
 
 import pytest
 
@@ -22,9 +23,31 @@ def _own_folders(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def llama(tmp_path_factory):
-    path = tmp_path_factory.mktemp("models") / "tiny.gguf"
-    return tiny_models.write_gguf(path, *tiny_models.gguf_parts(tiny_models.hf_model("llama")))
+def tiny(tmp_path_factory):
+    """Gives the file of a small model, by transformers' name for its type."""
+
+    @cache
+    def written(model_type):
+        path = tmp_path_factory.mktemp("models") / "tiny.gguf"
+        return tiny_models.write_gguf(path, *tiny_models.gguf_parts(tiny_models.hf_model(model_type)))
+
+    return written
+
+
+@pytest.fixture(scope="session")
+def llama(tiny):
+    return tiny("llama")
+
+
+@pytest.fixture(scope="session", params=tiny_models.STATE_KINDS)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def model(tiny, kind):
+    """One for each kind of layer state."""
+    return tiny(tiny_models.STATE_KINDS[kind])
 
 
 @pytest.fixture(scope="session")

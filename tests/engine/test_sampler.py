@@ -62,3 +62,12 @@ def test_logits_that_are_not_numbers_fail_that_request_alone(tmp_path):
     bad, good = complete(engine, [request(0, [5, 77, 6], 1), request(1, [5, 9, 9, 9], 1)])
     assert isinstance(bad, Failure)
     assert len(good.tokens) == 1
+
+
+def test_a_suppressed_token_is_never_generated_and_keeps_its_logprob(tmp_path):
+    metadata, tensors = gguf_parts(hf_model("llama"))
+    (free,) = complete(load(write_gguf(tmp_path / "a.gguf", metadata, tensors)), [request(0, [9], 1, logprobs=2)])
+    metadata["tokenizer.ggml.suppress_tokens"] = free.tokens
+    (bound,) = complete(load(write_gguf(tmp_path / "b.gguf", metadata, tensors)), [request(0, [9], 1, logprobs=2)])
+    assert bound.tokens == [free.logprobs[0].top[1][0]]
+    assert bound.logprobs[0].top == free.logprobs[0].top

@@ -28,7 +28,7 @@ class Queue:
         return self.do(leases.take, self.model_pk, seconds)
 
     def claim(self, lease, size=100, idle=True):
-        return self.do(claims.claim, lease, self.model_pk, size, idle=idle)
+        return self.do(claims.claim, lease, self.model_pk, size, idle=idle).jobs
 
 
 @pytest.fixture

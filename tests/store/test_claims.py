@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from sqlalchemy import func, select, update
 
-from prefixq.store import batches, jobs, leases, results, tables
+from prefixq.store import batches, claims, jobs, leases, results, tables
 from prefixq.store.results import Result
+from prefixq_engine.tokens import common_length
 
 DONE = Result("completed", 200, {}, prompt_tokens=10, cached_tokens=4, generated_tokens=1)
 
@@ -31,6 +32,22 @@ def test_claims_keep_each_documents_questions_together_behind_a_long_system_prom
     assert sum(map(len, claimed)) == 210
     assert max(map(len, claimed)) <= 60
     assert all(claim.count(document) == 7 for claim in claimed for document in claim)
+
+
+def test_a_claim_names_a_queued_job_for_each_place_where_any_part_from_it(queue):
+    def prompt(topic, document, question):
+        return [*range(640), *[topic] * 320, *[document] * 320, *[question] * 40]
+
+    prompts = [prompt(t, d, q) for t in range(4) for d in range(3) for q in range(50)]
+    random.Random(0).shuffle(prompts)
+    queue.add_batch(prompts)
+    claim = queue.do(claims.claim, queue.lease(), queue.model_pk, 10, idle=True)
+    forks = {
+        common_length(*(np.frombuffer(each, "<i4") for each in (claim.jobs[0].tokens, other)))
+        for _, other in claim.relatives
+    }
+    assert forks == {640, 960, 1280}
+    assert len(claim.relatives) <= 6
 
 
 def test_the_oldest_job_goes_first_and_brings_its_kin_from_other_batches(queue):

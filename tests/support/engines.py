@@ -1,13 +1,20 @@
 """Driving the engine directly."""
 
+from bisect import bisect_left
+from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 from prefixq_engine.engine import Engine
+from prefixq_engine.models.registry import load_model
+from prefixq_engine.planning.budget import Budget, PoolSizes
 from prefixq_engine.planning.scheduler import StepLimits
 from prefixq_engine.request import Request
 from prefixq_engine.settings import EngineSettings
+from prefixq_engine.state.kinds import total_needs
 from prefixq_engine.tokens import as_tokens
 from prefixq_engine.weights.gguf_file import read_gguf
 
@@ -15,8 +22,13 @@ SHARED = Path(__file__).parents[3] / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="no reference files beside the checkout")
 
 
-def load(path, cache_memory=64 << 20, reuse=True, **limits):
-    return Engine(read_gguf(path), EngineSettings(cache_memory, reuse=reuse, limits=StepLimits(**limits)))
+def load(path, cache_memory=64 << 20, reuse=True, pools=None, **limits):
+    """`pools` overrules the budget, with room for so many tokens and so many snapshots or running sequences."""
+    engine = Engine(read_gguf(path), EngineSettings(cache_memory, reuse=reuse, limits=StepLimits(**limits)))
+    if pools:
+        needs = needs_of(path)
+        engine._budget.divide = lambda _: PoolSizes(pools[0], pools[1] * needs.reach if needs.rolling_bytes else 0)
+    return engine
 
 
 def request(key, prompt, max_tokens=4, **options):
@@ -47,6 +59,36 @@ def assert_no_leak(cache):
     assert cache.pool.free + len(held) == cache.pool.capacity
     assert cache.tree.evictable == len(held)
     assert not any(node.pins for node in cache.tree.nodes())
+    assert not cache.expected
+    if cache.rolling:
+        cache.settle()
+        pool, snapshots = cache.rolling.pool, cache.rolling.snapshots.by_node
+        assert set(snapshots) == {node for node in cache.tree.nodes() if node.has_snapshot}
+        kept = [slot for snapshot in snapshots.values() for slot in snapshot.slots.tolist()]
+        assert np.bincount(np.array(kept, int), minlength=pool.capacity).tolist() == pool.references.tolist()
+        assert pool.free == pool.capacity - len(set(kept))
+
+
+def poison(engine):
+    """Makes it show if a slot is read that was never written."""
+    for pool in engine._state.key_values.values():
+        pool.keys.fill_(torch.nan)
+    for pool in engine._state.recurrent.values():
+        pool.tails[:-1], pool.matrices[:-1] = torch.nan, torch.nan
+
+
+@cache
+def needs_of(path):
+    return total_needs(load_model(read_gguf(path)).state_kinds.values())
+
+
+def least_memory(path, enough):
+    """The smallest `--cache-memory` whose budget is `enough`."""
+    return bisect_left(range(1 << 40), True, key=lambda memory: enough(Budget(memory, needs_of(path), 1 << 20)))
+
+
+def computed(request, completion):
+    return len(request.prompt) - completion.cached_tokens
 
 
 def random_prompts(random, count, vocabulary, longest_branch):

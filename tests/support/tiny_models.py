@@ -10,6 +10,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from benchmarks.workloads import batch
+from tests.support.conversion import convert
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -25,8 +26,40 @@ SHAPE = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "max_position_embeddings": 32768,
-    "rms_norm_eps": 1e-6,
 }
+WINDOW = 32
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+_HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+SHAPES = {
+    "qwen3_moe": _EXPERTS | {"norm_topk_prob": True},
+    "cohere2": {"num_hidden_layers": 4, "sliding_window": WINDOW, "logit_scale": 0.7},
+    "gemma3_text": {"num_hidden_layers": 6, "sliding_window": WINDOW, "head_dim": 32, "query_pre_attn_scalar": 32},
+    "gemma4_text": {
+        "num_hidden_layers": 5,
+        "layer_types": [_SLIDING, _SLIDING, _FULL, _SLIDING, _FULL],
+        "sliding_window": WINDOW,
+        "head_dim": 8,
+        "global_head_dim": 16,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 8,
+        "final_logit_softcapping": 5.0,
+    },
+    "qwen3_next": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 40},
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 40},
+}
+STATE_KINDS = {"full": "llama", "window": "cohere2", "recurrent": "qwen3_5_text"}
 
 
 @cache
@@ -64,10 +97,13 @@ def tokenizer_metadata(**changes):
 def hf_model(model_type, seed=0, **changes):
     """Weights are large enough, and norms and biases uneven enough, that any slip changes the logits."""
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(model_type, **SHAPE | changes)
+    config = transformers.AutoConfig.for_model(model_type, **SHAPE | SHAPES.get(model_type, {}) | changes)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").float().eval()
-    for parameter in model.parameters():
-        if parameter.dim() == 1:
+    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    for name, parameter in [*model.named_parameters(), *scalars]:
+        if name.endswith("A_log"):  # From heads that remember for hundreds of tokens to heads that forget at once.
+            parameter.data = torch.linspace(-6, 2, len(parameter))
+        elif parameter.dim() == 1:
             parameter.data += torch.randn_like(parameter) * 0.2
         else:
             parameter.data = torch.randn_like(parameter) * 1.5 / parameter.shape[-1] ** 0.5
@@ -82,32 +118,7 @@ def hf_logprobs(model, prompt, answer):
 
 
 def gguf_parts(model):
-    """The metadata and tensors that llama.cpp's converter would write."""
-    config = model.config
-    architecture = config.model_type
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    shape = {
-        "block_count": config.num_hidden_layers,
-        "context_length": config.max_position_embeddings,
-        "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
-        "attention.head_count": config.num_attention_heads,
-        "attention.head_count_kv": config.num_key_value_heads,
-        "attention.key_length": head_size,
-        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-        "rope.freq_base": float(config.rope_parameters["rope_theta"]),
-    }
-    if config.rope_parameters["rope_type"] == "linear":
-        shape |= {"rope.scaling.type": "linear", "rope.scaling.factor": config.rope_parameters["factor"]}
-    known = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}
-    names = gguf.get_tensor_name_map(known[architecture], config.num_hidden_layers)
-    tensors = {}
-    for source, parameter in model.named_parameters():
-        name, value = names.get_name(source, try_suffixes=(".weight", ".bias")), parameter.detach().numpy()
-        if architecture == "llama" and (".attn_q." in name or ".attn_k." in name):
-            value = value.reshape(-1, 2, head_size // 2, *value.shape[1:]).swapaxes(1, 2).reshape(value.shape)
-        tensors[name] = value
-    metadata = {"general.architecture": architecture} | {f"{architecture}.{key}": v for key, v in shape.items()}
+    metadata, tensors = convert(model)
     return metadata | tokenizer_metadata(), tensors
 
 

@@ -1,5 +1,7 @@
 """The engine's one loop: plan a step, run the model, sample, and hand back what has finished."""
 
+import logging
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -10,15 +12,25 @@ from prefixq_engine import machine
 from prefixq_engine.errors import ModelError
 from prefixq_engine.models.registry import load_model, weight_bytes
 from prefixq_engine.planning import sequence as planned
+from prefixq_engine.planning.budget import Budget
 from prefixq_engine.planning.prefix_cache import PrefixCache
 from prefixq_engine.planning.scheduler import Scheduler
+from prefixq_engine.planning.snapshots import MOST_SNAPSHOTS
 from prefixq_engine.request import Completion, Failure, Request, TokenLogprobs
 from prefixq_engine.sampler import Sampler, choose, token_logprobs
 from prefixq_engine.settings import EngineSettings
+from prefixq_engine.state.kinds import total_needs
 from prefixq_engine.state.step import ModelState, Step
 from prefixq_engine.text.answer import Answer
+from prefixq_engine.text.messages import MessageStarts
 from prefixq_engine.text.tokenizer import Tokenizer
+from prefixq_engine.tokens import Tokens
 from prefixq_engine.weights.gguf_file import GGUFFile
+
+log = logging.getLogger(__name__)
+
+REMEMBERED_LENGTHS = 1024
+"""The cache stays divided for a very long job until so many others have come."""
 
 
 @dataclass
@@ -36,21 +48,28 @@ class Engine:
     def __init__(self, file: GGUFFile, settings: EngineSettings) -> None:
         torch.set_num_threads(settings.threads or min(torch.get_num_threads(), machine.cpu_quota() or 1 << 16))
         self.tokenizer = Tokenizer(file.metadata)
+        self._suppressed = torch.tensor(self.tokenizer.suppressed, dtype=torch.long)
+        self._message_starts = MessageStarts(self.tokenizer)
         self._model = load_model(file)
         self._reuse = settings.reuse
 
         memory = settings.cache_memory or (machine.memory_bytes() - weight_bytes(file)) // 4
-        slot_bytes = sum(kind.slot_bytes for kind in self._model.state_kinds)
-        self.capacity = memory // slot_bytes
+        needs = total_needs(self._model.state_kinds.values())
+        self._budget = Budget(memory, needs, most_states=settings.limits.sequences + MOST_SNAPSHOTS)
+        self.capacity = self._budget.capacity
         """The most tokens, prompt and answer together, that one request may have."""
-        if not 2 * slot_bytes <= memory <= machine.memory_bytes():
+        if self.capacity < 2 or memory > machine.memory_bytes():
+            rolling = machine.format_bytes(needs.reach * needs.rolling_bytes)
             raise ModelError(
                 f"--cache-memory is {machine.format_bytes(memory)}; this model needs "
-                f"{machine.format_bytes(slot_bytes)} per token, and the machine has "
+                f"{machine.format_bytes(needs.token_bytes)} per token"
+                f"{f' and up to {rolling} per job' if needs.rolling_bytes else ''}, and the machine has "
                 f"{machine.format_bytes(machine.memory_bytes())}"
             )
-        self._state = ModelState(self._model.state_kinds, self.capacity)
-        self.cache = PrefixCache(self.capacity)
+        self._sizes = self._budget.divide()
+        self._recent_lengths: deque[int] = deque(maxlen=REMEMBERED_LENGTHS)
+        self._state = ModelState(self._model.state_kinds, self._sizes)
+        self.cache = PrefixCache(needs, self._sizes)
         self._scheduler = Scheduler(self.cache, settings.limits)
         self._jobs: dict[int, _Job] = {}
 
@@ -66,8 +85,11 @@ class Engine:
         """How many requests would start before a new one of this priority."""
         return sum(sequence.priority >= priority for sequence in self._scheduler.waiting)
 
-    def submit(self, requests: Sequence[Request]) -> None:
-        """Requests submitted together are run in the order of their prefix tree."""
+    def submit(self, requests: Sequence[Request], queued: Iterable[tuple[str, Tokens]] = ()) -> None:
+        """Requests submitted together are run in the order of their prefix tree.
+
+        `queued` are salts and prompts of related jobs that will come later, so that their forks get snapshots now.
+        """
         for request in requests:
             if not (len(request.prompt) and 0 < request.max_tokens <= self.capacity - len(request.prompt)):
                 raise ValueError(f"request {request.key} is empty, or exceeds {self.capacity} tokens")
@@ -79,7 +101,15 @@ class Engine:
                 Sampler(request.sampling),
                 Answer(self.tokenizer, request.max_tokens, request.stop, request.ignore_eos),
             )
-        self._scheduler.add(self._jobs[request.key].sequence for request in requests)
+        sequences = [self._jobs[request.key].sequence for request in requests]
+        for sequence in sequences:
+            sequence.messages = self._message_starts(sequence.tokens)
+        self._scheduler.add(sequences)
+        if sequences:
+            self._scheduler.announce(queued, until=sequences)
+        self._recent_lengths.extend(sequence.most_slots for sequence in sequences)
+        present = (job.sequence.most_slots for job in self._jobs.values())
+        self._sizes = self._budget.divide(max([0, *self._recent_lengths, *present]))
 
     def cancel(self, keys: Iterable[int]) -> None:
         for key in keys:
@@ -88,6 +118,9 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[Completion | Failure]:
+        if self._sizes != self.cache.sizes and not self._scheduler.running:
+            self._divide_anew()
+        self._scheduler.admitting = self._sizes == self.cache.sizes
         pieces = self._scheduler.plan()
         if not pieces:
             return []
@@ -95,9 +128,19 @@ class Engine:
         logits = self._model(step)
         self.computed_tokens += len(step.tokens)
         jobs = [self._jobs[sequence.key] for sequence in step.sampled_sequences]
-        tokens = choose(logits, [job.sampler for job in jobs])
+        if not jobs:
+            return []
+        allowed = logits.index_fill(1, self._suppressed, -torch.inf) if len(self._suppressed) else logits
+        tokens = choose(allowed, [job.sampler for job in jobs])
         ended = (self._append(job, token, row) for job, token, row in zip(jobs, tokens, logits, strict=True))
         return [outcome for outcome in ended if outcome is not None]
+
+    def _divide_anew(self) -> None:
+        """A job is too long for the pools as they are, or the last such job is long gone. This empties the cache."""
+        log.info("dividing the cache anew, for %s tokens", f"{self._sizes.tokens:,}")
+        del self._state
+        self._state = ModelState(self._model.state_kinds, self._sizes)
+        self.cache.reset(self._sizes)
 
     def _append(self, job: _Job, token: int | None, logits: Tensor) -> Completion | Failure | None:
         request = job.request
@@ -112,7 +155,9 @@ class Engine:
             return None
         self._remove(request.key)
         cached = len(request.prompt) - job.sequence.prefilled
-        return Completion(request.key, job.answer.tokens, job.answer.text, reason, job.logprobs, cached)
+        return Completion(
+            request.key, job.answer.tokens, job.answer.text, reason, job.logprobs, cached, job.sequence.missed
+        )
 
     def _remove(self, key: int) -> _Job:
         job = self._jobs.pop(key)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from prefixq_engine.planning.history import Miss
 from prefixq_engine.text.answer import FinishReason
 from prefixq_engine.tokens import Tokens
 
@@ -51,6 +52,8 @@ class Completion:
     logprobs: list[TokenLogprobs]
     cached_tokens: int
     """Prompt tokens that were not computed for this request."""
+    missed: dict[Miss, int]
+    """Prompt tokens that were computed for it although earlier work had computed them too."""
 
 
 @dataclass(frozen=True)

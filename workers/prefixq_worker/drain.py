@@ -26,6 +26,8 @@ CLAIM_JOBS = 256
 LOW_WATER = 64
 """Claim again when fewer jobs than this wait in the engine, so that it never runs dry."""
 POLL_SECONDS = 0.05
+LOGGED_MISS = 16
+"""Smaller misses are the price of not taking a snapshot at every chance match."""
 
 
 class Drain:
@@ -84,13 +86,16 @@ class Drain:
         with self._database.write() as connection:
             claimed = claims.claim(connection, self._lease.pk, self._model.pk, CLAIM_JOBS, idle=not self._jobs)
         requests, refused = [], {}
-        for job in claimed:
+        for job in claimed.jobs:
             try:
                 requests.append(self._request(job))
                 self._jobs[job.pk] = (job, requests[-1])
             except RequestError as error:
                 refused[job.pk] = Result.failed(error)
-        self._engine.submit(requests)
+        queued = [
+            (Options(**options).cache_salt, np.frombuffer(tokens, "<i4")) for options, tokens in claimed.relatives
+        ]
+        self._engine.submit(requests, queued)
         self._commit(refused)
 
     def _request(self, job: ClaimedJob) -> Request:
@@ -113,6 +118,10 @@ class Drain:
         job, request = self._jobs.pop(outcome.key)
         if isinstance(outcome, Failure):
             return Result.failed(RequestError(outcome.message, code="model_error", status=500))
+        self.metrics.count_misses(outcome.missed)
+        if sum(outcome.missed.values()) >= LOGGED_MISS:
+            reasons = ", ".join(f"{reason} {count:,}" for reason, count in outcome.missed.items())
+            log.info("%s computed tokens again: %s", job.id, reasons)
         return completed(self._model, self._engine.tokenizer, job, request, outcome)
 
     def _commit(self, outcomes: dict[int, Result]) -> None:

@@ -1,10 +1,12 @@
 """A worker's Prometheus metrics. The three token counters add up the `usage` of the results it committed."""
 
 import threading
+from collections.abc import Mapping
 
 from prometheus_client import CollectorRegistry, Counter, generate_latest
 
 from prefixq.store.results import Result
+from prefixq_engine.planning.history import Miss
 
 
 class WorkerMetrics:
@@ -21,6 +23,8 @@ class WorkerMetrics:
             model, "memory"
         )
         self._generated = counter("generated", "Tokens generated for completed jobs.").labels(model)
+        recomputed = counter("recomputed", "Prefilled tokens that earlier work had computed too.", "reason")
+        self._recomputed = {reason: recomputed.labels(model, reason) for reason in Miss}
         self.discarded = counter(
             "discarded", "Tokens computed again after a preemption, or for a job that was cancelled or taken away."
         ).labels(model)
@@ -33,6 +37,10 @@ class WorkerMetrics:
             self._generated.inc(result.generated_tokens)
         else:
             self.discarded.inc(prefilled + result.generated_tokens)
+
+    def count_misses(self, missed: Mapping[Miss, int]) -> None:
+        for reason, tokens in missed.items():
+            self._recomputed[reason].inc(tokens)
 
     def exposition(self) -> bytes:
         with self.lock:

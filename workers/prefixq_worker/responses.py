@@ -29,6 +29,9 @@ def completed(model: Record, tokenizer: Tokenizer, job: ClaimedJob, request: Req
         choice["token_ids"] = completion.tokens
 
     prompt_tokens, generated = len(request.prompt), len(completion.tokens)
+    details: Json = {"cached_tokens": completion.cached_tokens}
+    if completion.missed:
+        details["recomputed_tokens"] = completion.missed
     body = {
         "id": f"{'chatcmpl' if chat else 'cmpl'}-{job.id.rpartition('_')[2]}",
         "object": "chat.completion" if chat else "text_completion",
@@ -40,7 +43,7 @@ def completed(model: Record, tokenizer: Tokenizer, job: ClaimedJob, request: Req
             "prompt_tokens": prompt_tokens,
             "completion_tokens": generated,
             "total_tokens": prompt_tokens + generated,
-            "prompt_tokens_details": {"cached_tokens": completion.cached_tokens},
+            "prompt_tokens_details": details,
         },
     }
     return Result("completed", 200, body, None, prompt_tokens, completion.cached_tokens, generated)

@@ -28,6 +28,7 @@ _NEAR = (
 _KEY, _BOUND = bindparam("key", type_=jobs.c.sort_key.type), bindparam("bound", type_=jobs.c.sort_key.type)
 _BEFORE = _NEAR.where(jobs.c.sort_key < _KEY, jobs.c.sort_key >= _BOUND).order_by(jobs.c.sort_key.desc())
 _FROM = _NEAR.where(jobs.c.sort_key >= _KEY, jobs.c.sort_key <= _BOUND).order_by(jobs.c.sort_key, jobs.c.pk)
+_AFTER = _FROM.where(jobs.c.sort_key > _KEY)
 
 
 @dataclass(frozen=True)
@@ -41,21 +42,29 @@ class ClaimedJob:
     tokens: bytes
 
 
+@dataclass(frozen=True)
+class Claim:
+    jobs: list[ClaimedJob]
+    relatives: list[tuple[dict[str, Any], bytes]]
+    """The options and tokens of some jobs that stay queued: one for each place where any part from the claimed ones."""
+
+
 def top_priority(connection: Connection, model_pk: int) -> int | None:
     """A cheap look at the queue, for polling."""
     job = connection.execute(_MOST_URGENT, {"model": model_pk, "limit": 1}).first()
     return None if job is None else int(job.priority)
 
 
-def claim(connection: Connection, lease_pk: int, model_pk: int, size: int, *, idle: bool) -> list[ClaimedJob]:
+def claim(connection: Connection, lease_pk: int, model_pk: int, size: int, *, idle: bool) -> Claim:
     """Take about `size` jobs of the highest priority, or up to three times that to avoid cutting a group.
 
     A job suspected of crashing workers is claimed alone, and only by an idle worker.
     """
     seeds = connection.execute(_MOST_URGENT, {"model": model_pk, "limit": size}).all()
     if not seeds or not leases.hold(connection, lease_pk):
-        return []
+        return Claim([], [])
     chosen: set[int] = set()
+    relatives: set[int] = set()
     if seeds[0].crashes >= leases.SUSPECT_CRASHES:
         chosen = {seeds[0].pk} if idle else set()
     else:
@@ -63,30 +72,52 @@ def claim(connection: Connection, lease_pk: int, model_pk: int, size: int, *, id
             if len(chosen) >= size or seed.priority != seeds[0].priority:
                 break
             if seed.pk not in chosen and seed.crashes < leases.SUSPECT_CRASHES:
-                chosen |= {seed.pk, *_neighbours(connection, model_pk, seed, size)}
+                taken, left = _neighbours(connection, model_pk, seed, size)
+                chosen |= {seed.pk, *taken}
+                relatives |= left
 
     free = select(jobs.c.pk).where(jobs.c.pk.in_(chosen), jobs.c.status == "queued").with_for_update(skip_locked=True)
-    taken = (
-        update(jobs).where(jobs.c.pk.in_(connection.scalars(free).all())).values(status="running", lease_pk=lease_pk)
-    )
+    take = update(jobs).where(jobs.c.pk.in_(connection.scalars(free).all())).values(status="running", lease_pk=lease_pk)
     columns = ("pk", "id", "batch_pk", "url", "priority", "crashes", "options", "chunks", "tail")
-    rows = sorted(connection.execute(taken.returning(*(jobs.c[name] for name in columns))), key=lambda row: row.pk)
-    return [
+    returned = [jobs.c[name] for name in columns]
+    rows = sorted(connection.execute(take.returning(*returned)), key=lambda row: row.pk)
+    claimed = [
         ClaimedJob(row.pk, row.id, row.url, row.priority, row.crashes >= leases.SUSPECT_CRASHES, row.options, tokens)
         for row, tokens in zip(rows, prompts.unpack(connection, rows), strict=True)
     ]
+    rows = list(connection.execute(select(*returned).where(jobs.c.pk.in_(relatives - chosen))))
+    return Claim(claimed, list(zip((row.options for row in rows), prompts.unpack(connection, rows), strict=True)))
 
 
-def _neighbours(connection: Connection, model_pk: int, seed: Record, room: int) -> list[int]:
-    """Jobs whose prompts begin like the seed's, the closest kin first."""
+def _neighbours(connection: Connection, model_pk: int, seed: Record, room: int) -> tuple[set[int], set[int]]:
+    """Jobs whose prompts begin like the seed's: the closest kin, to claim, and the relatives that are left."""
     family = seed.sort_key[: prompts.HASH_BYTES]
     if not family:
-        return []
+        return set(), set()
     scan = {"model": model_pk, "level": seed.priority, "key": seed.sort_key, "limit": 2 * room}
     before = connection.execute(_BEFORE, scan | {"bound": family}).all()
-    after = connection.execute(_FROM, scan | {"bound": family.ljust(prompts.MAX_KEY_BYTES, b"\xff")}).all()
+    after = connection.execute(_FROM, scan | {"bound": _last_key(family)}).all()
     near = [*reversed(before), *after]
-    return [job.pk for job in near[subtree_around([job.sort_key for job in near], len(before), room)]]
+    taken = subtree_around([job.sort_key for job in near], len(before), room)
+
+    # From each edge outwards, step over all that parts at one link of the key, to the first job that parts earlier.
+    relatives = set()
+    for edge, beyond, query in ((taken.start, taken.start - 1, _BEFORE), (taken.stop - 1, taken.stop, _AFTER)):
+        job = near[beyond] if 0 <= beyond < len(near) else None
+        while job is not None:
+            relatives.add(job.pk)
+            shared = near[edge].sort_key[: _links(near[edge].sort_key, job.sort_key) * prompts.HASH_BYTES]
+            ends = (shared, family) if query is _BEFORE else (_last_key(shared), _last_key(family))
+            job = connection.execute(query, scan | {"key": ends[0], "bound": ends[1], "limit": 1}).first()
+    return {job.pk for job in near[taken]}, relatives
+
+
+def _last_key(prefix: bytes) -> bytes:
+    return prefix.ljust(prompts.MAX_KEY_BYTES, b"\xff")
+
+
+def _links(*keys: bytes) -> int:
+    return len(commonprefix(keys)) // prompts.HASH_BYTES  # noqa: RUF071
 
 
 def subtree_around(keys: Sequence[bytes], seed: int, room: int) -> slice:
@@ -94,7 +125,7 @@ def subtree_around(keys: Sequence[bytes], seed: int, room: int) -> slice:
 
     It ends only at links no stronger than the weakest inside, so the questions about one document stay together.
     """
-    links = [-1, *(len(commonprefix(pair)) // prompts.HASH_BYTES for pair in pairwise(keys)), -1]  # noqa: RUF071
+    links = [-1, *(_links(*pair) for pair in pairwise(keys)), -1]
     start, stop, weakest = seed, min(seed + 1, len(keys)), None
     while keys and stop - start < 2 * room and (link := max(links[start], links[stop])) >= 0:
         if stop - start >= room and weakest is not None and link <= weakest:

@@ -80,6 +80,27 @@ def test_sentence_pieces_merge_by_score_then_from_the_left_and_fall_back_to_byte
     assert tokenizer.decode(encoded) == " abc aaa é a"
 
 
+def gemma4(**changes):
+    special = {"<eos>": 3, "<bos>": 3, "<turn|>": 3, "<|tool_response>": 4, "</s>": 4}
+    tokens = [*special, *(f"<0x{byte:02X}>" for byte in range(256)), *"▁ab\n", "▁a", "ab", "a▁", "\n\n\n", "b\n"]
+    fields = {"model": "gemma4", "tokens": tokens, "token_type": [*special.values()] + [6] * 256 + [1] * 9}
+    fields |= {"merges": ["a b", "▁ a", "a ▁", "b \n"], "bos_token_id": 1, "eos_token_id": 0} | changes
+    return Tokenizer({f"tokenizer.ggml.{key}": value for key, value in fields.items()}), tokens
+
+
+def test_gemma4_merges_by_rank_within_lines_and_always_has_a_bos():
+    tokenizer, tokens = gemma4(add_bos_token=False)
+    encoded = tokenizer.encode("a ab é b\n\n\na\n\n")
+    expected = ["<bos>", "a▁", "ab", "▁", "<0xC3>", "<0xA9>", "▁", "b", "\n\n\n", "a", "\n", "\n"]
+    assert [tokens[token] for token in encoded] == expected
+    assert tokenizer.decode(encoded) == "a ab é b\n\n\na\n\n"
+
+
+def test_gemma_ends_at_its_own_markers_and_not_at_an_html_tag():
+    tokenizer, tokens = gemma4()
+    assert {tokens[token] for token in tokenizer.end_tokens} == {"<eos>", "<turn|>", "<|tool_response>"}
+
+
 def test_sentence_pieces_may_span_a_space():
     tokenizer, tokens = sentence_pieces({"▁": -9.0, "a": -9.0, "a▁": -1.0})
     assert [tokens[token] for token in tokenizer.encode("a a", add_bos=False)] == ["▁", "a▁", "a"]

@@ -16,17 +16,18 @@ from prefixq_engine.planning.sequence import Piece
 class PlainAttention:
     """Each piece by itself, straight from the definition."""
 
-    def __init__(self, pieces: Sequence[Piece]) -> None:
+    def __init__(self, pieces: Sequence[Piece], window: int | None = None) -> None:
         self._pieces = pieces
+        self._window = window
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         group = queries.shape[1] // keys.shape[0]
         outputs = []
         for piece, own in zip(self._pieces, torch.split(queries, [piece.rows for piece in self._pieces]), strict=True):
-            slots = torch.from_numpy(piece.slots)
+            slots = torch.from_numpy(piece.window_slots() if self._window else piece.slots)
             scores = torch.einsum("qhd,hkd->hqk", own, keys[:, slots].repeat_interleave(group, 0)) * scale
-            future = torch.arange(piece.stop) > torch.arange(piece.start, piece.stop)[:, None]
-            weights = scores.masked_fill(future, -torch.inf).softmax(-1)
+            age = torch.arange(piece.start, piece.stop)[:, None] - torch.arange(piece.stop - len(slots), piece.stop)
+            weights = scores.masked_fill((age < 0) | (age >= (self._window or piece.stop)), -torch.inf).softmax(-1)
             outputs.append(torch.einsum("hqk,hkd->qhd", weights, values[:, slots].repeat_interleave(group, 0)))
         return torch.cat(outputs)
 
@@ -37,8 +38,10 @@ class SharedPrefixAttention:
     The query heads that share a KV head are folded into the rows, so a key is read once for all of them.
     """
 
-    def __init__(self, pieces: Sequence[Piece], heads: int, kv_heads: int, pool_slots: int) -> None:
-        plan = plan_attention(pieces)
+    def __init__(
+        self, pieces: Sequence[Piece], heads: int, kv_heads: int, pool_slots: int, window: int | None = None
+    ) -> None:
+        plan = plan_attention(pieces, window)
         rows = sum(piece.rows for piece in pieces)
         self._group = heads // kv_heads
         self._spans = [_SpanCall(span, self._group) for span in plan.spans]

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Activation = Literal["silu"]
+Activation = Literal["silu", "gelu"]
+"""GELU is the approximation by tanh."""
 
 
 class Linear(Protocol):
@@ -30,7 +31,7 @@ class PlainLinear:
         return F.linear(x, self._weight, self._bias)
 
     def activated(self, x: Tensor, activation: Activation) -> Tensor:
-        return F.silu(self(x))
+        return F.silu(self(x)) if activation == "silu" else F.gelu(self(x), approximate="tanh")
 
     def times(self, x: Tensor, other: Tensor) -> Tensor:
         return self(x) * other
@@ -53,7 +54,8 @@ class PackedLinear:
         return result
 
     def activated(self, x: Tensor, activation: Activation) -> Tensor:
-        result: Tensor = self._unary(x, self._weight, self._bias, "swish", [], "")
+        name, algorithm = ("swish", "") if activation == "silu" else ("gelu", "tanh")
+        result: Tensor = self._unary(x, self._weight, self._bias, name, [], algorithm)
         return result
 
     def times(self, x: Tensor, other: Tensor) -> Tensor:

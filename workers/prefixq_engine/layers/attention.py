@@ -3,48 +3,115 @@
 import torch
 from torch import Tensor
 
+from prefixq_engine.errors import ModelError
 from prefixq_engine.kernels.linear import fastest_linear
-from prefixq_engine.layers.norm import RMSNorm
-from prefixq_engine.layers.rope import Rope, rotate_
-from prefixq_engine.state.kinds import FullAttention
+from prefixq_engine.layers.norm import RMSNorm, rms_epsilon
+from prefixq_engine.layers.rope import Rope
+from prefixq_engine.state.kinds import KeyValues
 from prefixq_engine.state.step import Step
+from prefixq_engine.weights.gguf_file import GGUFFile
 from prefixq_engine.weights.loader import Weights
 
 
-class Attention:
-    def __init__(self, weights: Weights, layer: int, kind: FullAttention, rope: Rope, epsilon: float) -> None:
-        self._layer = layer
-        self._kind = kind
-        width, size = weights.file.require("embedding_length"), kind.head_size
-        self._scale = weights.file.get("attention.scale") or size**-0.5
-        order = rope.order(size)
+def read_key_values(file: GGUFFile, layer: int, window: int | None = None) -> KeyValues:
+    heads = file.of_layer("attention.head_count", layer)
+    size = file.get("attention.key_length") or file.require("embedding_length") // heads
+    size = file.get("attention.key_length_swa", size) if window else size
+    return KeyValues(heads, file.of_layer("attention.head_count_kv", layer, heads), size, window)
 
-        # Q, K and V are one product, with the dimensions of Q and K in the order that `rotate_` needs.
-        matrices, biases = [], []
-        for part, heads in (("q", kind.heads), ("k", kind.kv_heads), ("v", kind.kv_heads)):
-            name = f"blk.{layer}.attn_{part}"
-            rows = (torch.arange(heads)[:, None] * size + (torch.arange(size) if part == "v" else order)).flatten()
-            matrices.append(weights.tensor(f"{name}.weight", heads * size, width)[rows])
-            bias = weights.optional(f"{name}.bias", heads * size)
-            biases.append(torch.zeros(heads * size) if bias is None else bias[rows])
-        bias = torch.cat(biases)
-        self._qkv = fastest_linear(torch.cat(matrices), bias if bias.any() else None)
-        self.output = weights.linear(f"blk.{layer}.attn_output", width, kind.heads * size)
+
+def read_window(file: GGUFFile, layer: int, period: int) -> int | None:
+    """Unless the file says otherwise, the last of every `period` layers is global."""
+    pattern = file.of_layer("attention.sliding_window_pattern", layer, period)
+    per_layer = isinstance(file.get("attention.sliding_window_pattern"), list)
+    if not (pattern if per_layer else not pattern or (layer + 1) % pattern):
+        return None
+    if (window := int(file.require("attention.sliding_window"))) < 2:
+        raise ModelError(f"{file.paths[0]} has an attention.sliding_window of {window}; convert the model again")
+    return window
+
+
+class Attention:
+    def __init__(
+        self,
+        weights: Weights,
+        layer: int,
+        kind: KeyValues,
+        rope: Rope | None,
+        *,
+        scale: float | None = None,
+        gated: bool = False,
+        normed_values: bool = False,
+        borrows_from: int | None = None,
+    ) -> None:
+        """`gated`: each head's query is followed by a gate for its result. `normed_values`: they get a norm without
+        weights, and are the keys if the file has none. `borrows_from`: the layer whose keys and values this one reads.
+        """
+        self._kind, self._rope, self._gated = kind, rope, gated
+        self._writes, self._layer = borrows_from is None, layer if borrows_from is None else borrows_from
+        block, size = f"blk.{layer}", kind.head_size
+        self._scale = scale or weights.file.get("attention.scale") or size**-0.5
+        order = rope.order(size) if rope else torch.arange(size)
+
+        heads = {"q": kind.heads * (1 + gated), "k": kind.kv_heads, "v": kind.kv_heads}
+        if not self._writes:
+            weights.skip(f"{block}.attn_k")
+            weights.skip(f"{block}.attn_v")
+            heads = {"q": heads["q"]}
+        elif normed_values and f"{block}.attn_v.weight" not in weights:
+            del heads["v"]
+        # One product gives queries, keys, values and gates, with queries and keys in the order that `Rope` needs.
+        parts = {
+            name: torch.unflatten(part, 0, (-1, size))
+            for name, part in _projections(weights, block, heads, size).items()
+        }
+        if gated:
+            parts["q"], parts["gate"] = parts["q"][::2], parts["q"][1::2]
+        joined = torch.cat([part[:, order] if name in ("q", "k") else part for name, part in parts.items()])
+        matrix, bias = joined.flatten(0, 1)[:, :-1].contiguous(), joined[..., -1].flatten().clone()
+        self._projection = fastest_linear(matrix, bias if bias.any() else None)
+        self._turned = kind.heads + kind.kv_heads * self._writes
+        self._values_from_keys = torch.argsort(order) if self._writes and "v" not in parts else None
+        self.output = weights.linear(f"{block}.attn_output", weights.width, kind.heads * size)
 
         self._qk_norm = None
-        if f"blk.{layer}.attn_q_norm.weight" in weights:
+        if f"{block}.attn_q_norm.weight" in weights:
             gains = [
-                weights.tensor(f"blk.{layer}.attn_{part}_norm.weight", size)[order].expand(heads, size)
-                for part, heads in (("q", kind.heads), ("k", kind.kv_heads))
+                weights.tensor(f"{block}.attn_{name}_norm.weight", size)[order].expand(len(parts[name]), size)
+                for name in ("q", "k")
+                if name in parts
             ]
-            self._qk_norm = RMSNorm(torch.cat(gains), epsilon)
+            self._qk_norm = RMSNorm(torch.cat(gains), rms_epsilon(weights))
+        self._value_norm = RMSNorm(torch.ones(size), rms_epsilon(weights)) if normed_values else None
 
-    def __call__(self, x: Tensor, turns: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
         """Returns the heads' results, [rows, heads * size]. The caller applies `output`, fused with its residual."""
-        heads, kv_heads = self._kind.heads, self._kind.kv_heads
-        qkv = self._qkv(x).view(len(x), -1, self._kind.head_size)
-        qk, values = qkv[:, :-kv_heads], qkv[:, -kv_heads:]
-        if self._qk_norm is not None:
+        heads = self._kind.heads
+        projected = self._projection(x).view(len(x), -1, self._kind.head_size)
+        qk = projected[:, : self._turned]
+        if self._values_from_keys is None:
+            values = projected[:, self._turned : self._turned + self._kind.kv_heads]
+        else:
+            values = qk[:, heads:, self._values_from_keys]
+        if self._qk_norm:
             qk = self._qk_norm(qk)
-        rotate_(qk, turns)
-        return step.attend(self._layer, qk[:, :heads], qk[:, heads:], values, self._scale).flatten(1)
+        if self._rope:
+            self._rope.rotate_(qk, step.positions)
+        if self._writes:
+            step.remember(self._layer, qk[:, heads:], self._value_norm(values) if self._value_norm else values)
+        mixed = step.attend(self._layer, qk[:, :heads], self._scale)
+        return (mixed * projected[:, -heads:].sigmoid() if self._gated else mixed).flatten(1)
+
+
+def _projections(weights: Weights, block: str, heads: dict[str, int], size: int) -> dict[str, Tensor]:
+    """Each part's matrix, with its bias as a last column. The file may hold them apart or fused."""
+
+    def read(name: str, rows: int) -> Tensor:
+        bias = weights.optional(f"{block}.attn_{name}.bias", rows)
+        matrix = weights.tensor(f"{block}.attn_{name}.weight", rows, weights.width)
+        return torch.column_stack([matrix, torch.zeros(rows) if bias is None else bias])
+
+    rows = [count * size for count in heads.values()]
+    if f"{block}.attn_qkv.weight" in weights:
+        return dict(zip(heads, torch.split(read("qkv", sum(rows)), rows), strict=True))
+    return {name: read(name, count) for name, count in zip(heads, rows, strict=True)}

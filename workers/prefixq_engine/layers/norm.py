@@ -1,7 +1,10 @@
 """Normalisation over the last dimension."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from prefixq_engine.weights.loader import Weights
 
 
 class RMSNorm:
@@ -13,3 +16,23 @@ class RMSNorm:
 
     def __call__(self, x: Tensor) -> Tensor:
         return torch.div(x, torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(self._floor)).mul_(self._weight)
+
+
+def rms_epsilon(weights: Weights) -> float:
+    return float(weights.file.require("attention.layer_norm_rms_epsilon"))
+
+
+def read_rms_norm(weights: Weights, name: str, size: int | None = None) -> RMSNorm:
+    """Of the model's width, unless a size is given."""
+    return RMSNorm(weights.tensor(f"{name}.weight", size or weights.width), rms_epsilon(weights))
+
+
+class LayerNorm:
+    """Without a bias."""
+
+    def __init__(self, weights: Weights, name: str) -> None:
+        self._weight = weights.tensor(f"{name}.weight", weights.width)
+        self._epsilon = weights.file.require("attention.layer_norm_epsilon")
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, self._weight.shape, self._weight, None, self._epsilon)

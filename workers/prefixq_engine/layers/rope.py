@@ -1,50 +1,76 @@
 """Rotary position embedding, as one complex multiplication."""
 
-from dataclasses import dataclass
+import math
 
 import torch
 from torch import Tensor
 
 from prefixq_engine.errors import ModelError
+from prefixq_engine.weights.gguf_file import GGUFFile
 from prefixq_engine.weights.loader import Weights
 
 
-@dataclass(frozen=True, eq=False)
 class Rope:
-    frequencies: Tensor
-    """Radians per position, for each rotated pair."""
-    halves: bool
-    """The file pairs dimension i with i + size / 2, and not with its neighbour."""
-    magnitude: float = 1.0
-
-    def turns(self, positions: Tensor) -> Tensor:
-        """Computed once a step: [rows, 1, pairs]."""
-        angles = positions[:, None, None].float() * self.frequencies
-        return torch.polar(torch.full_like(angles, self.magnitude), angles)
+    def __init__(self, frequencies: Tensor, halves: bool, magnitude: float = 1.0) -> None:
+        """`frequencies` are radians per position, for each rotated pair. With `halves`, the file pairs dimension i
+        with i + size / 2, and not with its neighbour."""
+        self._frequencies = frequencies
+        self._halves = halves
+        self._magnitude = magnitude
+        # The layers of a step all ask for the same positions.
+        self._positions = self._turns = torch.empty(0)
 
     def order(self, head_size: int) -> Tensor:
         """A head's dimensions with each pair side by side. Reordering queries and keys alike changes no score."""
         order = torch.arange(head_size)
-        if self.halves:
-            size = 2 * len(self.frequencies)
+        if self._halves:
+            size = 2 * len(self._frequencies)
             order[:size] = torch.arange(size).view(2, -1).T.flatten()
         return order
 
-
-def rotate_(heads: Tensor, turns: Tensor) -> None:
-    """Rotate [rows, heads, size], laid out by `Rope.order`, in place."""
-    torch.view_as_complex(torch.unflatten(heads[..., : 2 * turns.shape[-1]], -1, (-1, 2))).mul_(turns)
+    def rotate_(self, heads: Tensor, positions: Tensor) -> None:
+        """Rotate [rows, heads, size], laid out by `order`, in place."""
+        if positions is not self._positions:
+            angles = positions[:, None, None].float() * self._frequencies
+            self._positions, self._turns = positions, torch.polar(torch.full_like(angles, self._magnitude), angles)
+        torch.view_as_complex(torch.unflatten(heads[..., : 2 * len(self._frequencies)], -1, (-1, 2))).mul_(self._turns)
 
 
 def read_rope(weights: Weights, head_size: int, *, halves: bool) -> Rope:
     file = weights.file
-    size = file.get("rope.dimension_count", head_size)
-    frequencies = 1 / file.get("rope.freq_base", 10000.0) ** (torch.arange(0, size, 2).float() / size)
+    size, base = file.get("rope.dimension_count", head_size), file.get("rope.freq_base", 10000.0)
+    frequencies, magnitude = _frequencies(size, base), 1.0
     if (divisors := weights.optional("rope_freqs.weight", size // 2)) is not None:
         frequencies /= divisors
     scaling = file.get("rope.scaling.type", "linear")
+    factor = file.get("rope.scaling.factor") or file.get("rope.scale_linear") or 1.0
     if scaling == "linear":
-        frequencies /= file.get("rope.scaling.factor") or file.get("rope.scale_linear") or 1.0
+        frequencies /= factor
+    elif scaling == "yarn":
+        frequencies = torch.lerp(frequencies, frequencies / factor, _yarn_ramp(file, size, base))
+        magnitude = file.get("rope.scaling.yarn_attn_factor") or 1 + 0.1 * math.log(max(factor, 1))
     elif scaling != "none":
-        raise ModelError(f"{file.architecture}.rope.scaling.type is {scaling!r}, which is not supported")
-    return Rope(frequencies, halves, file.get("rope.scaling.attn_factor", 1.0))
+        raise ModelError(f"{file.architecture}.rope.scaling.type is {scaling!r}; only linear and yarn are supported")
+    return Rope(frequencies, halves, magnitude * file.get("rope.scaling.attn_factor", 1.0))
+
+
+def read_local_rope(file: GGUFFile, head_size: int) -> Rope:
+    """Gemma's window layers have their own base, and are never scaled."""
+    size, base = file.get("rope.dimension_count_swa", head_size), file.get("rope.freq_base_swa", 10000.0)
+    return Rope(_frequencies(size, base), halves=True)
+
+
+def _frequencies(size: int, base: float) -> Tensor:
+    return 1 / base ** (torch.arange(0, size, 2).float() / size)
+
+
+def _yarn_ramp(file: GGUFFile, size: int, base: float) -> Tensor:
+    """0 for the pairs that turn many times within the trained context, and 1 for those that don't turn once."""
+    context = file.get("rope.scaling.original_context_length") or file.require("context_length")
+
+    def pair_that_turns(times: float) -> float:
+        return size * math.log(context / (times * 2 * math.pi)) / (2 * math.log(base))
+
+    low = max(0, math.floor(pair_that_turns(file.get("rope.scaling.yarn_beta_fast", 32.0))))
+    high = min(size - 1, math.ceil(pair_that_turns(file.get("rope.scaling.yarn_beta_slow", 1.0))))
+    return ((torch.arange(size // 2) - low) / max(high - low, 0.001)).clamp(0, 1)

@@ -8,16 +8,44 @@ from prefixq_engine.machine import format_bytes, memory_bytes
 from prefixq_engine.weights.gguf_file import GGUFFile
 
 if TYPE_CHECKING:
-    from prefixq_engine.models.model import Model
+    from prefixq_engine.models.decoder import Decoder
 
 ARCHITECTURES = {
-    "llama": "llama.Llama",
-    "qwen2": "llama.Llama",
-    "qwen3": "llama.Llama",
+    "llama": "llama",
+    "qwen2": "llama",
+    "qwen3": "llama",
+    "qwen3moe": "llama",
+    "cohere2": "cohere",
+    "gemma3": "gemma",
+    "gemma4": "gemma",
+    "qwen3next": "qwen_hybrid",
+    "qwen35": "qwen_hybrid",
+    "qwen35moe": "qwen_hybrid",
 }
+"""The module whose `build` composes each."""
+WINDOWED = ("cohere", "gemma")
 
-UNSUPPORTED_METADATA = ("expert_count", "attention.max_alibi_bias", "attention.clamp_kqv", "pooling_type")
-"""Each of these changes the arithmetic unless it is zero."""
+UNSUPPORTED_METADATA: dict[str, tuple[object, ...]] = {
+    "attention.causal": (True,),
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attention.output_scale": (1,),
+    "attention.temperature_scale": (0,),
+    "attention.value_scale": (1,),
+    "attn_logit_softcapping": (0,),
+    "embedding_scale": (0, 1),
+    "expert_gating_func": (0, 1),
+    "expert_group_count": (0, 1),
+    "expert_weights_norm": (True,),
+    "expert_weights_scale": (0, 1),
+    "pooling_type": (0,),
+    "residual_scale": (0, 1),
+    "rope.scaling.alpha": (0,),
+    "rope.scaling.yarn_ext_factor": (-1, 1),
+    "rope.scaling.yarn_log_multiplier": (0,),
+    "router_logit_softcapping": (0,),
+}
+"""Each of these changes the arithmetic, unless it has one of the values given."""
 
 
 def weight_bytes(file: GGUFFile) -> int:
@@ -35,9 +63,12 @@ def check_supported(file: GGUFFile) -> None:
         )
     if "token_embd.weight" not in file.tensors:
         raise ModelError(f"{path} holds no model weights (token_embd.weight is missing); give a whole model")
-    for key in UNSUPPORTED_METADATA:
-        if file.get(key):
+    for key, neutral in UNSUPPORTED_METADATA.items():
+        if file.get(key) not in (None, *neutral):
             raise ModelError(f"{path} sets {file.architecture}.{key}, which is not supported; use another model")
+    window, windowless = file.get("attention.sliding_window"), ARCHITECTURES[file.architecture] not in WINDOWED
+    if window and windowless and window < file.require("context_length"):
+        raise ModelError(f"{path} sets {file.architecture}.attention.sliding_window, which is not supported there")
     if weight_bytes(file) > memory_bytes():
         raise ModelError(
             f"{path} needs {format_bytes(weight_bytes(file))} once expanded to float32, and there are "
@@ -45,12 +76,11 @@ def check_supported(file: GGUFFile) -> None:
         )
 
 
-def load_model(file: GGUFFile) -> "Model":
+def load_model(file: GGUFFile) -> "Decoder":
     from prefixq_engine.weights.loader import Weights
 
     check_supported(file)
-    module, name = ARCHITECTURES[file.architecture].split(".")
     weights = Weights(file)
-    model: Model = getattr(import_module(f"{__package__}.{module}"), name)(weights)
+    model: Decoder = import_module(f"{__package__}.{ARCHITECTURES[file.architecture]}").build(weights)
     weights.refuse_unused()
     return model

@@ -4,9 +4,10 @@ Keys that many queries see whole form a *span*, which they attend to in one matr
 piece forms *tiles*, which need a mask. The parts are merged by log-sum-exp.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,7 +54,24 @@ class _Tile:
     first_row: int
     rows: int
     slots: Slots
-    """Ends with the slots of the tile's own rows."""
+    positions: NDArray[np.int64]
+    """Of the keys. The last ones are the tile's own rows."""
+
+
+class _Keys:
+    """The keys that a piece's queries may see."""
+
+    def __init__(self, piece: Piece, window: int | None) -> None:
+        self._slots = piece.slots if window is None else piece.window_slots()
+        self._first = piece.stop - len(self._slots)
+
+    def outside(self, start: int, stop: int, covered: range) -> tuple[Slots, NDArray[np.int64]]:
+        """The slots and positions from `start` to `stop`, less the covered ones, which lie among them."""
+        if not covered or covered.start == start:
+            start = covered.stop if covered else start
+            return self._slots[start - self._first : stop - self._first], np.arange(start, stop)
+        positions = np.concatenate([np.arange(start, covered.start), np.arange(covered.stop, stop)])
+        return self._slots[positions - self._first], positions
 
 
 def in_tree_order(pieces: Sequence[Piece]) -> list[Piece]:
@@ -61,33 +79,34 @@ def in_tree_order(pieces: Sequence[Piece]) -> list[Piece]:
     return sorted(pieces, key=lambda piece: [id(node) for node in _path(piece)])
 
 
-def plan_attention(pieces: Sequence[Piece]) -> AttentionPlan:
-    """Takes pieces in tree order."""
+def plan_attention(pieces: Sequence[Piece], window: int | None = None) -> AttentionPlan:
+    """Only neighbours share spans, so tree order is best. A query sees `window` keys, its own among them."""
+    keys = [_Keys(piece, window) for piece in pieces]
     paths = [_path(piece) for piece in pieces]
+    agreeing = list(map(_common_depth, pairwise(paths)))
     first_rows = [0, *accumulate(piece.rows for piece in pieces)]
     spans: list[Span] = []
     tiles: list[_Tile] = []
-    # Each entry: pieces whose paths agree to `depth`, and the position up to which spans cover them.
-    groups = [(range(len(pieces)), 0, 0)]
+    # Each entry: neighbouring pieces, and the positions that spans cover for them.
+    groups = [(range(len(pieces)), range(0))]
     while groups:
-        members, depth, covered = groups.pop()
-        first, last = paths[members[0]], paths[members[-1]]
+        members, covered = groups.pop()
+        start = _oldest_key(max(pieces[index].stop for index in members) - 1, window)
         stop = min(pieces[index].start for index in members)
         if len(members) > 1:
-            while depth < min(len(first), len(last)) and first[depth] is last[depth]:
-                depth += 1
-            stop = min(stop, first[depth - 1].stop if depth else 0)
-        if (stop - covered) * sum(-(-pieces[index].rows // TILE_ROWS) for index in members) >= SPAN_WORTH:
+            depth = min(agreeing[members.start : members.stop - 1])
+            stop = min(stop, paths[members[0]][depth - 1].stop if depth else 0)
+        tile_count = sum(-(-pieces[index].rows // TILE_ROWS) for index in members)
+        if (stop - start - len(covered)) * tile_count >= SPAN_WORTH:
             rows = slice(first_rows[members.start], first_rows[members.stop])
-            spans.append(Span(rows, pieces[members[0]].slots[covered:stop]))
-            covered = stop
+            spans.append(Span(rows, keys[members[0]].outside(start, stop, covered)[0]))
+            covered = range(start, stop)
         if len(members) == 1:
-            tiles += _tiles(pieces[members[0]], first_rows[members[0]], covered)
+            tiles += _tiles(pieces[members[0]], keys[members[0]], first_rows[members[0]], covered, window)
             continue
-        for _, branch in groupby(members, key=lambda index: paths[index][depth : depth + 1] or index):
-            indices = list(branch)
-            groups.append((range(indices[0], indices[-1] + 1), depth, covered))
-    return AttentionPlan(spans, [_bundle(similar) for similar in _similar(tiles)])
+        cuts = [members.start, *(index + 1 for index in members[:-1] if agreeing[index] == depth), members.stop]
+        groups += [(range(*branch), covered) for branch in pairwise(cuts)]
+    return AttentionPlan(spans, [_bundle(similar, window) for similar in _similar(tiles)])
 
 
 def _path(piece: Piece) -> list[Node]:
@@ -96,10 +115,19 @@ def _path(piece: Piece) -> list[Node]:
     return [node for node in piece.sequence.node.upwards() if node.stop <= piece.start + 1][::-1]
 
 
-def _tiles(piece: Piece, first_row: int, covered: int) -> Iterator[_Tile]:
-    for offset in range(0, piece.rows, TILE_ROWS):
-        rows = min(TILE_ROWS, piece.rows - offset)
-        yield _Tile(first_row + offset, rows, piece.slots[covered : piece.start + offset + rows])
+def _common_depth(paths: tuple[list[Node], list[Node]]) -> int:
+    return bisect_left(range(min(map(len, paths))), True, key=lambda depth: paths[0][depth] is not paths[1][depth])
+
+
+def _oldest_key(position: int, window: int | None) -> int:
+    return max(0, position - window + 1) if window else 0
+
+
+def _tiles(piece: Piece, keys: _Keys, first_row: int, covered: range, window: int | None) -> Iterator[_Tile]:
+    for start in range(piece.start, piece.stop, TILE_ROWS):
+        stop = min(start + TILE_ROWS, piece.stop)
+        seen = keys.outside(_oldest_key(start, window), stop, covered)
+        yield _Tile(first_row + start - piece.start, stop - start, *seen)
 
 
 def _similar(tiles: list[_Tile]) -> Iterator[list[_Tile]]:
@@ -124,9 +152,14 @@ def _cost(rows: int, keys: int) -> int:
     return (rows + 8) * keys
 
 
-def _bundle(tiles: list[_Tile]) -> Bundle:
+def _bundle(tiles: list[_Tile], window: int | None) -> Bundle:
     first_rows, rows, keys = np.array([(tile.first_row, tile.rows, len(tile.slots)) for tile in tiles]).T[:, :, None]
     queries = np.minimum(np.arange(rows.max()), rows - 1)
     columns = np.arange(keys.max())
-    slots = np.concatenate([tile.slots for tile in tiles])[np.minimum(columns, keys - 1) + keys.cumsum(0) - keys]
-    return Bundle(first_rows + queries, slots, columns <= (keys - rows + queries)[:, :, None])
+    padded = np.minimum(columns, keys - 1) + keys.cumsum(0) - keys
+    own_columns = keys - rows + queries
+    visible = columns <= own_columns[:, :, None]
+    if window:
+        positions = np.concatenate([tile.positions for tile in tiles])[padded]
+        visible &= positions[:, None] > np.take_along_axis(positions, own_columns, 1)[:, :, None] - window
+    return Bundle(first_rows + queries, np.concatenate([tile.slots for tile in tiles])[padded], visible)

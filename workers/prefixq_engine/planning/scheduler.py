@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from prefixq_engine.planning.prefix_cache import PrefixCache
+from prefixq_engine.planning.prompt_trie import Entry
 from prefixq_engine.planning.sequence import Piece, Sequence
+from prefixq_engine.tokens import Tokens
 
 
 @dataclass(frozen=True)
@@ -25,34 +27,51 @@ class Scheduler:
         self._limits = limits
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
+        self.admitting = True
+        self._announced: list[tuple[list[Entry], set[Sequence]]] = []
 
     def add(self, sequences: Iterable[Sequence]) -> None:
         """Sorted prompts walk their tree depth first, so a prefix is done with before the next needs memory."""
-        self.waiting += sorted(sequences, key=lambda sequence: (sequence.salt or "", sequence.tokens.tobytes()))
+        for sequence in sorted(sequences, key=lambda sequence: (sequence.salt or "", sequence.tokens.tobytes())):
+            self._expect(sequence)
+            self.waiting.append(sequence)
         self.waiting.sort(key=lambda sequence: -sequence.priority)
+
+    def announce(self, prompts: Iterable[tuple[str, Tokens]], until: Iterable[Sequence]) -> None:
+        """Prompts that are still queued elsewhere, with their salts. They count as waiting until those have ended."""
+        entries = [self._cache.expected.add(salt, tokens[:-1]) for salt, tokens in prompts]
+        self._announced.append((entries, set(until)))
 
     def remove(self, sequence: Sequence) -> None:
         """Call between steps, for a sequence that has finished or is cancelled."""
         if sequence.node is None:
             self.waiting.remove(sequence)
+            self._forget(sequence)
         else:
             self.running.remove(sequence)
             self._cache.release(sequence)
+        for entries, sequences in self._announced:
+            sequences.discard(sequence)
+            while entries and not sequences:
+                self._cache.expected.remove(entries.pop())
+        self._announced = [announced for announced in self._announced if announced[0]]
 
     def plan(self) -> list[Piece]:
         """The caller must run the pieces, and append a token to each sequence that samples, before it plans again."""
+        self._cache.settle()
         running = len(self.running)
         prefilling = [sequence for sequence in self.running if not sequence.decoding]
         pieces = self._decode()
-        admitting = len(self.running) == running
+        admitting = self.admitting and len(self.running) == running
         prefilling = [sequence for sequence in prefilling if sequence.node is not None]
         budget = self._limits.prefill_tokens
         while budget > 0:
             sequence = prefilling.pop(0) if prefilling else self._admit() if admitting else None
-            if sequence is None:
+            piece = self._cache.prefill(sequence, budget, alone=len(self.running) == 1) if sequence else None
+            if piece is None:
                 break
-            pieces.append(self._cache.prefill(sequence, budget))
-            budget -= pieces[-1].rows
+            pieces.append(piece)
+            budget = budget - piece.rows if piece.samples else 0
         return pieces
 
     def _decode(self) -> list[Piece]:
@@ -69,11 +88,24 @@ class Scheduler:
     def _preempt(self) -> None:
         sequence = self.running.pop()
         self._cache.release(sequence)
+        self._expect(sequence)
         self.waiting.insert(0, sequence)
         self.waiting.sort(key=lambda sequence: -sequence.priority)
 
     def _admit(self) -> Sequence | None:
-        if not self.waiting or len(self.running) >= self._limits.sequences or not self._cache.admit(self.waiting[0]):
+        if not self.waiting or len(self.running) >= self._limits.sequences:
+            return None
+        if not self._cache.admit(self.waiting[0], self.running):
             return None
         self.running.append(self.waiting.pop(0))
+        self._forget(self.running[-1])
         return self.running[-1]
+
+    def _expect(self, sequence: Sequence) -> None:
+        if sequence.salt is not None:
+            sequence.entry = self._cache.expected.add(sequence.salt, sequence.tokens[:-1])
+
+    def _forget(self, sequence: Sequence) -> None:
+        if sequence.entry is not None:
+            self._cache.expected.remove(sequence.entry)
+            sequence.entry = None

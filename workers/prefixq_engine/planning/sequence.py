@@ -4,7 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from prefixq_engine.planning.history import Miss
+from prefixq_engine.planning.placement import Placement
 from prefixq_engine.planning.prefix_tree import Node
+from prefixq_engine.planning.prompt_trie import Entry
 from prefixq_engine.planning.slots import NO_SLOTS, Slots
 from prefixq_engine.tokens import Tokens
 
@@ -20,13 +23,22 @@ class Sequence:
         """The last generated token is never fed to the model."""
         self.tokens = prompt
         """The prompt, then what has been generated."""
+        self.messages: list[int] = []
+        """The positions at which the prompt's messages start."""
 
+        self.entry: Entry | None = None
+        """Its place among the expected prompts while it waits."""
         self.node: Node | None = None
         """Where the sequence stands in the tree while it runs. Slots up to there are the tree's, the rest its own."""
         self.slots = NO_SLOTS
         """By position. May reach beyond `tokens`, as room for the answer."""
         self.position = 0
         """Tokens before this are computed, or will be in the step being planned."""
+        self.rolling = NO_SLOTS
+        """The slots of its window or recurrent state at `position`."""
+        self.own_from = 0
+        """Rolling slots of earlier positions are shared with a snapshot or a sibling."""
+        self.placement: Placement | None = None
 
         self.furthest = 0
         """The highest position ever reached. It is ahead of `position` after a preemption."""
@@ -34,6 +46,8 @@ class Sequence:
         """Prompt tokens computed for this sequence, each counted once."""
         self.recomputed = 0
         """Tokens computed again after a preemption."""
+        self.missed: dict[Miss, int] = {}
+        """Prompt tokens that it shares with earlier work and could not reuse."""
 
     @property
     def decoding(self) -> bool:
@@ -51,6 +65,17 @@ class Sequence:
 
 
 @dataclass(frozen=True, slots=True)
+class Stage:
+    """Rows that take rolling state from some slots to others. A piece is cut into stages at its snapshots."""
+
+    rows: int
+    source: Slots
+    """The window before the first row, or the one recurrent slot. Empty at the start of a sequence."""
+    target: Slots
+    """A window slot for each row, or the recurrent slot that gets the state after the last. That may be the source."""
+
+
+@dataclass(frozen=True, slots=True)
 class Piece:
     """Positions `start` to `stop` of a sequence, which one step runs through the model."""
 
@@ -61,10 +86,21 @@ class Piece:
     """The slots of positions 0 to `stop`."""
     stored: int
     """Keys and values before this position are in their slots already, where others read them, and are not written."""
+    stages: list[Stage]
 
     @property
     def rows(self) -> int:
         return self.stop - self.start
+
+    def window_slots(self) -> Slots:
+        """The window before the first row, then a slot for each row."""
+        return np.concatenate([self.stages[0].source, *(stage.target for stage in self.stages)])
+
+    def last_row(self) -> "Piece":
+        """For attention layers that only read."""
+        window = self.window_slots() if self.stages else NO_SLOTS
+        stages = [Stage(1, window[:-1], window[-1:])] if self.stages else []
+        return Piece(self.sequence, self.stop - 1, self.stop, self.slots, self.stop, stages)
 
     @property
     def samples(self) -> bool:

@@ -1,10 +1,14 @@
-"""Which slots of a pool are in use. A slot holds one token's keys and values, in every layer."""
+"""Which slots of a pool are in use. A slot holds one unit of state, in every layer of its kind."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 Slots = NDArray[np.int64]
 NO_SLOTS: Slots = np.empty(0, np.int64)
+
+Tags = NDArray[np.int64]
+"""A tag names a slot with what it holds now. It keeps nothing alive, and expires when the slot is rewritten."""
+NO_TAG = -1
 
 
 class SlotPool:
@@ -33,8 +37,38 @@ class SlotPool:
             self._cursor = (stop if count else int(found[-1]) + 1) % self.capacity
         return np.concatenate(parts)
 
+    def retain(self, slots: Slots) -> None:
+        before = self.references[slots]
+        self.references[slots] = before + 1
+        self.free -= len(slots) - int(np.count_nonzero(before))
+
     def release(self, slots: Slots) -> None:
         left = self.references[slots] - 1
         assert (left >= 0).all()
         self.references[slots] = left
-        self.free += int((left == 0).sum())
+        self.free += len(slots) - int(np.count_nonzero(left))
+
+
+class TaggedPool(SlotPool):
+    """A released slot keeps its contents until the ring comes round to it. Until then, its tag can take it back."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__(capacity)
+        self._writes = np.zeros(capacity, np.int64)
+
+    def allocate(self, count: int) -> Slots:
+        slots = super().allocate(count)
+        self.rewrite(slots)
+        return slots
+
+    def rewrite(self, slots: Slots) -> None:
+        self._writes[slots] += 1
+
+    def tags(self, slots: Slots) -> Tags:
+        return self._writes[slots] * self.capacity + slots
+
+    def slots(self, tags: Tags) -> Slots:
+        return tags % self.capacity
+
+    def current(self, tags: Tags) -> NDArray[np.bool_]:
+        return np.equal(self.tags(self.slots(tags)), tags)

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from prefixq_engine.kernels.attention import SharedPrefixAttention
 from prefixq_engine.planning.sequence import Piece
-from prefixq_engine.state.kinds import FullAttention
+from prefixq_engine.state.kinds import KeyValues
 
 
 class KeyValuePool:
     """One layer's slots. The system backs them with memory only once they are written."""
 
-    def __init__(self, kind: FullAttention, slots: int) -> None:
+    def __init__(self, kind: KeyValues, slots: int) -> None:
         # The extra slot takes the writes of tokens that are stored already.
         self.keys, self.values = torch.empty(2, kind.kv_heads, slots + 1, kind.head_size)
 
@@ -22,16 +22,20 @@ class KeyValuePool:
 class KeyValueStep:
     """Where a step writes and reads, for all layers of one kind."""
 
-    def __init__(self, kind: FullAttention, slots: int, pieces: Sequence[Piece]) -> None:
+    def __init__(self, kind: KeyValues, slots: int, pieces: Sequence[Piece]) -> None:
         targets = []
         for piece in pieces:
-            skipped = min(piece.rows, max(0, piece.stored - piece.start))
-            targets += [np.full(skipped, slots), piece.slots[piece.start + skipped :]]
+            if kind.window:
+                targets += [stage.target for stage in piece.stages]
+            else:
+                skipped = min(piece.rows, max(0, piece.stored - piece.start))
+                targets += [np.full(skipped, slots), piece.slots[piece.start + skipped :]]
         self._targets = torch.from_numpy(np.concatenate(targets))
-        self._attention = SharedPrefixAttention(pieces, kind.heads, kind.kv_heads, slots + 1)
+        self._attention = SharedPrefixAttention(pieces, kind.heads, kind.kv_heads, slots + 1, kind.window)
 
-    def attend(self, pool: KeyValuePool, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        """Writes first, so that a piece can read a prefix that another computes in the same step."""
+    def write(self, pool: KeyValuePool, keys: Tensor, values: Tensor) -> None:
         pool.keys[:, self._targets] = keys.transpose(0, 1)
         pool.values[:, self._targets] = values.transpose(0, 1)
+
+    def attend(self, pool: KeyValuePool, queries: Tensor, scale: float) -> Tensor:
         return self._attention(queries, pool.keys, pool.values, scale)

@@ -1,21 +1,55 @@
 """What a layer remembers between tokens. An architecture declares one kind per layer, and nothing more."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+
+from prefixq_engine.planning.budget import Needs
 
 ELEMENT_BYTES = 4
 
 
 @dataclass(frozen=True)
-class FullAttention:
-    """Keys and values of every position, shared to the exact token."""
+class KeyValues:
+    """Attention's keys and values. A slot holds one token's."""
 
     heads: int
     kv_heads: int
     head_size: int
+    window: int | None = None
+    """A query sees so many keys, its own among them. None is full attention."""
+
+    @property
+    def rolls(self) -> bool:
+        return self.window is not None
 
     @property
     def slot_bytes(self) -> int:
         return 2 * self.kv_heads * self.head_size * ELEMENT_BYTES
 
 
-StateKind = FullAttention
+@dataclass(frozen=True)
+class Recurrent:
+    """A convolution's last inputs, and a matrix for each head. A slot holds all of it, as of one position."""
+
+    channels: int
+    taps: int
+    heads: int
+    key_size: int
+    value_size: int
+    rolls = True
+    window = None
+
+    @property
+    def slot_bytes(self) -> int:
+        return ((self.taps - 1) * self.channels + self.heads * self.key_size * self.value_size) * ELEMENT_BYTES
+
+
+StateKind = KeyValues | Recurrent
+
+
+def total_needs(kinds: Iterable[StateKind]) -> Needs:
+    kinds = list(kinds)
+    windows = {kind.window for kind in kinds if kind.rolls}
+    assert len(windows) <= 1, "all layers whose state rolls share one pool, so they must roll alike"
+    token_bytes, rolling_bytes = (sum(k.slot_bytes for k in kinds if k.rolls == rolls) for rolls in (False, True))
+    return Needs(token_bytes, rolling_bytes, windows.pop() if windows else None)

@@ -1,6 +1,6 @@
 """One forward pass's input, and the layers' only way to their state."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -8,32 +8,58 @@ import torch
 from torch import Tensor
 
 from prefixq_engine.planning.attention_plan import in_tree_order
+from prefixq_engine.planning.budget import PoolSizes
 from prefixq_engine.planning.sequence import Piece
 from prefixq_engine.state.key_values import KeyValuePool, KeyValueStep
-from prefixq_engine.state.kinds import StateKind
+from prefixq_engine.state.kinds import KeyValues, Recurrent, StateKind
+from prefixq_engine.state.recurrent import RecurrentPool, RecurrentStep
 
 
 class ModelState:
-    def __init__(self, kinds: Sequence[StateKind], slots: int) -> None:
+    def __init__(self, kinds: Mapping[int, StateKind], sizes: PoolSizes) -> None:
         self.kinds = kinds
-        self.slots = slots
-        self.pools = [KeyValuePool(kind, slots) for kind in kinds]
+        self._sizes = sizes
+        self.key_values = {n: KeyValuePool(k, self.slots(k)) for n, k in kinds.items() if isinstance(k, KeyValues)}
+        self.recurrent = {n: RecurrentPool(k, self.slots(k)) for n, k in kinds.items() if isinstance(k, Recurrent)}
+
+    def slots(self, kind: StateKind) -> int:
+        return self._sizes.rolling if kind.rolls else self._sizes.tokens
 
 
 class Step:
     """The pieces laid end to end, a row per token."""
 
-    def __init__(self, state: ModelState, pieces: Sequence[Piece]) -> None:
-        pieces = in_tree_order(pieces)
+    def __init__(self, state: ModelState, planned: Sequence[Piece], *, ordered: bool = False) -> None:
+        self._state = state
+        pieces = self._pieces = planned if ordered else in_tree_order(planned)
         self.tokens = torch.from_numpy(np.concatenate([p.sequence.tokens[p.start : p.stop] for p in pieces])).long()
         self.positions = torch.from_numpy(np.concatenate([np.arange(piece.start, piece.stop) for piece in pieces]))
-        ends = zip(pieces, accumulate(piece.rows for piece in pieces), strict=True)
-        sampled = {piece.sequence: end - 1 for piece, end in ends if piece.samples}
-        self.sampled_sequences = list(sampled)
-        self.sampled_rows = torch.tensor(list(sampled.values()), dtype=torch.int64)
-        self._state = state
-        self._access = {kind: KeyValueStep(kind, state.slots, pieces) for kind in set(state.kinds)}
+        ends = dict(zip((p.sequence for p in pieces), accumulate(p.rows for p in pieces), strict=True))
+        self.sampled_sequences = [piece.sequence for piece in pieces if piece.samples]
+        self.sampled_rows = torch.tensor([ends[sequence] - 1 for sequence in self.sampled_sequences], dtype=torch.long)
 
-    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        """Remember the rows' keys and values, and attend to each row's past. All are [rows, heads, size]."""
-        return self._access[self._state.kinds[layer]].attend(self._state.pools[layer], queries, keys, values, scale)
+        kinds, first_rows = set(state.kinds.values()), [(p, ends[p.sequence] - p.rows) for p in planned]
+        self._attention: dict[StateKind, KeyValueStep] = {
+            kind: KeyValueStep(kind, state.slots(kind), pieces) for kind in kinds if isinstance(kind, KeyValues)
+        }
+        self._recurrence: dict[StateKind, RecurrentStep] = {
+            kind: RecurrentStep(kind, state.slots(kind), first_rows) for kind in kinds if isinstance(kind, Recurrent)
+        }
+
+    def narrowed(self) -> "Step":
+        """A step of the sampled rows alone, in their order, for layers that read state and write none."""
+        return Step(self._state, [piece.last_row() for piece in self._pieces if piece.samples], ordered=True)
+
+    def remember(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        """Both are [rows, kv heads, size]. All pieces write before any reads, so they share a prefix within a step."""
+        self._attention[self._state.kinds[layer]].write(self._state.key_values[layer], keys, values)
+
+    def attend(self, layer: int, queries: Tensor, scale: float) -> Tensor:
+        """Each of the [rows, heads, size] attends to its past, as `layer` remembers it."""
+        return self._attention[self._state.kinds[layer]].attend(self._state.key_values[layer], queries, scale)
+
+    def convolve(self, layer: int, x: Tensor, taps: Tensor) -> Tensor:
+        return self._recurrence[self._state.kinds[layer]].convolve(self._state.recurrent[layer], x, taps)
+
+    def delta_rule(self, layer: int, *inputs: Tensor) -> Tensor:
+        return self._recurrence[self._state.kinds[layer]].delta_rule(self._state.recurrent[layer], *inputs)

@@ -11,11 +11,14 @@ BYTE_OF = {chr(byte): bytes([byte]) for byte in _PRINTABLE}
 BYTE_OF |= {chr(0x100 + index): bytes([byte]) for index, byte in enumerate(_OTHERS)}
 
 
+def usable_merges(ids: dict[str, int], merges: list[str]) -> list[tuple[str, str]]:
+    pairs = ((merge[: (gap := merge.find(" ", 1))], merge[gap + 1 :]) for merge in merges)
+    return [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
+
+
 class BytePairs:
     def __init__(self, ids: dict[str, int], merges: list[str], splitting: Splitting) -> None:
-        pairs = ((merge[: (gap := merge.index(" ", 1))], merge[gap + 1 :]) for merge in merges)
-        usable = [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
-        self._tokenizer = Tokenizer(models.BPE(ids, usable, ignore_merges=splitting.whole_words))
+        self._tokenizer = Tokenizer(models.BPE(ids, usable_merges(ids, merges), ignore_merges=splitting.whole_words))
         self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
             [
                 *(pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns),

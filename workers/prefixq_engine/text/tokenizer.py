@@ -11,6 +11,7 @@ from gguf import TokenType
 
 from prefixq_engine.errors import ModelError, PromptError
 from prefixq_engine.text.byte_pairs import BytePairs
+from prefixq_engine.text.character_pairs import CharacterPairs
 from prefixq_engine.text.sentence_pieces import SentencePieces
 from prefixq_engine.text.splitting import SPLITTINGS
 from prefixq_engine.tokens import Tokens, as_tokens
@@ -25,6 +26,9 @@ END_MARKERS = frozenset(
         "<|end|>",
         "<end_of_turn>",
         "<end_of_utterance>",
+        "<turn|>",
+        "<|tool_response>",
+        "<|END_OF_TURN_TOKEN|>",
         "<eos>",
         "</s>",
         "<EOT>",
@@ -58,6 +62,9 @@ class Tokenizer:
             self.space_prefix, adds_bos = fields.get("add_space_prefix", True), True
             self._encoding = SentencePieces(ids, fields.get("scores") or [0.0] * len(self._texts), self.space_prefix)
             fields = {"bos_token_id": 1, "eos_token_id": 2} | fields
+        elif fields.get("model") == "gemma4" or fields.get("pre") == "gemma4":
+            self._encoding, adds_bos = CharacterPairs(ids, fields.get("merges", [])), True
+            fields["add_bos_token"] = True  # Early conversions say false, and the model is lost without it.
         elif fields.get("model") == "gpt2":
             if (splitting := SPLITTINGS.get(fields.get("pre", ""))) is None:
                 raise ModelError(
@@ -66,7 +73,7 @@ class Tokenizer:
                 )
             self._encoding, adds_bos = BytePairs(ids, fields.get("merges", []), splitting), splitting.adds_bos
         else:
-            raise ModelError(f"tokenizer.ggml.model is {fields.get('model')!r}; only gpt2 and llama are supported")
+            raise ModelError(f"tokenizer.ggml.model is {fields.get('model')!r}; supported: gpt2, llama, gemma4")
 
         declared = {role: fields.get(f"{role}_token_id", -1) for role in ("bos", "eos", "eot", "eom")}
         declared = {role: index for role, index in declared.items() if 0 <= index < len(self._texts)}
@@ -75,9 +82,11 @@ class Tokenizer:
         self._adds_bos = self._bos is not None and fields.get("add_bos_token", adds_bos)
         special = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
         self._special = {text: index for text, index in ids.items() if text and self._types[index] in special}
-        self.end_tokens = frozenset(declared.values()) | {
-            index for text, index in self._special.items() if text in END_MARKERS
-        }
+        # Gemma, which has <eos>, has </s> as one of many HTML tags.
+        markers = END_MARKERS - {"</s>"} if "<eos>" in self._special else END_MARKERS
+        self.end_tokens = frozenset(declared.values()) | {self._special[text] for text in markers & set(self._special)}
+        self.suppressed: list[int] = [index for index in fields.get("suppress_tokens", []) if 0 <= index < len(self)]
+        """Tokens that the model must not generate, such as the placeholders of images."""
         self._special |= {self._texts[index]: index for index in self.end_tokens if self._texts[index] in END_MARKERS}
         self._special_pattern = re.compile(f"({_longest_of(sorted(self._special)) or '(?!)'})")
         self._longest_token = max(map(len, self._texts))

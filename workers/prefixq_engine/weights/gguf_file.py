@@ -84,6 +84,13 @@ class GGUFFile:
             raise ModelError(f"{self.paths[0]} lacks the metadata {self.architecture}.{key}; convert the model again")
         return value
 
+    def of_layer(self, key: str, layer: int, default: Any = None) -> Any:
+        """A value that is given either once for all layers or as a list. Required, unless there is a default."""
+        value = self.require(key) if default is None else self.get(key, default)
+        if isinstance(value, list) and layer >= len(value):
+            raise ModelError(f"{self.paths[0]}: {self.architecture}.{key} lacks layer {layer}; convert the model again")
+        return value[layer] if isinstance(value, list) else value
+
 
 def read_gguf(path: Path) -> GGUFFile:
     """Read a model's header, and check that every tensor's data is there. Reads no weights."""

@@ -11,6 +11,7 @@ from prefixq_engine.weights.gguf_file import GGUFFile
 class Weights:
     def __init__(self, file: GGUFFile) -> None:
         self.file = file
+        self.width: int = file.require("embedding_length")
         self._unused = set(file.tensors)
 
     def __contains__(self, name: str) -> bool:
@@ -35,6 +36,10 @@ class Weights:
     def linear(self, name: str, outputs: int, inputs: int) -> Linear:
         weight = self.tensor(f"{name}.weight", outputs, inputs)
         return fastest_linear(weight, self.optional(f"{name}.bias", len(weight)))
+
+    def skip(self, prefix: str) -> None:
+        """Name tensors that take no part in the answer."""
+        self._unused = {name for name in self._unused if not name.startswith(prefix)}
 
     def refuse_unused(self) -> None:
         """A tensor that no layer took is arithmetic that we would silently leave out."""

@@ -1,0 +1,102 @@
+"""Write a Q8_0 model with random weights and the shapes of Qwen3.5-0.8B, to time a hybrid model without a download."""
+
+import argparse
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from prefixq_engine.weights.gguf_file import read_gguf
+
+LAYERS, WIDTH, INNER, VOCABULARY = 24, 1024, 3584, 248_320
+HEADS, KV_HEADS, HEAD_SIZE = 8, 2, 256
+DELTA_HEADS, DELTA_SIZE, TAPS, INTERVAL = 16, 128, 4, 4
+DELTA_WIDTH = DELTA_HEADS * DELTA_SIZE
+
+METADATA = {
+    "block_count": LAYERS,
+    "context_length": 262_144,
+    "embedding_length": WIDTH,
+    "feed_forward_length": INNER,
+    "attention.head_count": HEADS,
+    "attention.head_count_kv": KV_HEADS,
+    "attention.key_length": HEAD_SIZE,
+    "attention.value_length": HEAD_SIZE,
+    "attention.layer_norm_rms_epsilon": 1e-6,
+    "rope.freq_base": 1e7,
+    "rope.dimension_count": HEAD_SIZE // 4,
+    "rope.dimension_sections": [11, 11, 10, 0],
+    "ssm.conv_kernel": TAPS,
+    "ssm.state_size": DELTA_SIZE,
+    "ssm.group_count": DELTA_HEADS,
+    "ssm.time_step_rank": DELTA_HEADS,
+    "ssm.inner_size": DELTA_WIDTH,
+    "full_attention_interval": INTERVAL,
+}
+EVERY_BLOCK = {
+    "attn_norm.weight": (WIDTH,),
+    "post_attention_norm.weight": (WIDTH,),
+    "ffn_gate.weight": (INNER, WIDTH),
+    "ffn_up.weight": (INNER, WIDTH),
+    "ffn_down.weight": (WIDTH, INNER),
+}
+ATTENTION = {
+    "attn_q.weight": (2 * HEADS * HEAD_SIZE, WIDTH),
+    "attn_k.weight": (KV_HEADS * HEAD_SIZE, WIDTH),
+    "attn_v.weight": (KV_HEADS * HEAD_SIZE, WIDTH),
+    "attn_output.weight": (WIDTH, HEADS * HEAD_SIZE),
+    "attn_q_norm.weight": (HEAD_SIZE,),
+    "attn_k_norm.weight": (HEAD_SIZE,),
+}
+DELTA_NET = {
+    "attn_qkv.weight": (3 * DELTA_WIDTH, WIDTH),
+    "attn_gate.weight": (DELTA_WIDTH, WIDTH),
+    "ssm_conv1d.weight": (3 * DELTA_WIDTH, TAPS),
+    "ssm_alpha.weight": (DELTA_HEADS, WIDTH),
+    "ssm_beta.weight": (DELTA_HEADS, WIDTH),
+    "ssm_a": (DELTA_HEADS,),
+    "ssm_dt.bias": (DELTA_HEADS,),
+    "ssm_norm.weight": (DELTA_SIZE,),
+    "ssm_out.weight": (WIDTH, DELTA_WIDTH),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path)
+    parser.add_argument(
+        "--tokenizer", type=Path, required=True, help="a .gguf file whose vocabulary is padded and used"
+    )
+    arguments = parser.parse_args()
+
+    metadata = {f"qwen35.{key}": value for key, value in METADATA.items()}
+    tokenizer = {key: value for key, value in read_gguf(arguments.tokenizer).metadata.items() if "tokenizer." in key}
+    padding = range(len(tokenizer["tokenizer.ggml.tokens"]), VOCABULARY)
+    tokenizer["tokenizer.ggml.tokens"] += [f"pad{index}" for index in padding]
+    tokenizer["tokenizer.ggml.token_type"] += [int(gguf.TokenType.NORMAL)] * len(padding)
+    writer = gguf.GGUFWriter(arguments.output, "qwen35")
+    for key, value in (metadata | tokenizer).items():
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, kind)
+
+    shapes = {"token_embd.weight": (VOCABULARY, WIDTH), "output_norm.weight": (WIDTH,)}
+    for layer in range(LAYERS):
+        block = EVERY_BLOCK | (DELTA_NET if (layer + 1) % INTERVAL else ATTENTION)
+        shapes |= {f"blk.{layer}.{name}": shape for name, shape in block.items()}
+    random, q8_0 = np.random.default_rng(0), gguf.GGMLQuantizationType.Q8_0
+    for name, shape in shapes.items():
+        weight = random.standard_normal(shape, np.float32) * shape[-1] ** -0.5
+        if name.endswith("ssm_a"):
+            writer.add_tensor(name, -np.geomspace(0.001, 8, DELTA_HEADS, dtype=np.float32))
+        elif len(shape) == 1 or "conv1d" in name:
+            writer.add_tensor(name, weight + ("norm" in name))
+        else:
+            writer.add_tensor(name, gguf.quants.quantize(weight, q8_0), raw_dtype=q8_0)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+if __name__ == "__main__":
+    main()

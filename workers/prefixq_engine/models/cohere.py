@@ -1,0 +1,38 @@
+"""Command-A and Command-R7B: attention and feed-forward side by side, and positions only in the window layers."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from prefixq_engine.layers.attention import Attention, read_key_values, read_window
+from prefixq_engine.layers.feed_forward import FeedForward, read_feed_forward
+from prefixq_engine.layers.norm import LayerNorm
+from prefixq_engine.layers.rope import read_rope
+from prefixq_engine.models.decoder import Decoder
+from prefixq_engine.weights.loader import Weights
+
+
+@dataclass(frozen=True)
+class _ParallelBlock:
+    norm: LayerNorm
+    mixer: Attention
+    feed_forward: FeedForward
+
+    def finish(self, x: Tensor, mixed: Tensor, extra: Tensor) -> Tensor:
+        return self.feed_forward.plus(self.norm(x), self.mixer.output.plus(mixed, x))
+
+
+def build(weights: Weights) -> Decoder:
+    file = weights.file
+    layers = range(file.require("block_count"))
+    kinds = {layer: read_key_values(file, layer, read_window(file, layer, period=4)) for layer in layers}
+    rope = read_rope(weights, kinds[0].head_size, halves=False)
+    blocks = [
+        _ParallelBlock(
+            LayerNorm(weights, f"blk.{layer}.attn_norm"),
+            Attention(weights, layer, kind, rope if kind.window else None),
+            read_feed_forward(weights, layer),
+        )
+        for layer, kind in kinds.items()
+    ]
+    return Decoder(weights, blocks, kinds, LayerNorm(weights, "output_norm"))

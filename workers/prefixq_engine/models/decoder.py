@@ -1,0 +1,91 @@
+"""What all architectures have in common: embeddings, a stack of blocks, and an output layer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from prefixq_engine.kernels.linear import Linear, fastest_linear
+from prefixq_engine.state.kinds import StateKind
+from prefixq_engine.state.step import Step
+from prefixq_engine.weights.loader import Weights
+
+Norm = Callable[[Tensor], Tensor]
+
+
+class Mixer(Protocol):
+    """The part of a block that has state."""
+
+    output: Linear
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor: ...
+
+
+class Block(Protocol):
+    @property
+    def norm(self) -> Norm: ...
+
+    @property
+    def mixer(self) -> Mixer: ...
+
+    def finish(self, x: Tensor, mixed: Tensor, extra: Tensor) -> Tensor:
+        """The rest, in which each row is by itself. `extra` is this block's part of the decoder's `extras`."""
+
+
+class Network(Protocol):
+    def plus(self, x: Tensor, residual: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class PreNormBlock:
+    norm: Norm
+    mixer: Mixer
+    feed_forward_norm: Norm
+    feed_forward: Network
+
+    def finish(self, x: Tensor, mixed: Tensor, extra: Tensor) -> Tensor:
+        x = self.mixer.output.plus(mixed, x)
+        return self.feed_forward.plus(self.feed_forward_norm(x), x)
+
+
+class Decoder:
+    def __init__(
+        self,
+        weights: Weights,
+        blocks: Sequence[Block],
+        state_kinds: Mapping[int, StateKind],
+        output_norm: Norm,
+        *,
+        input_scale: float = 1.0,
+        extras: Callable[[Tensor, Tensor], Tensor] | None = None,
+    ) -> None:
+        """From the tokens and their embeddings, `extras` gives each block another input: [rows, blocks, size]."""
+        self.state_kinds = state_kinds
+        """For each layer that remembers anything."""
+        self._blocks, self._output_norm, self._input_scale, self._extras = blocks, output_norm, input_scale, extras
+        self._embedding = weights.tensor("token_embd.weight", -1, weights.width)
+        tied = "output.weight" not in weights
+        self._output = fastest_linear(self._embedding) if tied else weights.linear("output", -1, weights.width)
+        self._logit_scale = weights.file.get("logit_scale")
+        self._logit_cap = weights.file.get("final_logit_softcapping")
+
+    def __call__(self, step: Step) -> Tensor:
+        """The logits of `step.sampled_rows`."""
+        x = self._embedding.index_select(0, step.tokens).mul_(self._input_scale)
+        extras = self._extras(step.tokens, x) if self._extras else torch.empty(len(x), len(self._blocks), 0)
+        last_writer = max(self.state_kinds)
+        for layer, block in enumerate(self._blocks):
+            mixed = block.mixer(block.norm(x), step)
+            if layer == last_writer:  # All state is written: only rows that are sampled matter from here on.
+                x, mixed, extras = (tensor[step.sampled_rows] for tensor in (x, mixed, extras))
+                if not len(x):
+                    return x
+                if block is not self._blocks[-1] and len(x) < len(step.tokens):
+                    step = step.narrowed()
+            x = block.finish(x, mixed, extras[:, layer])
+        logits = self._output(self._output_norm(x))
+        if self._logit_scale:
+            logits *= self._logit_scale
+        return logits.div_(self._logit_cap).tanh_().mul_(self._logit_cap) if self._logit_cap else logits
