@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks.contenders import PeerSettings, Run, run_llama_server, run_prefixq
 from benchmarks.workloads import WORKLOADS, batch
+from prefixq_engine.weights.gguf_file import read_gguf
 
 # With separate requests, llama-server gets reuse (one slot) or batching (many), so each workload has its own best.
 ONE_SLOT = [PeerSettings(1, "-fa off"), PeerSettings(1, "-fa on")]
@@ -19,6 +20,11 @@ PEER_SETTINGS = {
     "samples": [PeerSettings(24, "-kvu -fa off", merge=True), PeerSettings(24, "-kvu -fa on", merge=True)],
     "unique": [PeerSettings(16, "-fa on"), PeerSettings(16, "-fa off"), PeerSettings(32, "-fa on")],
 }
+# On a hybrid model it can only go back to a checkpoint, and it takes one a micro-batch before each prompt's end.
+HYBRID_SETTINGS = [
+    PeerSettings(slots, f"-fa {flash} -cms 0 -ub {micro_batch}")
+    for slots, flash, micro_batch in ((1, "on", 64), (1, "off", 64), (1, "on", 32), (1, "on", 128), (1, "on", 512))
+]
 
 
 def main() -> None:
@@ -29,17 +35,17 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1.0)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=3, help="the two take turns; the table has the medians")
-    parser.add_argument("--search", action="store_true", help="try all of the peer's settings, not only the first")
+    parser.add_argument("--settings", type=int, help="try only so many of the peer's settings, the likeliest first")
     arguments = parser.parse_args()
     binary, model, threads = arguments.llama_server, arguments.model, arguments.threads
+    hybrid = read_gguf(model).get("ssm.state_size") is not None
 
     rows, ratios, system_info = [], {}, ""
     for name in arguments.workloads:
         lines = batch(name, scale=arguments.scale)
         ours: list[Run] = []
-        theirs: dict[PeerSettings, list[Run]] = {
-            settings: [] for settings in PEER_SETTINGS[name][: None if arguments.search else 1]
-        }
+        candidates = HYBRID_SETTINGS if hybrid and name != "unique" else PEER_SETTINGS[name]
+        theirs: dict[PeerSettings, list[Run]] = {settings: [] for settings in candidates[: arguments.settings]}
         for _ in range(arguments.rounds):
             ours.append(run_prefixq(model, threads, lines))
             print(f"{name}, prefixq: {ours[-1]}", file=sys.stderr)

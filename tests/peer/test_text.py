@@ -31,8 +31,9 @@ FRAGMENTS = [
 _random = random.Random(0)
 TEXTS = ["".join(_random.choices(FRAGMENTS, k=_random.randint(1, 14))) for _ in range(400)]
 FAMILIES = list({splitting: name for name, splitting in reversed(SPLITTINGS.items())}.values())
-# With these characters llama.cpp departs from the model's own pattern, and we don't.
-APPROXIMATED = dict.fromkeys(("tekken", "gpt-4o"), lambda character: unicodedata.category(character).startswith("M"))
+# With these characters llama.cpp departs from the model's own pattern, and we don't. It takes no combining mark for
+# part of a word there, and knows the case of ASCII letters only.
+APPROXIMATED = dict.fromkeys(("tekken", "gpt-4o"), lambda each: unicodedata.category(each)[0] == "M" or each == "é")
 APPROXIMATED["deepseek-coder"] = "\u3000".__eq__
 
 TEMPLATES = [

@@ -32,29 +32,38 @@ class RecurrentStep:
                 row += stage.rows
         self._single_rows = torch.tensor([rows.start for rows, _, _ in self._stages if _single(rows)], dtype=torch.long)
 
-        # The convolution reads from one table: the step's rows, then the tails that earlier steps left.
-        tail, rows_in_all = kind.taps - 1, max(rows.stop for rows, _, _ in self._stages)
+        # A stage's first rows need inputs from before it. They read a table of the tails that earlier steps left
+        # (numbered below zero for now) and of this step's rows near the edges of stages.
+        tail = kind.taps - 1
         read: list[int] = []
         written: dict[int, list[int]] = {}
-        before: list[list[int]] = [[]] * rows_in_all
+        edges: list[list[int]] = []
         for rows, source, target in self._stages:
             if (line := written.get(source)) is None:
-                line = [rows_in_all + tail * len(read) + tap for tap in range(tail)]
-                read.append(source)
-            line = [*line, *range(rows.start, rows.stop)]
-            before[rows] = [line[offset : offset + tail] for offset in range(len(line) - tail)]
-            written[target] = line[-tail:]
-        self._read, self._before = torch.tensor(read), torch.tensor(before).T.contiguous()
-        self._written, self._new_tails = torch.tensor(list(written)), torch.tensor(list(written.values()))
+                read.insert(0, source)
+                line = [tap - tail * len(read) for tap in range(tail)]
+            own = range(rows.start, rows.stop)
+            edges += [[*line, *own[:tail]][at : at + kind.taps] for at in range(min(tail, len(own)))]
+            written[target] = [*line, *own[-tail:]][-tail:]
+        near = sorted({row for line in [*edges, *written.values()] for row in line if row >= 0})
+        numbers = torch.tensor([*range(-tail * len(read), 0), *near])
+        self._read, self._near, self._written = torch.tensor(read), torch.tensor(near), torch.tensor(list(written))
+        self._edge_rows = torch.tensor([line[-1] for line in edges])
+        self._edge_inputs = torch.searchsorted(numbers, torch.tensor(edges).T.contiguous())
+        self._new_tails = torch.searchsorted(numbers, torch.tensor(list(written.values())).flatten())
 
     def convolve(self, pool: RecurrentPool, x: Tensor, taps: Tensor) -> Tensor:
         """A causal convolution of each channel of x, [rows, channels], with its own `taps`, [taps, channels]."""
-        table = torch.cat([x, pool.tails.index_select(0, self._read).flatten(0, 1)])
-        result, earlier = x * taps[-1], torch.empty(x.shape)
-        for rows, tap in zip(self._before, taps, strict=False):
-            result.addcmul_(torch.index_select(table, 0, rows, out=earlier), tap)
-        pool.tails[self._written] = table[self._new_tails]
-        return result
+        table = torch.cat([pool.tails.index_select(0, self._read).flatten(0, 1), x.index_select(0, self._near)])
+        pool.tails.index_copy_(0, self._written, table.index_select(0, self._new_tails).view(-1, *pool.tails.shape[1:]))
+        edges = table.index_select(0, self._edge_inputs[0]).mul_(taps[0])
+        for inputs, tap in zip(self._edge_inputs[1:], taps[1:], strict=True):
+            edges.addcmul_(table.index_select(0, inputs), tap)
+        result = x * taps[-1]
+        if len(edges) < len(x):
+            for back in range(1, len(taps)):
+                result[back:].addcmul_(x[:-back], taps[-1 - back])
+        return result.index_copy_(0, self._edge_rows, edges)
 
     def delta_rule(self, pool: RecurrentPool, *inputs: Tensor) -> Tensor:
         """Takes queries, keys, values, decay and strength."""
