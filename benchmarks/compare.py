@@ -22,8 +22,8 @@ PEER_SETTINGS = {
 }
 # On a hybrid model it can only go back to a checkpoint, and it takes one a micro-batch before each prompt's end.
 HYBRID_SETTINGS = [
-    PeerSettings(slots, f"-fa {flash} -cms 0 -ub {micro_batch}")
-    for slots, flash, micro_batch in ((1, "on", 64), (1, "off", 64), (1, "on", 32), (1, "on", 128), (1, "on", 512))
+    PeerSettings(1, f"-fa {flash} -cms 0 -ub {micro_batch}")
+    for flash, micro_batch in (("on", 32), ("on", 128), ("off", 32), ("on", 512))
 ]
 
 

@@ -75,7 +75,9 @@ def run_llama_server(
         with serving(command, "/health", log) as client:
 
             def send(body: Json) -> Json:
-                return dict(client.post("/v1/chat/completions", json=body).raise_for_status().json()["timings"])
+                if (response := client.post("/v1/chat/completions", json=body)).is_error:
+                    raise SystemExit(f"llama-server failed: {response.text}")
+                return dict(response.json()["timings"])
 
             client.post("/v1/completions", json=WARM_UP).raise_for_status()
             start = time.perf_counter()

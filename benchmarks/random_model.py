@@ -86,6 +86,8 @@ def main() -> None:
     random, q8_0 = np.random.default_rng(0), gguf.GGMLQuantizationType.Q8_0
     for name, shape in shapes.items():
         weight = random.standard_normal(shape, np.float32) * shape[-1] ** -0.5
+        if name == "token_embd.weight":  # It then says only padding, and never the broken UTF-8 that peers refuse.
+            weight[: padding.start] *= 0.1
         if name.endswith("ssm_a"):
             writer.add_tensor(name, -np.geomspace(0.001, 8, DELTA_HEADS, dtype=np.float32))
         elif len(shape) == 1 or "conv1d" in name:
