@@ -16,7 +16,7 @@ demo: install
 	@$(BIN)/python examples/demo.py
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .
@@ -27,5 +27,5 @@ lint: install
 # Resolves pyproject.toml afresh. torch keeps its pin; the packages that only its CUDA build needs are left to it.
 lock:
 	$(PYTHON) -m venv --clear build/lock
-	build/lock/bin/pip install --quiet $$(grep '^torch==' requirements.lock) -e '.[dev]'
+	build/lock/bin/pip install --quiet --only-binary :all: $$(grep '^torch==' requirements.lock) -e '.[dev]'
 	build/lock/bin/pip freeze --exclude-editable | sed 's/+.*//' | grep -viE '^(nvidia|cuda|triton)' > requirements.lock

@@ -15,15 +15,15 @@ from prefixq_engine.weights.gguf_file import read_gguf
 ONE_SLOT = [PeerSettings(1, "-fa off"), PeerSettings(1, "-fa on")]
 PEER_SETTINGS = {
     "classify": ONE_SLOT,
-    "docqa": ONE_SLOT,
-    "agent": ONE_SLOT,
+    "docqa": ONE_SLOT[::-1],
+    "agent": ONE_SLOT[::-1],
     "samples": [PeerSettings(24, "-kvu -fa off", merge=True), PeerSettings(24, "-kvu -fa on", merge=True)],
-    "unique": [PeerSettings(16, "-fa on"), PeerSettings(16, "-fa off"), PeerSettings(32, "-fa on")],
+    "unique": [PeerSettings(32, "-fa on"), PeerSettings(16, "-fa on"), PeerSettings(16, "-fa off")],
 }
 # On a hybrid model it can only go back to a checkpoint, and it takes one a micro-batch before each prompt's end.
 HYBRID_SETTINGS = [
     PeerSettings(1, f"-fa {flash} -cms 0 -ub {micro_batch}")
-    for flash, micro_batch in (("on", 32), ("on", 128), ("off", 32), ("on", 512))
+    for flash, micro_batch in (("on", 32), ("on", 512), ("on", 128), ("off", 32))
 ]
 
 

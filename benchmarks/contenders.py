@@ -4,11 +4,16 @@ import json
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from typing import Any
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.process import serving
 
@@ -36,26 +41,41 @@ class PeerSettings:
         return f"-np {self.slots} {self.flags}" + (", merged with n" if self.merge else "")
 
 
+@contextmanager
+def prefixq_serving(model: Path, threads: int, folder: Path, *options: str) -> Iterator[httpx.Client]:
+    command = [sys.executable, "-m", "prefixq", "serve", "--model", f"default={model}"]
+    command += ["--threads", str(threads), "--data-dir", str(folder), *options]
+    with serving(command, "/readyz", folder / "log") as client:
+        client.post("/v1/completions", json=WARM_UP).raise_for_status()
+        yield client
+
+
+def metric(client: httpx.Client, name: str, label_value: str) -> float:
+    samples = (
+        sample for family in text_string_to_metric_families(client.get("/metrics").text) for sample in family.samples
+    )
+    return sum(sample.value for sample in samples if sample.name == name and label_value in sample.labels.values())
+
+
 def run_prefixq(model: Path, threads: int, lines: list[Json]) -> Run:
+    with tempfile.TemporaryDirectory() as folder, prefixq_serving(model, threads, Path(folder)) as client:
+        return run_batch(client, lines)
+
+
+def run_batch(client: httpx.Client, lines: list[Json]) -> Run:
     """Time from the start of the upload to the end of the download, with the lines in their shuffled order."""
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "prefixq", "serve", "--model", f"default={model}"]
-        command += ["--threads", str(threads), "--data-dir", folder]
-        with serving(command, "/readyz", Path(folder, "log")) as client:
-            client.post("/v1/completions", json=WARM_UP).raise_for_status()
-            content = "".join(json.dumps(line) + "\n" for line in lines)
-            start = time.perf_counter()
-            file = client.post("/v1/files", files={"file": ("in.jsonl", content)}, data={"purpose": "batch"}).json()
-            request = {"input_file_id": file["id"], "endpoint": lines[0]["url"], "completion_window": "24h"}
-            batch = client.post("/v1/batches", json=request).json()
-            while batch["status"] in ("validating", "in_progress", "finalizing"):
-                time.sleep(0.2)
-                batch = client.get(f"/v1/batches/{batch['id']}").json()
-            if batch["request_counts"]["completed"] != len(lines):
-                raise SystemExit(f"prefixq did not complete the batch: {batch}")
-            client.get(f"/v1/files/{batch['output_file_id']}/content").raise_for_status()
-            seconds = time.perf_counter() - start
-    usage = batch["usage"]
+    content = "".join(json.dumps(line) + "\n" for line in lines)
+    start = time.perf_counter()
+    file = client.post("/v1/files", files={"file": ("in.jsonl", content)}, data={"purpose": "batch"}).json()
+    request = {"input_file_id": file["id"], "endpoint": lines[0]["url"], "completion_window": "24h"}
+    batch = client.post("/v1/batches", json=request).json()
+    while batch["status"] in ("validating", "in_progress", "finalizing"):
+        time.sleep(0.2)
+        batch = client.get(f"/v1/batches/{batch['id']}").json()
+    if batch["request_counts"]["completed"] != len(lines):
+        raise SystemExit(f"prefixq did not complete the batch: {batch}")
+    client.get(f"/v1/files/{batch['output_file_id']}/content").raise_for_status()
+    seconds, usage = time.perf_counter() - start, batch["usage"]
     return Run(seconds, usage["input_tokens"] - usage["input_tokens_details"]["cached_tokens"], usage["output_tokens"])
 
 

@@ -13,6 +13,11 @@ HEADS, KV_HEADS, HEAD_SIZE = 8, 2, 256
 DELTA_HEADS, DELTA_SIZE, TAPS, INTERVAL = 16, 128, 4, 4
 DELTA_WIDTH = DELTA_HEADS * DELTA_SIZE
 
+# llama-server takes checkpoints at message starts only if it can find them in the template, as it can in Qwen's own.
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 METADATA = {
     "block_count": LAYERS,
     "context_length": 262_144,
@@ -74,6 +79,7 @@ def main() -> None:
     padding = range(len(tokenizer["tokenizer.ggml.tokens"]), VOCABULARY)
     tokenizer["tokenizer.ggml.tokens"] += [f"pad{index}" for index in padding]
     tokenizer["tokenizer.ggml.token_type"] += [int(gguf.TokenType.NORMAL)] * len(padding)
+    tokenizer["tokenizer.chat_template"] = CHATML
     writer = gguf.GGUFWriter(arguments.output, "qwen35")
     for key, value in (metadata | tokenizer).items():
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)

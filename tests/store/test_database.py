@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from sqlalchemy import create_engine, text
 
@@ -8,7 +10,7 @@ from prefixq.store.tables import metadata
 def schema(connection):
     """Each table's and index's clauses, in any order. Unlike Alembic's comparison, this sees checks and conditions."""
     rows = connection.execute(text("SELECT name, sql FROM sqlite_master WHERE sql NOT LIKE '%alembic%'"))
-    return {name: {clause.strip(" \t,") for clause in sql.splitlines()} for name, sql in rows}
+    return {name: {clause.strip(" \t,") for clause in re.split(r"\n|, (?=\w+ [A-Z]{4})", sql)} for name, sql in rows}
 
 
 def test_the_migrations_build_the_schema_that_the_code_expects(database):

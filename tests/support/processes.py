@@ -83,9 +83,10 @@ class Server:
     def job(self, job_id, wait=120):
         return self.http.get(f"/v1/jobs/{job_id}", params={"wait": wait}).json()
 
-    def counter(self, name):
+    def counter(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
-        return sum(sample.value for family in families for sample in family.samples if sample.name == name)
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
 @contextmanager

@@ -9,13 +9,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from benchmarks.random_model import CHATML
 from benchmarks.workloads import batch
 from tests.support.conversion import convert
 
-CHATML = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 END_OF_TEXT, IM_START, IM_END, THINK = range(4)
 VOCABULARY = 512
 SHAPE = {

@@ -2,13 +2,15 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from prefixq_engine import machine
+from prefixq_engine.checkpoints.store import Store
 from prefixq_engine.errors import ModelError
 from prefixq_engine.models.registry import load_model, weight_bytes
 from prefixq_engine.planning import sequence as planned
@@ -26,6 +28,9 @@ from prefixq_engine.text.messages import MessageStarts
 from prefixq_engine.text.tokenizer import Tokenizer
 from prefixq_engine.tokens import Tokens
 from prefixq_engine.weights.gguf_file import GGUFFile
+
+if TYPE_CHECKING:
+    from prefixq_engine.checkpoints.checkpoints import Checkpoints
 
 log = logging.getLogger(__name__)
 
@@ -72,11 +77,24 @@ class Engine:
         self.cache = PrefixCache(needs, self._sizes)
         self._scheduler = Scheduler(self.cache, settings.limits)
         self._jobs: dict[int, _Job] = {}
+        self.checkpoints: Checkpoints | None = None
 
         self.computed_tokens = 0
         """Rows that went through the model."""
         self.discarded_tokens = 0
         """Those of them that no completion accounts for: redone after a preemption, or cancelled."""
+
+    def use_store(self, store: Store, fingerprint: str, least_tokens: int = 512) -> None:
+        """Keep checkpoints of the prefixes that save `least_tokens` or more. `fingerprint` is the model's."""
+        from prefixq_engine.checkpoints.checkpoints import Checkpoints  # Needs xxhash, which a bare host may lack.
+
+        self.checkpoints = Checkpoints(store, self.cache, fingerprint, least_tokens)
+        self._scheduler.ready = self.checkpoints.restoring.ready
+
+    def flush(self, alive: Callable[[], None] = lambda: None) -> None:
+        """Wait until pending checkpoints are written. Calls `alive` every second meanwhile."""
+        if self.checkpoints:
+            self.checkpoints.persisting.flush(alive)
 
     def __len__(self) -> int:
         return len(self._jobs)
@@ -105,6 +123,8 @@ class Engine:
         for sequence in sequences:
             sequence.messages = self._message_starts(sequence.tokens)
         self._scheduler.add(sequences)
+        if self.checkpoints:
+            self.checkpoints.add(sequences)
         if sequences:
             self._scheduler.announce(queued, until=sequences)
         self._recent_lengths.extend(sequence.most_slots for sequence in sequences)
@@ -118,15 +138,15 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[Completion | Failure]:
-        if self._sizes != self.cache.sizes and not self._scheduler.running:
-            self._divide_anew()
-        self._scheduler.admitting = self._sizes == self.cache.sizes
-        pieces = self._scheduler.plan()
+        pieces = self._plan()
         if not pieces:
             return []
         step = Step(self._state, pieces)
         logits = self._model(step)
         self.computed_tokens += len(step.tokens)
+        for sequence in step.sampled_sequences:
+            if self.checkpoints and len(sequence.tokens) == sequence.prompt_length:
+                self.checkpoints.persisting.consider(self._state, sequence)
         jobs = [self._jobs[sequence.key] for sequence in step.sampled_sequences]
         if not jobs:
             return []
@@ -135,9 +155,24 @@ class Engine:
         ended = (self._append(job, token, row) for job, token, row in zip(jobs, tokens, logits, strict=True))
         return [outcome for outcome in ended if outcome is not None]
 
+    def _plan(self) -> list[planned.Piece]:
+        scheduler = self._scheduler
+        self.cache.settle()
+        if self._sizes != self.cache.sizes and not scheduler.running:
+            self._divide_anew()
+        scheduler.admitting = self._sizes == self.cache.sizes
+        if self.checkpoints and scheduler.admitting:
+            scheduler.admitting = self.checkpoints.restoring.advance(self._state, scheduler.waiting, scheduler.running)
+        pieces = scheduler.plan()
+        if self.checkpoints and not pieces:
+            self.checkpoints.restoring.wait(0.05)
+        return pieces
+
     def _divide_anew(self) -> None:
         """A job is too long for the pools as they are, or the last such job is long gone. This empties the cache."""
         log.info("dividing the cache anew, for %s tokens", f"{self._sizes.tokens:,}")
+        if self.checkpoints:
+            self.checkpoints.restoring.abandon()
         del self._state
         self._state = ModelState(self._model.state_kinds, self._sizes)
         self.cache.reset(self._sizes)
@@ -155,12 +190,15 @@ class Engine:
             return None
         self._remove(request.key)
         cached = len(request.prompt) - job.sequence.prefilled
+        restored = min(cached, job.sequence.restored)
         return Completion(
-            request.key, job.answer.tokens, job.answer.text, reason, job.logprobs, cached, job.sequence.missed
+            request.key, job.answer.tokens, job.answer.text, reason, job.logprobs, cached, restored, job.sequence.missed
         )
 
     def _remove(self, key: int) -> _Job:
         job = self._jobs.pop(key)
         self._scheduler.remove(job.sequence)
+        if self.checkpoints:
+            self.checkpoints.remove(job.sequence)
         self.discarded_tokens += job.sequence.recomputed
         return job

@@ -52,6 +52,8 @@ class Completion:
     logprobs: list[TokenLogprobs]
     cached_tokens: int
     """Prompt tokens that were not computed for this request."""
+    restored_tokens: int
+    """Those of them that were read from a checkpoint for it."""
     missed: dict[Miss, int]
     """Prompt tokens that were computed for it although earlier work had computed them too."""
 

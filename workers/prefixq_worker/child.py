@@ -17,6 +17,7 @@ from prefixq.store.database import Database
 from prefixq_engine.errors import ModelError
 from prefixq_engine.settings import EngineSettings
 from prefixq_engine.weights.gguf_file import read_gguf
+from prefixq_worker.checkpoint_store import CheckpointSettings, CheckpointStore
 from prefixq_worker.logs import configure_logs
 
 
@@ -27,6 +28,7 @@ class ChildSettings:
     model_pk: int
     lease_seconds: float
     engine: EngineSettings
+    checkpoints: CheckpointSettings | None
 
 
 def main() -> None:
@@ -49,9 +51,14 @@ def main() -> None:
         return
     database = Database(settings.database_url)
     drain = Drain(database, engine, settings.model_pk, settings.lease_seconds, lambda: events.send(("batch", None)))
+    if settings.checkpoints and settings.engine.reuse:
+        store = CheckpointStore(database, settings.checkpoints, drain.model.name)
+        engine.use_store(store, drain.model.fingerprint, settings.checkpoints.least_tokens)
+        store.keep_sweeping()
     metrics[0] = drain.metrics.exposition
     events.send(("ready", engine.capacity))
     drain.run(stop)
+    engine.flush(lambda: events.send(("writing", None)))
     os._exit(0)  # All is committed, and tearing torch down takes a second.
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 
 from prefixq.store import batches, results
 from prefixq.store.columns import Record
-from prefixq.store.contents import Contents
 from prefixq.store.database import Database
+from prefixq.store.folder import Folder
 from prefixq_worker.finalize import finalize
 from prefixq_worker.prepare import SLICE_LINES, early_ending, prepare_batch, prepare_received, validate
 from prefixq_worker.prompter import Prompters
@@ -21,7 +21,7 @@ POLL_SECONDS = 1.0
 class Dispatcher:
     """Single jobs, batches and the sweep each have a thread, so that a huge file delays neither of the others."""
 
-    def __init__(self, database: Database, contents: Contents, scope: str) -> None:
+    def __init__(self, database: Database, contents: Folder, scope: str) -> None:
         self._database = database
         self._contents = contents
         self._scope = scope

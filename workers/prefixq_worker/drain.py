@@ -44,9 +44,9 @@ class Drain:
         self._lease_seconds = lease_seconds
         self._on_batch_ended = on_batch_ended
         with database.read() as connection:
-            self._model = models.get(connection, model_pk)
-        self.metrics = WorkerMetrics(self._model.name)
-        self._limits = (LengthLimit.of_context(self._model.context_length), LengthLimit.of_cache(engine.capacity))
+            self.model = models.get(connection, model_pk)
+        self.metrics = WorkerMetrics(self.model.name, engine)
+        self._limits = (LengthLimit.of_context(self.model.context_length), LengthLimit.of_cache(engine.capacity))
         self._lease = Lease(database, model_pk, lease_seconds)
         self._jobs: dict[int, tuple[ClaimedJob, Request]] = {}
         self._discarded = 0
@@ -70,10 +70,10 @@ class Drain:
         if self._lease.lost:
             log.warning("the lease expired while this worker was paused; taking a new one")
             self._lease.hand_back()
-            self._lease = Lease(self._database, self._model.pk, self._lease_seconds)
+            self._lease = Lease(self._database, self.model.pk, self._lease_seconds)
         with self._database.read() as connection:
             gone = self._jobs.keys() - leases.held_jobs(connection, self._lease.pk) if self._jobs else set()
-            top_priority = claims.top_priority(connection, self._model.pk)
+            top_priority = claims.top_priority(connection, self.model.pk)
         self._engine.cancel(gone)
         for pk in gone:
             del self._jobs[pk]
@@ -84,7 +84,7 @@ class Drain:
 
     def _claim(self) -> None:
         with self._database.write() as connection:
-            claimed = claims.claim(connection, self._lease.pk, self._model.pk, CLAIM_JOBS, idle=not self._jobs)
+            claimed = claims.claim(connection, self._lease.pk, self.model.pk, CLAIM_JOBS, idle=not self._jobs)
         requests, refused = [], {}
         for job in claimed.jobs:
             try:
@@ -93,7 +93,7 @@ class Drain:
             except RequestError as error:
                 refused[job.pk] = Result.failed(error)
         queued = [
-            (Options(**options).cache_salt, np.frombuffer(tokens, "<i4")) for options, tokens in claimed.relatives
+            (_salt(Options(**options)) or "", np.frombuffer(tokens, "<i4")) for options, tokens in claimed.relatives
         ]
         self._engine.submit(requests, queued)
         self._commit(refused)
@@ -101,7 +101,7 @@ class Drain:
     def _request(self, job: ClaimedJob) -> Request:
         options, prompt = Options(**job.options), np.frombuffer(job.tokens, "<i4")
         room = min(limit.room(len(prompt), options.max_tokens) for limit in self._limits)
-        default = self._model.default_max_tokens if job.url == CHAT else COMPLETION_MAX_TOKENS
+        default = self.model.default_max_tokens if job.url == CHAT else COMPLETION_MAX_TOKENS
         return Request(
             key=job.pk,
             prompt=prompt,
@@ -111,7 +111,7 @@ class Drain:
             ignore_eos=options.ignore_eos,
             logprobs=options.top_logprobs,
             priority=job.priority,
-            salt=options.salt,
+            salt=_salt(options),
         )
 
     def _result(self, outcome: Completion | Failure) -> Result:
@@ -122,7 +122,7 @@ class Drain:
         if sum(outcome.missed.values()) >= LOGGED_MISS:
             reasons = ", ".join(f"{reason} {count:,}" for reason, count in outcome.missed.items())
             log.info("%s computed tokens again: %s", job.id, reasons)
-        return completed(self._model, self._engine.tokenizer, job, request, outcome)
+        return completed(self.model, self._engine.tokenizer, job, request, outcome)
 
     def _commit(self, outcomes: dict[int, Result]) -> None:
         if not outcomes:
@@ -134,3 +134,7 @@ class Drain:
                 self.metrics.count(result, committed=pk in committed.job_pks)
         if committed.ended_a_batch:
             self._on_batch_ended()
+
+
+def _salt(options: Options) -> str | None:
+    return None if options.salt is None else f":{options.salt}"

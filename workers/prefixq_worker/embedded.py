@@ -2,6 +2,7 @@
 
 import fcntl
 import logging
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -9,10 +10,11 @@ from pathlib import Path
 
 from prefixq.protocol.objects import system_fingerprint
 from prefixq.store import leases, models
-from prefixq.store.contents import Contents
 from prefixq.store.database import Database, StoreError, default_url
+from prefixq.store.folder import open_folder
 from prefixq.store.models import SERVICE, ModelCard
 from prefixq_engine.settings import EngineSettings
+from prefixq_worker.checkpoint_store import CheckpointSettings
 from prefixq_worker.child import ChildSettings
 from prefixq_worker.dispatcher import Dispatcher
 from prefixq_worker.supervisor import Supervisor
@@ -26,6 +28,7 @@ class EmbeddedSettings:
     database_url: str | None
     lease_seconds: float
     engine: EngineSettings
+    checkpoints: CheckpointSettings | None
 
 
 class Embedded:
@@ -37,11 +40,11 @@ class Embedded:
         url = settings.database_url or default_url(settings.data_dir)
         try:
             settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self.contents = Contents(settings.data_dir / "files")
+            self.contents = open_folder(str(settings.data_dir / "files"))
             self._exit.enter_context(_only_process(settings.data_dir, scope))
         except OSError as error:
             raise StoreError(f"cannot use {settings.data_dir} ({error.strerror}); choose another --data-dir") from None
-        self.contents.delete_abandoned()
+        self.contents.delete_partial(time.time() - 86400)
         self.database = Database(url)
         self._exit.callback(self.database.close)
         self.database.migrate()
@@ -55,7 +58,9 @@ class Embedded:
         self._revoke_leases(crashed=False)
 
         self.dispatcher = Dispatcher(self.database, self.contents, scope)
-        child = ChildSettings(url, model_path, self.model_pk, settings.lease_seconds, settings.engine)
+        child = ChildSettings(
+            url, model_path, self.model_pk, settings.lease_seconds, settings.engine, settings.checkpoints
+        )
         self.supervisor = Supervisor(child, self.dispatcher.wake, lambda: self._revoke_leases(crashed=True))
 
     def __enter__(self) -> "Embedded":

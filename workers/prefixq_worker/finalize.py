@@ -10,13 +10,13 @@ from prefixq.protocol.objects import output_line
 from prefixq.protocol.requests import Options
 from prefixq.store import batches, files, jobs
 from prefixq.store.columns import Record
-from prefixq.store.contents import Contents
 from prefixq.store.database import Database
+from prefixq.store.folder import Folder
 from prefixq.store.models import SERVICE
 from prefixq_engine.planning.optimum import optimum_tokens
 
 
-def finalize(database: Database, contents: Contents, batch: Record) -> None:
+def finalize(database: Database, contents: Folder, batch: Record) -> None:
     """Safe to repeat after a kill: the files get the same ids and contents again."""
     with database.write() as connection:
         batches.move(connection, batch.pk, "in_progress", "finalizing")

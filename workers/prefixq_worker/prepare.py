@@ -8,8 +8,8 @@ from prefixq.protocol.batch_file import Line, Problem, Survey, read_lines
 from prefixq.protocol.errors import RequestError, quoted
 from prefixq.store import batches, jobs, models, results
 from prefixq.store.columns import Record
-from prefixq.store.contents import Contents
 from prefixq.store.database import Database
+from prefixq.store.folder import Folder
 from prefixq.store.jobs import Prepared
 from prefixq.store.results import Result
 from prefixq_worker.prompter import Prompter, Prompters
@@ -33,7 +33,7 @@ def prepare_received(database: Database, prompters: Prompters, scope: str) -> bo
     return bool(prepared)
 
 
-def validate(database: Database, contents: Contents, batch: Record) -> None:
+def validate(database: Database, contents: Folder, batch: Record) -> None:
     """Fail a batch whose file is malformed, or pin it to its model and start it."""
     try:
         with contents.open(batch.input_file_id) as file:
@@ -51,7 +51,7 @@ def validate(database: Database, contents: Contents, batch: Record) -> None:
             batches.move(connection, batch.pk, "validating", "in_progress", total=total, model_pk=model_pk)
 
 
-def prepare_batch(database: Database, contents: Contents, prompters: Prompters, batch: Record) -> Iterator[None]:
+def prepare_batch(database: Database, contents: Folder, prompters: Prompters, batch: Record) -> Iterator[None]:
     """Turn a batch's remaining lines into jobs. Yields after each slice, so that other work can take a turn."""
     with database.read() as connection:
         served = models.current(connection, batch.scope)
@@ -84,7 +84,7 @@ def early_ending(batch: Record) -> Result | None:
     return results.BATCH_EXPIRED if batch.expires_at is not None and batch.now > batch.expires_at else None
 
 
-def _remaining_lines(contents: Contents, batch: Record) -> Iterator[Line]:
+def _remaining_lines(contents: Folder, batch: Record) -> Iterator[Line]:
     with contents.open(batch.input_file_id) as file:
         for index, line in enumerate(read_lines(file, batch.endpoint)):
             if index >= batch.prepared and isinstance(line, Line):

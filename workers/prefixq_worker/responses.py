@@ -30,6 +30,8 @@ def completed(model: Record, tokenizer: Tokenizer, job: ClaimedJob, request: Req
 
     prompt_tokens, generated = len(request.prompt), len(completion.tokens)
     details: Json = {"cached_tokens": completion.cached_tokens}
+    if completion.restored_tokens:
+        details["restored_tokens"] = completion.restored_tokens
     if completion.missed:
         details["recomputed_tokens"] = completion.missed
     body = {
@@ -46,7 +48,9 @@ def completed(model: Record, tokenizer: Tokenizer, job: ClaimedJob, request: Req
             "prompt_tokens_details": details,
         },
     }
-    return Result("completed", 200, body, None, prompt_tokens, completion.cached_tokens, generated)
+    return Result(
+        "completed", 200, body, None, prompt_tokens, completion.cached_tokens, generated, completion.restored_tokens
+    )
 
 
 def _chat_logprobs(tokenizer: Tokenizer, completion: Completion) -> Json:

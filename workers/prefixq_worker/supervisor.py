@@ -4,6 +4,7 @@ import logging
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import Pipe
@@ -13,7 +14,7 @@ from prefixq_worker.child import ChildSettings
 
 log = logging.getLogger(__name__)
 
-STOP_SECONDS = 10
+STOP_SECONDS = 20
 RESTART_SECONDS = 1
 # -P: a file in the user's folder must not shadow a module.
 COMMAND = (sys.executable, "-P", "-c", "from prefixq_worker.child import main; main()")
@@ -31,6 +32,7 @@ class Supervisor:
         self._thread = threading.Thread(target=self._supervise, daemon=True)
         self._process: subprocess.Popen[bytes] | None = None
         self._requests: Connection | None = None
+        self._heard_at = 0.0
         self.capacity: int | None = None
         """The tokens that the worker's cache holds. None while no worker is ready."""
         self.failure: str | None = None
@@ -40,14 +42,16 @@ class Supervisor:
         self._thread.start()
 
     def stop(self) -> None:
-        """A ready worker finishes its step and hands its jobs back."""
+        """A ready worker finishes its step, hands its jobs back and writes its pending checkpoints."""
         with self._lock:
             self._stopping.set()
             process = self._process
         if process is not None:
             if self.capacity is not None:
                 process.terminate()
-                self._thread.join(STOP_SECONDS)
+                self._heard_at = time.monotonic()
+                while self._thread.is_alive() and time.monotonic() < self._heard_at + STOP_SECONDS:
+                    self._thread.join(1)
             process.kill()
             self._thread.join()
 
@@ -97,6 +101,8 @@ class Supervisor:
                     self.capacity = detail
                 elif event == "failed":
                     self.failure = detail
+                elif event == "writing":
+                    self._heard_at = time.monotonic()
                 else:
                     self._on_batch_ended()
         status = process.wait()

@@ -3,13 +3,13 @@
 import logging
 
 from prefixq.store import files, leases
-from prefixq.store.contents import Contents
 from prefixq.store.database import Database
+from prefixq.store.folder import Folder
 
 log = logging.getLogger(__name__)
 
 
-def sweep(database: Database, contents: Contents, scope: str) -> None:
+def sweep(database: Database, contents: Folder, scope: str) -> None:
     with database.read() as connection:
         expired, purgeable = leases.expired(connection, scope), files.purgeable(connection, scope)
     for lease_pk in expired:

@@ -17,7 +17,7 @@ from prefixq.protocol.requests import validated
 from prefixq.protocol.submissions import Expiry
 from prefixq.store import files
 from prefixq.store.columns import new_id
-from prefixq.store.contents import read_parts
+from prefixq.store.folder import read_parts
 from prefixq.store.models import SERVICE
 
 router = APIRouter(prefix="/v1/files", tags=["Files"])

@@ -7,14 +7,14 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from prefixq.api.waiting import JobWaiter
-from prefixq.store.contents import Contents
 from prefixq.store.database import Database
+from prefixq.store.folder import Folder
 
 
 @dataclass(frozen=True)
 class Service:
     database: Database
-    contents: Contents
+    contents: Folder
     waiter: JobWaiter
     wake: Callable[[], None]
     """Called after a commit that leaves work for the dispatcher."""

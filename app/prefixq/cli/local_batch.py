@@ -17,7 +17,7 @@ from prefixq.cli.report import BatchProgress, print_summary
 from prefixq.protocol.batch_file import Survey
 from prefixq.store import batches, files, jobs
 from prefixq.store.columns import Record
-from prefixq.store.contents import read_parts, write_atomically
+from prefixq.store.folder import read_parts, write_atomically
 from prefixq.store.models import ModelCard
 from prefixq.store.tables import ENDED_BATCH
 from prefixq_worker.embedded import Embedded
@@ -77,7 +77,6 @@ def run_batch(embedded: Embedded, source: IO[bytes], output: Path) -> int:
             with embedded.database.read() as connection:
                 batch = batches.by_key(connection, batch.pk)
             progress.show(batch, model_loaded=embedded.supervisor.capacity is not None)
-    embedded.stop()
     if not batch.errors:
         with embedded.database.read() as connection:
             lines = as_lines(jobs.outputs(connection, batch.pk))
@@ -87,6 +86,7 @@ def run_batch(embedded: Embedded, source: IO[bytes], output: Path) -> int:
             else:
                 write_atomically(output.resolve(), lines)
             print_summary(batch, time.monotonic() - started, jobs.outputs(connection, batch.pk, False), output)
+    embedded.stop()
     with embedded.database.write() as connection:
         file_ids = batches.forget_scope(connection, embedded.scope)
     for file_id in file_ids:

@@ -5,12 +5,13 @@ from typing import Annotated
 
 import typer
 
+from prefixq.cli.checkpoints import checkpoints
 from prefixq.cli.pull import pull
 from prefixq.cli.run import run
 from prefixq.cli.serve import serve
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (run, serve, pull):
+for command in (run, serve, pull, checkpoints):
     app.command()(command)
 
 

@@ -1,18 +1,24 @@
-"""The options that commands share. Each is also a PREFIXQ_* variable."""
+"""The options that commands share, in groups. Each is also a PREFIXQ_* variable."""
 
+import inspect
 import os
 import re
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
 from enum import StrEnum
+from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 if TYPE_CHECKING:
-    from prefixq_worker.embedded import EmbeddedSettings
+    from prefixq.store.database import Database
+    from prefixq_engine.settings import EngineSettings
+    from prefixq_worker.checkpoint_store import CheckpointSettings
 
 DEFAULT_MAX_TOKENS = 1024
-DEFAULT_LEASE_SECONDS = 60.0
+MODEL_SPELLINGS = "A .gguf file, owner/repo:Q4_K_M, or a safetensors repository or folder of the Llama architecture."
 
 
 class DeviceName(StrEnum):
@@ -25,57 +31,143 @@ class DtypeName(StrEnum):
     float32 = "float32"
 
 
-def parse_size(text: str) -> int:
-    size = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?(b?)", text.strip().lower())
+def parse_size(text: str | int) -> int:
+    size = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?(b?)", str(text).strip().lower())
     if size is None or not float(size[1]):
         raise typer.BadParameter(f"{text!r} is not a size; write it like 512MiB or 4GB")
     base = 1000 if size[4] and not size[3] else 1024
     return max(1, int(float(size[1]) * base ** " kmgt".index(size[2] or " ")))
 
 
+def parse_duration(text: str | float) -> float:
+    duration = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd]?)", str(text).strip().lower())
+    if duration is None or not float(duration[1]):
+        raise typer.BadParameter(f"{text!r} is not a duration; write it like 90s, 12h or 30d")
+    return float(duration[1]) * {"m": 60, "h": 3600, "d": 86400}.get(duration[2], 1)
+
+
 def option(flag: str, meaning: str, **more: Any) -> Any:
     return typer.Option(flag, envvar=f"PREFIXQ_{flag[2:].upper().replace('-', '_')}", help=meaning, **more)
 
 
-MODEL_SPELLINGS = "A .gguf file, owner/repo:Q4_K_M, or a safetensors repository or folder of the Llama architecture."
+def size_option(flag: str, meaning: str) -> Any:
+    return option(flag, meaning, parser=parse_size, metavar="SIZE", show_default=False)
 
-DataDir = Annotated[
-    Path | None, option("--data-dir", "Holds files and the database. [default: ~/.local/share/prefixq]")
-]
-DatabaseUrl = Annotated[str | None, option("--database-url", "An SQLAlchemy URL. [default: SQLite in the data folder]")]
+
+def duration_option(flag: str, meaning: str) -> Any:
+    return option(flag, meaning, parser=parse_duration, metavar="DURATION", show_default=False)
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Lets a command take a dataclass of options as one parameter. Typer sees its fields in the parameter's place."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)}
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @wraps(command)
+    def flattened(**given: Any) -> None:
+        built = {name: groups[name](**{field: given.pop(field) for field in fields[name]}) for name in groups}
+        command(**given, **built)
+
+    flat = [each for name, each in own.items() if name not in groups]
+    flat += [each for parameters in fields.values() for each in parameters.values()]
+    flattened.__signature__ = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in flat])  # type: ignore[attr-defined]
+    flattened.__annotations__ = {each.name: each.annotation for each in flat}
+    return flattened
+
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@dataclass(frozen=True)
+class Storage:
+    data_dir: Annotated[
+        Path | None, option("--data-dir", "For files, the database and checkpoints. [default: ~/.local/share/prefixq]")
+    ] = None
+    database_url: Annotated[
+        str | None, option("--database-url", "An SQLAlchemy URL. [default: SQLite in the data folder]")
+    ] = None
+
+    @property
+    def folder(self) -> Path:
+        return (self.data_dir or Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "prefixq").expanduser()
+
+    def open_database(self) -> "Database":
+        """The default database is created and upgraded as needed. Any other must have been migrated."""
+        from prefixq.store.database import Database, default_url
+
+        if self.database_url is None:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        database = Database(self.database_url or default_url(self.folder))
+        database.migrate() if self.database_url is None else database.check_schema()
+        return database
+
+
+@dataclass(frozen=True)
+class CheckpointPlace:
+    checkpoint_url: Annotated[
+        str | None, option("--checkpoint-url", "A folder or an fsspec URL. [default: in the data folder]")
+    ] = None
+
+    def url(self, storage: Storage) -> str:
+        return self.checkpoint_url or str(storage.folder / "checkpoints")
+
+
+@dataclass(frozen=True)
+class Checkpointing(CheckpointPlace):
+    checkpoint_size: Annotated[int, size_option("--checkpoint-size", "The store's budget. [default: 20GiB]")] = 20 << 30
+    checkpoint_max_age: Annotated[
+        float, duration_option("--checkpoint-max-age", "A checkpoint unused for so long goes. [default: 30d]")
+    ] = 30 * 86400
+    checkpoint_min_tokens: Annotated[
+        int, option("--checkpoint-min-tokens", "What a checkpoint must save beyond the nearest one.", min=32)
+    ] = 512
+    no_checkpoints: Annotated[bool, option("--no-checkpoints", "Reuse prefixes in memory only.")] = False
+
+    def settings(self, storage: Storage) -> "CheckpointSettings | None":
+        from prefixq.store.folder import open_folder
+        from prefixq_worker.checkpoint_store import CheckpointSettings
+
+        if self.no_checkpoints:
+            return None
+        open_folder(self.url(storage))  # Refuses an unknown protocol now.
+        return CheckpointSettings(
+            self.url(storage), self.checkpoint_size, self.checkpoint_max_age, self.checkpoint_min_tokens
+        )
+
+
+@dataclass(frozen=True)
+class Compute:
+    device: Annotated[DeviceName, option("--device", "Where the model runs. Only the CPU is supported.")] = (
+        DeviceName.auto
+    )
+    dtype: Annotated[DtypeName, option("--dtype", "Of all arithmetic and state. On the CPU, auto is float32.")] = (
+        DtypeName.auto
+    )
+    threads: Annotated[int | None, option("--threads", "[default: the physical cores available]", min=1, max=1024)] = (
+        None
+    )
+    cache_memory: Annotated[
+        int | None,
+        size_option("--cache-memory", "For cached and running prompts. [default: a quarter of what the weights leave]"),
+    ] = None
+    no_cache: Annotated[bool, option("--no-cache", "Reuse nothing: compute every prompt whole.")] = False
+
+    def settings(self) -> "EngineSettings":
+        from prefixq_engine.settings import EngineSettings
+
+        return EngineSettings(self.cache_memory, self.threads, reuse=not self.no_cache)
+
+
+@dataclass(frozen=True)
+class Lengths:
+    context_length: Annotated[
+        int | None, option("--context-length", "Most tokens in a prompt and its answer. [default: the model's]", min=2)
+    ] = None
+    default_max_tokens: Annotated[
+        int, option("--default-max-tokens", "For chat requests without max_tokens.", min=1, max=2**31 - 1)
+    ] = DEFAULT_MAX_TOKENS
+
+
 LeaseSeconds = Annotated[float, option("--lease-seconds", "A worker silent for so long loses its jobs.", min=1)]
-Device = Annotated[DeviceName, option("--device", "Where the model runs. Only the CPU is supported.")]
-Dtype = Annotated[DtypeName, option("--dtype", "Of all arithmetic and state. On the CPU, auto is float32.")]
-Threads = Annotated[int | None, option("--threads", "[default: the physical cores available]", min=1, max=1024)]
-ContextLength = Annotated[
-    int | None, option("--context-length", "Most tokens in a prompt and its answer. [default: the model's]", min=2)
-]
-CacheMemory = Annotated[
-    int | None,
-    option(
-        "--cache-memory",
-        "Memory for cached and running prompts, such as 512MiB. [default: a quarter of what the weights leave]",
-        parser=parse_size,
-        metavar="SIZE",
-    ),
-]
-NoCache = Annotated[bool, option("--no-cache", "Reuse nothing: compute every prompt whole.")]
-DefaultMaxTokens = Annotated[
-    int, option("--default-max-tokens", "For chat requests without max_tokens.", min=1, max=2**31 - 1)
-]
-
-
-def embedded_settings(
-    data_dir: Path | None,
-    database_url: str | None,
-    lease_seconds: float,
-    threads: int | None,
-    cache_memory: int | None,
-    no_cache: bool,
-) -> "EmbeddedSettings":
-    from prefixq_engine.settings import EngineSettings
-    from prefixq_worker.embedded import EmbeddedSettings
-
-    data_dir = data_dir or Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "prefixq"
-    engine = EngineSettings(cache_memory, threads, reuse=not no_cache)
-    return EmbeddedSettings(data_dir.expanduser(), database_url, lease_seconds, engine)
+DEFAULT_LEASE_SECONDS = 60.0

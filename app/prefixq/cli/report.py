@@ -1,7 +1,7 @@
 """What a person sees of a batch: progress while it runs, and a summary when it ends. All on standard error."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from itertools import islice
 from pathlib import Path
@@ -62,6 +62,27 @@ class BatchProgress:
             typer.echo(f"{stage}: {done:,}/{batch.total:,}, {note}", err=True)
 
 
+def printable(text: str) -> str:
+    """Users' text must not steer a terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def ago(seconds: float) -> str:
+    unit, length = next((pair for pair in (("d", 86400), ("h", 3600), ("min", 60)) if seconds >= pair[1]), ("s", 1))
+    return f"{max(0, int(seconds // length))} {unit} ago"
+
+
+def print_table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """On standard output. Numbers stand to the right."""
+    cells = [[f"{cell:,}" if isinstance(cell, int) else printable(str(cell)) for cell in row] for row in (heads, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for line in cells if rows else ():
+        aligned = zip(line, widths, rows[0], strict=True)
+        typer.echo(
+            "  ".join(f"{text:{'>' if isinstance(like, int) else '<'}{n}}" for text, n, like in aligned).rstrip()
+        )
+
+
 def print_summary(batch: Record, seconds: float, failures: Iterable[Record], output: Path) -> None:
     lines = [f"{batch.completed:,} of {batch.total:,} requests succeeded in {seconds:.1f} s. Results: {output}"]
     if batch.completed:
@@ -69,15 +90,17 @@ def print_summary(batch: Record, seconds: float, failures: Iterable[Record], out
         rows = (
             ("prompt", batch.prompt_tokens, ""),
             ("cached", batch.cached_tokens, f"  {batch.cached_tokens / batch.prompt_tokens:.1%} of the prompts"),
+            ("restored", batch.restored_tokens, "  of those, read from checkpoints"),
             ("prefilled", prefilled, f"  {prefilled / batch.optimum_tokens:.3f} x the optimum"),
             ("optimum", batch.optimum_tokens, "  each shared prefix exactly once"),
             ("generated", batch.generated_tokens, ""),
         )
         width = max(len(f"{count:,}") for _, count, _ in rows)
-        lines += [f"  {name:<10}{count:>{width},} tokens{note}" for name, count, note in rows]
+        lines += [
+            f"  {name:<10}{count:>{width},} tokens{note}" for name, count, note in rows if count or name != "restored"
+        ]
     if batch.failed:
         lines.append(f"{batch.failed:,} failed{', among them' if batch.failed > FAILURES_SHOWN else ''}:")
         for job in islice(failures, FAILURES_SHOWN):
-            message = "".join(character if character.isprintable() else " " for character in job.error["message"][:300])
-            lines.append(f"  {quoted(job.custom_id)}: {message}")
+            lines.append(f"  {quoted(job.custom_id)}: {printable(job.error['message'][:300])}")
     typer.echo("\n".join(lines), err=True)

@@ -19,31 +19,29 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+@options.with_groups
 def serve(
+    storage: options.Storage,
+    compute: options.Compute,
+    lengths: options.Lengths,
+    checkpointing: options.Checkpointing,
     model: Annotated[str, options.option("--model", options.MODEL_SPELLINGS, metavar="[NAME=]MODEL")],
     port: Annotated[int, options.option("--port", "0 takes any free port.", min=0, max=65535)] = 8000,
     host: Annotated[str, options.option("--host", "The address to listen on.")] = "127.0.0.1",
-    data_dir: options.DataDir = None,
-    database_url: options.DatabaseUrl = None,
     lease_seconds: options.LeaseSeconds = options.DEFAULT_LEASE_SECONDS,
-    device: options.Device = options.DeviceName.auto,
-    dtype: options.Dtype = options.DtypeName.auto,
-    threads: options.Threads = None,
-    context_length: options.ContextLength = None,
-    cache_memory: options.CacheMemory = None,
-    no_cache: options.NoCache = False,
-    default_max_tokens: options.DefaultMaxTokens = options.DEFAULT_MAX_TOKENS,
 ) -> None:
     """Serve the REST API, with a worker for one model."""
     from prefixq.store.models import SERVICE
-    from prefixq_worker.embedded import Embedded
+    from prefixq_worker.embedded import Embedded, EmbeddedSettings
     from prefixq_worker.model_card import describe
 
     name, _, spelling = model.partition("=") if "=" in model and not Path(model).exists() else ("", "", model)
-    settings = options.embedded_settings(data_dir, database_url, lease_seconds, threads, cache_memory, no_cache)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once it has stopped.
     with reporting_failures():
-        path, card = describe(spelling, name, context_length, default_max_tokens)
+        settings = EmbeddedSettings(
+            storage.folder, storage.database_url, lease_seconds, compute.settings(), checkpointing.settings(storage)
+        )
+        path, card = describe(spelling, name, lengths.context_length, lengths.default_max_tokens)
         with _listen(host, port) as listener, Embedded(settings, SERVICE, path, card) as embedded:
             log.info("loading %r; listening on http://%s:%d", card.name, host, listener.getsockname()[1])
             _run_api(embedded, listener)

@@ -67,6 +67,7 @@ def batch_object(batch: Any) -> Json:
             "output_tokens_details": {"reasoning_tokens": 0},
             "total_tokens": batch.prompt_tokens + batch.generated_tokens,
         },
+        "restored_tokens": batch.restored_tokens,
         "optimum_tokens": batch.optimum_tokens,
         "metadata": batch.metadata,
     }

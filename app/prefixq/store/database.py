@@ -6,8 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, create_engine, event, make_url
+from sqlalchemy import URL, Connection, create_engine, event, func, inspect, make_url, select, text
 from sqlalchemy.exc import ArgumentError, DBAPIError
+
+MIGRATION_LOCK = 0x70726566697871
 
 
 class StoreError(Exception):
@@ -58,16 +60,33 @@ class Database:
         """Bring the schema up to date, in one transaction."""
         from alembic import command
         from alembic.config import Config
-        from alembic.util import CommandError
 
         config = Config()
         config.set_main_option("script_location", str(migrations_folder()).replace("%", "%%"))
-        try:
-            with self.write() as connection:
+        with self._opening(), self.write() as connection:
+            if not self._sqlite:
+                connection.execute(select(func.pg_advisory_xact_lock(MIGRATION_LOCK)))
+            if not self._is_current(connection):
                 config.attributes["connection"] = connection
                 command.upgrade(config, "head")
-        except CommandError:
-            raise StoreError(f"{self._engine.url} has a schema that this prefixq doesn't know; upgrade it") from None
+
+    def check_schema(self) -> None:
+        with self._opening(), self.read() as connection:
+            if not self._is_current(connection):
+                raise StoreError(f"{self._engine.url} has no schema or an older one; run `prefixq migrate`")
+
+    def _is_current(self, connection: Connection) -> bool:
+        known = sorted(path.name[:4] for path in (migrations_folder() / "versions").glob("[0-9]*.py"))
+        versioned = inspect(connection).has_table("alembic_version")
+        version = connection.scalar(text("SELECT version_num FROM alembic_version")) if versioned else None
+        if version not in (None, *known):
+            raise StoreError(f"{self._engine.url} has a schema that this prefixq doesn't know; upgrade prefixq")
+        return version == known[-1]
+
+    @contextmanager
+    def _opening(self) -> Iterator[None]:
+        try:
+            yield
         except (DBAPIError, OSError) as error:
             reason = str(getattr(error, "orig", error)).splitlines()[0]
             raise StoreError(f"cannot open {self._engine.url} ({reason}); check --data-dir or --database-url") from None

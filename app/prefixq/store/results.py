@@ -11,6 +11,7 @@ from prefixq.protocol.errors import RequestError
 from prefixq.store.columns import Now, Record
 from prefixq.store.tables import batches, jobs
 
+TOKEN_COUNTS = ("prompt_tokens", "cached_tokens", "generated_tokens", "restored_tokens")
 OUTPUT_COLUMNS = (jobs.c.id, jobs.c.custom_id, jobs.c.status, jobs.c.status_code, jobs.c.response, jobs.c.error)
 
 
@@ -23,6 +24,7 @@ class Result:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
+    restored_tokens: int = 0
 
     @classmethod
     def failed(cls, error: RequestError) -> "Result":
@@ -67,9 +69,7 @@ def commit(connection: Connection, results: Mapping[int, Result], *conditions: C
         if batch_pk is not None:
             counts = added[batch_pk]
             counts["completed" if result.status == "completed" else "failed"] += 1
-            counts.update(
-                {name: getattr(result, name) for name in ("prompt_tokens", "cached_tokens", "generated_tokens")}
-            )
+            counts.update({name: getattr(result, name) for name in TOKEN_COUNTS})
             number = owners[batch_pk].ended + counts["completed"] + counts["failed"]
         outcome = {name: getattr(result, name) for name in ("status", "status_code", "response", "error")}
         rows.append({"job_pk": pk, "result_number": number, **outcome})

@@ -100,6 +100,7 @@ batches = Table(
     Column("created_at", Double, nullable=False),
     Column("expires_at", Double),
     *(Column(f"{status}_at", Double) for status in OPEN_BATCH[1:] + ENDED_BATCH),
+    Column("restored_tokens", BigInteger, nullable=False, server_default="0"),
     CheckConstraint(f"status IN {OPEN_BATCH + ENDED_BATCH}", "status"),
     CheckConstraint("completed + failed <= prepared AND prepared <= total", "counts"),
     Index("ix_batches_status", "status", "scope"),
@@ -161,4 +162,25 @@ jobs = Table(
     Index("ix_jobs_lease", "lease_pk", **_where("lease_pk IS NOT NULL")),
     Index("ix_jobs_idempotency", "idempotency_key", unique=True, **_where("idempotency_key IS NOT NULL")),
     sqlite_autoincrement=True,
+)
+
+installation = Table("installation", metadata, Column("id", String, primary_key=True))
+
+checkpoint_parts = Table(
+    "checkpoint_parts",
+    metadata,
+    Column("store", String, primary_key=True),
+    Column("key", String, primary_key=True),
+    Column("parent", String, nullable=False),
+    Column("start", Integer, nullable=False),
+    Column("stop", Integer, nullable=False),
+    Column("resumes", Boolean, nullable=False),
+    Column("model", String, nullable=False),
+    Column("bytes", BigInteger, nullable=False),
+    # False while it is first written, and after it was found damaged.
+    Column("ready", Boolean, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("used_at", Double, nullable=False),
+    Index("ix_checkpoint_parts_parent", "store", "parent", "resumes"),
+    Index("ix_checkpoint_parts_used", "store", "used_at"),
 )

@@ -19,6 +19,8 @@ class Miss(StrEnum):
     """They lie between the last snapshot and a fork that nothing had announced."""
     OVER_BUDGET = "over_budget"
     """A snapshot that would have saved them was given up for lack of memory."""
+    CHECKPOINT_FAILED = "checkpoint_failed"
+    """Their checkpoint was damaged, gone or out of reach."""
 
 
 class History:

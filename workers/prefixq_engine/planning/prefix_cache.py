@@ -7,11 +7,12 @@ import numpy as np
 from prefixq_engine.planning.budget import Needs, PoolSizes
 from prefixq_engine.planning.history import History, Miss
 from prefixq_engine.planning.placement import Place, Placement
+from prefixq_engine.planning.prefix_state import PrefixState
 from prefixq_engine.planning.prefix_tree import Node, PrefixTree
 from prefixq_engine.planning.prompt_trie import PromptTrie
 from prefixq_engine.planning.rolling import RollingCache
 from prefixq_engine.planning.sequence import Piece, Sequence, Stage
-from prefixq_engine.planning.slots import NO_SLOTS, SlotPool, Slots
+from prefixq_engine.planning.slots import NO_SLOTS, Slots, TaggedPool
 
 ANSWER_ROOM = 64
 """Slots for an answer are taken so many at a time. Reserving all of `max_tokens` would mostly waste them."""
@@ -28,16 +29,15 @@ class PrefixCache:
     def reset(self, sizes: PoolSizes) -> None:
         """Start over with empty pools. Nothing may be running."""
         self.sizes = sizes
-        self.pool = SlotPool(sizes.tokens)
+        self.pool = TaggedPool(sizes.tokens)
         self.rolling = RollingCache(sizes.rolling, self._needs, self.expected) if sizes.rolling else None
         self.tree = PrefixTree(self.pool, self.rolling.snapshots.drop if self.rolling else lambda _: None)
 
     def admit(self, sequence: Sequence, running: Collection[Sequence]) -> bool:
         """Start a sequence behind the longest prefix that it can go on from, if there is room for the rest of it."""
-        sequence.node = self.tree.enter(sequence if sequence.salt is None else sequence.salt)
         # The last token always runs, because logits are not cached.
-        shared = sequence.position = self._follow(sequence, len(sequence.tokens) - 1)
-        node = sequence.node
+        node = self._enter(sequence, len(sequence.tokens) - 1)
+        sequence.shared = sequence.position = node.stop
         self._follow(sequence, len(sequence.tokens))
         wanted = min(len(sequence.tokens) + ANSWER_ROOM, sequence.most_slots) - len(sequence.slots)
         fits, snapshot_at = wanted <= self._available, 0
@@ -45,15 +45,16 @@ class PrefixCache:
             snapshot_at = self.rolling.resume(sequence, node)
             fits = not running or self.rolling.has_room([*running, sequence])
         if not fits:
-            self._leave(sequence)
+            self.withdraw(sequence)
             return False
         self._allocate(sequence, wanted)
         earlier = self._history.forks(sequence.salt, sequence.tokens[:-1])
         if not sequence.furthest:
-            sequence.missed = _explain(sequence.position, node, earlier[-1].position if earlier else 0)
+            sequence.missed = _explain(sequence, node, earlier[-1].position if earlier else 0)
         if self.rolling and sequence.salt is not None:
             self.rolling.snapshots.visit(node)
-            sequence.placement = Placement(sequence.prompt_length, sequence.messages, earlier, shared, snapshot_at)
+            guesses = sorted({*sequence.messages, sequence.unreadable})
+            sequence.placement = Placement(sequence.prompt_length, guesses, earlier, node.stop, snapshot_at)
         return True
 
     def prefill(self, sequence: Sequence, most: int, *, alone: bool) -> Piece | None:
@@ -106,7 +107,61 @@ class PrefixCache:
             self._snapshot(sequence, Place(sequence.position, end=True))
         if sequence.salt is not None:
             self._history.add(sequence.salt, sequence.tokens[: sequence.position])
-        self._leave(sequence)
+        self.withdraw(sequence)
+
+    def reach(self, prefix: Sequence) -> int:
+        """How much of a prefix memory can give."""
+        node = self._enter(prefix, len(prefix.tokens))
+        prefix.position = node.stop
+        if self.rolling:
+            self.rolling.resume(prefix, node)
+        position = prefix.position
+        self.withdraw(prefix)
+        return position
+
+    def reserve(self, prefix: Sequence, running: Collection[Sequence], *, first: bool) -> PrefixState | None:
+        """Take slots to restore a prefix into. Then call `publish_restored` or `withdraw`.
+
+        Unless its job is the `first` in line, it leaves half of the room to those before it.
+        """
+        cached = self._enter(prefix, len(prefix.tokens)).stop
+        wanted = len(prefix.tokens) - cached
+        if wanted > self._available // (1 if first else 2) or not (
+            self.rolling is None or ((first or running) and self.rolling.reserve(prefix, running))
+        ):
+            self.withdraw(prefix)
+            return None
+        self._allocate(prefix, wanted)
+        return self._state(prefix.slots, prefix.rolling, cached)
+
+    def publish_restored(self, prefix: Sequence) -> None:
+        prefix.position = len(prefix.tokens)
+        self._publish(prefix, prefix.rolling)
+        if self.rolling and prefix.node:
+            self.rolling.snapshots.take(prefix.node, prefix.rolling, end=True)
+        self.withdraw(prefix)
+
+    def forks(self, sequence: Sequence) -> set[int]:
+        """The positions at which others, past or waiting, part from a running sequence."""
+        assert sequence.node is not None
+        expected = (fork.position for fork in self.expected.forks(sequence.salt, sequence.tokens))
+        return {sequence.shared, *expected, *(node.stop for node in sequence.node.upwards() if len(node.children) > 1)}
+
+    def state_before(self, sequence: Sequence, position: int) -> PrefixState:
+        """The longest prefix of a running sequence, up to `position`, whose whole state is in memory."""
+        assert sequence.node is not None
+        rolling = NO_SLOTS
+        if self.rolling:
+            position, rolling, _ = self.rolling.latest(self.tree.cut(sequence.node, position))
+        return self._state(sequence.slots[:position], rolling)
+
+    def _state(self, slots: Slots, rolling: Slots, cached: int = 0) -> PrefixState:
+        return PrefixState(self.pool, slots, self.rolling.pool if self.rolling else self.pool, rolling, cached)
+
+    def _enter(self, sequence: Sequence, limit: int) -> Node:
+        sequence.node = self.tree.enter(sequence if sequence.salt is None else sequence.salt)
+        self._follow(sequence, limit)
+        return sequence.node
 
     @property
     def _available(self) -> int:
@@ -152,7 +207,8 @@ class PrefixCache:
             sequence.placement.taken(place.position)
             sequence.own_from = place.position
 
-    def _leave(self, sequence: Sequence) -> None:
+    def withdraw(self, sequence: Sequence) -> None:
+        """Take back all that a sequence holds, and add nothing to the tree."""
         assert sequence.node is not None
         if self.rolling:
             self.rolling.release(sequence)
@@ -161,12 +217,14 @@ class PrefixCache:
         sequence.node, sequence.slots, sequence.position, sequence.placement = None, NO_SLOTS, 0, None
 
 
-def _explain(start: int, cached: Node, computed: int) -> dict[Miss, int]:
-    """A sequence starts at `start`, the tree has it up to `cached`, and earlier work had it up to `computed`."""
+def _explain(sequence: Sequence, cached: Node, computed: int) -> dict[Miss, int]:
+    """The tree has a starting sequence up to `cached`, and earlier work had it up to `computed`."""
+    start, stored = sequence.position, min(sequence.unreadable, sequence.prompt_length - 1)
     lost = max([start, *(node.stop for node in cached.upwards() if node.lost_snapshot)])
     tokens = {
         Miss.OVER_BUDGET: lost - start,
         Miss.NO_SNAPSHOT: cached.stop - lost,
         Miss.EVICTED: computed - cached.stop,
+        Miss.CHECKPOINT_FAILED: stored - max(computed, cached.stop),
     }
     return {reason: count for reason, count in tokens.items() if count > 0}

@@ -4,7 +4,7 @@ Both are a few slots of one pool, which a sequence trades for new ones as it mov
 counts another reference, and whoever moves on from shared slots writes to fresh ones.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
 import numpy as np
 
@@ -32,6 +32,14 @@ class RollingCache:
 
     def resume(self, sequence: Sequence, node: Node) -> int:
         """Give a sequence the latest state that there is on the way to `node`. Returns where its last snapshot is."""
+        position, slots, snapshot_at = self.latest(node)
+        self.pool.retain(slots)
+        self._running.retain(slots)
+        sequence.rolling, sequence.position, sequence.own_from = slots, position, position
+        return snapshot_at
+
+    def latest(self, node: Node) -> tuple[int, Slots, int]:
+        """The position and slots of the last state on the way to `node`, and the position of the last snapshot."""
         kept = deepest_snapshot(node)
         snapshot_at = kept.stop if kept else 0
         position, slots = snapshot_at, self.snapshots.by_node[kept].slots if kept else NO_SLOTS
@@ -45,15 +53,20 @@ class RollingCache:
             if len(usable) and usable[-1] > position:
                 position = int(usable[-1])
                 slots = self.pool.slots(tags[: position - first][-self.reach :])
-        self.pool.retain(slots)
-        self._running.retain(slots)
-        sequence.rolling, sequence.position, sequence.own_from = slots, position, position
-        return snapshot_at
+        return position, slots, snapshot_at
 
-    def has_room(self, sequences: Iterable[Sequence]) -> bool:
+    def reserve(self, sequence: Sequence, running: Collection[Sequence]) -> bool:
+        """Give a sequence unwritten slots for the state at its end."""
+        count = min(self.reach, len(sequence.tokens))
+        if not (self.has_room(running, count) if running else self._free(count, awaited_too=True)):
+            return False
+        sequence.rolling = self._allocate(count)
+        return True
+
+    def has_room(self, sequences: Collection[Sequence], more: int = 0) -> bool:
         """Make room for these to run to their ends together, without giving up what waiting prompts need."""
         # One slot more lets a sequence move on from a state that a snapshot keeps.
-        wanted = 1 + sum(map(self._growth, sequences))
+        wanted = 1 + more + sum(map(self._growth, sequences))
         limit = self._running.free - self.pool.capacity * (1 - RUNNING_SHARE)
         return self.pool.free >= wanted or (wanted <= limit and self._free(wanted, awaited_too=False))
 

@@ -1,6 +1,6 @@
 """Continuous batching with chunked prefill: which pieces of which sequences run in the next step."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from prefixq_engine.planning.prefix_cache import PrefixCache
@@ -28,6 +28,8 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.admitting = True
+        self.ready: Callable[[Sequence], bool] = lambda _: True
+        """Waiting sequences that are not ready let others pass."""
         self._announced: list[tuple[list[Entry], set[Sequence]]] = []
 
     def add(self, sequences: Iterable[Sequence]) -> None:
@@ -93,13 +95,13 @@ class Scheduler:
         self.waiting.sort(key=lambda sequence: -sequence.priority)
 
     def _admit(self) -> Sequence | None:
-        if not self.waiting or len(self.running) >= self._limits.sequences:
+        sequence = next(filter(self.ready, self.waiting), None) if len(self.running) < self._limits.sequences else None
+        if sequence is None or not self._cache.admit(sequence, self.running):
             return None
-        if not self._cache.admit(self.waiting[0], self.running):
-            return None
-        self.running.append(self.waiting.pop(0))
-        self._forget(self.running[-1])
-        return self.running[-1]
+        self.waiting.remove(sequence)
+        self._forget(sequence)
+        self.running.append(sequence)
+        return sequence
 
     def _expect(self, sequence: Sequence) -> None:
         if sequence.salt is not None:

@@ -48,6 +48,12 @@ class Sequence:
         """Tokens computed again after a preemption."""
         self.missed: dict[Miss, int] = {}
         """Prompt tokens that it shares with earlier work and could not reuse."""
+        self.shared = 0
+        """How much of it the tree had when it started."""
+        self.restored = 0
+        """Tokens that were loaded from a checkpoint for it."""
+        self.unreadable = 0
+        """The length of its checkpoint, if that could not be loaded."""
 
     @property
     def decoding(self) -> bool:

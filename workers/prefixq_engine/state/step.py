@@ -13,6 +13,7 @@ from prefixq_engine.planning.sequence import Piece
 from prefixq_engine.state.key_values import KeyValuePool, KeyValueStep
 from prefixq_engine.state.kinds import KeyValues, Recurrent, StateKind
 from prefixq_engine.state.recurrent import RecurrentPool, RecurrentStep
+from prefixq_engine.state.view import PoolView
 
 
 class ModelState:
@@ -24,6 +25,11 @@ class ModelState:
 
     def slots(self, kind: StateKind) -> int:
         return self._sizes.rolling if kind.rolls else self._sizes.tokens
+
+    def views(self) -> dict[str, PoolView]:
+        """Every tensor of state, under the name that it has in checkpoints."""
+        pools: dict[int, KeyValuePool | RecurrentPool] = {**self.key_values, **self.recurrent}
+        return {f"{layer}.{name}": view for layer in self.kinds for name, view in pools[layer].views.items()}
 
 
 class Step:

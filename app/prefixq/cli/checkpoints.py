@@ -1,0 +1,99 @@
+"""`prefixq checkpoints`"""
+
+import json
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from prefixq.cli import options
+from prefixq.cli.failure import reporting_failures
+
+if TYPE_CHECKING:
+    from prefixq_worker.checkpoint_store import CheckpointStore
+
+
+class Action(StrEnum):
+    list = "list"
+    verify = "verify"
+    clear = "clear"
+
+
+@options.with_groups
+def checkpoints(
+    storage: options.Storage,
+    store: options.CheckpointPlace,
+    action: Annotated[Action, typer.Argument()] = Action.list,
+    model: Annotated[str | None, typer.Option("--model", help="Only those of the model with this name.")] = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """List the persisted prefixes, verify them, or clear them.
+
+    verify reads every part. A damaged one is replaced by the next write, and makes the exit status 1.
+    """
+    from prefixq_worker.checkpoint_store import CheckpointSettings, CheckpointStore
+
+    with reporting_failures():
+        # Sweeping after `clear` must not apply limits other than the workers'.
+        settings = CheckpointSettings(store.url(storage), budget=1 << 62, max_age=1e12)
+        opened = CheckpointStore(storage.open_database(), settings)
+        {Action.list: _list, Action.verify: _verify, Action.clear: _clear}[action](opened, model, as_json)
+
+
+def _list(store: "CheckpointStore", model: str | None, as_json: bool) -> None:
+    from prefixq.cli.report import ago, print_table
+    from prefixq_engine.machine import format_bytes
+    from prefixq_worker.checkpoint_store import whole_checkpoints
+
+    rows = store.rows()
+    chains = sorted((c for c in whole_checkpoints(rows) if model in (None, c[0].model)), key=lambda c: -c[0].used_at)
+    listed: list[dict[str, Any]] = [
+        {"key": last.key, "model": last.model, "tokens": last.stop, "bytes": sum(row.bytes for row in (last, *blocks))}
+        | {"created_at": int(last.created_at), "used_at": int(last.used_at)}
+        for last, *blocks in chains
+    ]
+    total = sum(row.bytes for row in rows)
+    if as_json:
+        typer.echo(json.dumps({"checkpoints": listed, "bytes": total}))
+        return
+    cells = [
+        (
+            each["key"][:12],
+            each["model"],
+            each["tokens"],
+            format_bytes(each["bytes"]),
+            ago(rows[0].now - each["used_at"]),
+        )
+        for each in listed
+    ]
+    print_table(("key", "model", "tokens", "size", "last used"), cells)
+    typer.echo(f"{len(listed):,} checkpoints. The store holds {format_bytes(total)}, with shared blocks counted once.")
+
+
+def _verify(store: "CheckpointStore", model: str | None, as_json: bool) -> None:
+    from prefixq_engine.checkpoints.format import Damaged, verify
+    from prefixq_worker.checkpoint_store import as_part
+
+    parts, damaged = [as_part(row) for row in store.rows() if row.ready and model in (None, row.model)], {}
+    for part in parts:
+        try:
+            verify(store.read(part), part)
+        except (Damaged, FileNotFoundError) as error:
+            damaged[part] = str(error) if isinstance(error, Damaged) else "it is gone"
+    store.reject(list(damaged))
+    if as_json:
+        typer.echo(json.dumps({"parts": len(parts), "damaged": {part.key: why for part, why in damaged.items()}}))
+    else:
+        lines = [f"{part.key[:12]}, tokens {part.start:,} to {part.stop:,}: {why}" for part, why in damaged.items()]
+        typer.echo("\n".join([*lines, f"{len(parts):,} parts read, {len(damaged):,} damaged."]))
+    raise typer.Exit(1 if damaged else 0)
+
+
+def _clear(store: "CheckpointStore", model: str | None, as_json: bool) -> None:
+    from prefixq_engine.machine import format_bytes
+
+    rows = [row for row in store.rows() if model in (None, row.model)]
+    store.remove([row.key for row in rows])
+    count, size = sum(row.resumes for row in rows), sum(row.bytes for row in rows)
+    summary = f"Removed {count:,} checkpoints, {format_bytes(size)}."
+    typer.echo(json.dumps({"checkpoints": count, "bytes": size}) if as_json else summary)

@@ -1,0 +1,102 @@
+import json
+import os
+import subprocess
+import sys
+
+import boto3
+import pytest
+from moto.server import ThreadedMotoServer
+
+from tests.support.processes import COMPLETIONS, jsonl, line, parse_jsonl, prefilled, prefixq, serve
+from tests.support.stores import Site, text, with_endings
+
+PREFIX = text(0, 1500)
+
+
+def lines(*endings, **options):
+    return [line(str(ending), [*PREFIX, ending, 9], **options) for ending in endings]
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(model, batch, *options, **environment):
+        (tmp_path / "in.jsonl").write_bytes(jsonl(batch))
+        paths = (tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl", "--data-dir", tmp_path / "data")
+        result = prefixq("run", *paths, "--model", model, *options, env=os.environ | environment)
+        assert result.returncode == 0, result.stderr
+        bodies = [each["response"]["body"] for each in parse_jsonl((tmp_path / "out.jsonl").read_text())]
+        return sum(map(prefilled, bodies)), result.stderr
+
+    return run
+
+
+def test_tomorrows_run_and_a_server_start_from_todays_checkpoint(tiny, run, tmp_path):
+    model, data = tiny("qwen3_5_text"), tmp_path / "data"
+    assert run(model, lines(1, 2))[0] == 1504
+    computed, summary = run(model, lines(3, 4))
+    assert (computed, "restored  1,500 tokens" in summary) == (4, True)
+    assert run(model, lines(3), "--no-cache")[0] == 1502
+    with serve(model, data) as server:
+        options = ({"cache_prompt": False}, {"cache_salt": "a"}, {})
+        bodies = [server.http.post(COMPLETIONS, json=lines(5, **each)[0]["body"]).json() for each in options]
+        assert list(map(prefilled, bodies)) == [1502, 1502, 2]
+        assert server.counter("prefixq_cached_tokens_total", tier="checkpoint") == 1500
+        assert server.counter("prefixq_checkpoint_reads_total", outcome="ok") == 1
+        server.http.post(COMPLETIONS, json=lines(6, cache_salt="a")[0]["body"])
+
+    def command(*arguments):
+        return prefixq("checkpoints", *arguments, "--data-dir", data)
+
+    assert [each["tokens"] for each in json.loads(command("--json").stdout)["checkpoints"]] == [1500, 1500]
+    assert command("verify").returncode == 0
+    next(data.rglob("*.safetensors")).write_bytes(b"x")
+    verified = command("verify")
+    assert (verified.returncode, "12 parts read, 1 damaged" in verified.stdout) == (1, True)
+    assert "1 checkpoints" in command("list").stdout
+    assert command("clear").returncode == 0
+    assert not list(data.rglob("*.safetensors"))
+
+
+def test_s3_and_a_store_that_cannot_be_reached(llama, run):
+    s3 = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    s3.start()
+    endpoint = "http://{}:{}".format(*s3.get_host_and_port())
+    keys = {"aws_access_key_id": "test", "aws_secret_access_key": "test"}
+    environment = {name.upper(): value for name, value in keys.items()}
+    environment |= {"AWS_ENDPOINT_URL": endpoint, "AWS_EC2_METADATA_DISABLED": "true", "AWS_MAX_ATTEMPTS": "1"}
+    environment["PREFIXQ_CHECKPOINT_URL"] = "s3://bucket/prefixes"
+    try:
+        client = boto3.client("s3", "us-east-1", endpoint_url=endpoint, **keys)
+        client.create_bucket(Bucket="bucket")
+        assert run(llama, lines(1, 2), **environment)[0] == 1504
+        assert client.list_objects_v2(Bucket="bucket", Prefix="prefixes/")["KeyCount"] == 6 + 1
+        assert run(llama, lines(3), **environment)[0] == 2
+    finally:
+        s3.stop()
+    computed, log = run(llama, lines(4), **environment)
+    assert (computed, "a checkpoint was not read" in log) == (1502, True)
+
+
+KILLED_IN_A_WRITE = """
+import os, pathlib, sys
+from prefixq.store.folder import LocalFolder
+from tests.support.stores import Site, text, with_endings
+
+def write(folder, name, parts, whole=LocalFolder.write, written=[]):
+    def dying():
+        yield parts[0]
+        os.kill(os.getpid(), 9)
+    written.append(name)
+    return whole(folder, name, dying() if len(written) == 4 else parts)
+
+LocalFolder.write = write
+Site(*map(pathlib.Path, sys.argv[1:])).restart().run(with_endings(text(0, 1500), 0, 1))
+"""
+
+
+def test_a_kill_during_a_write_leaves_no_checkpoint_and_the_next_write_makes_it(llama, tmp_path, pytestconfig):
+    assert subprocess.call([sys.executable, "-c", KILLED_IN_A_WRITE, llama, tmp_path], cwd=pytestconfig.rootpath) == -9
+    site = Site(llama, tmp_path)
+    assert (len(site.files()), len(list(tmp_path.rglob("*.partial"))), site.lengths()) == (2, 1, [])
+    assert site.restart().run(with_endings(PREFIX, 2, 3), check=True) == 1540
+    assert site.restart().run(with_endings(PREFIX, 4), check=True) == 20

@@ -1,0 +1,1 @@
+"""Prefixes persisted beyond the process: their keys, their format, and their way to and from a store."""

@@ -1,0 +1,85 @@
+"""A part's bytes: a safetensors file whose metadata holds the format's version, the part's identity and a checksum.
+
+The container is written here, since the library would copy each tensor twice on the way out and once on the way in.
+"""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_128
+
+from prefixq_engine.checkpoints.keys import FORMAT_VERSION
+from prefixq_engine.checkpoints.store import Content, Part
+
+Arrays = dict[str, NDArray[np.float32]]
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+class Damaged(Exception):
+    """The bytes are not the part that was asked for."""
+
+
+def encode(part: Part, arrays: Arrays) -> Content:
+    data = [np.ascontiguousarray(array, "<f4").reshape(-1).view(np.uint8).data for array in arrays.values()]
+    checksum = xxh3_128()
+    for each in data:
+        checksum.update(each)
+    return [_header(part, {name: array.shape for name, array in arrays.items()}, checksum.hexdigest()), *data]
+
+
+def encoded_size(part: Part, shapes: Shapes) -> int:
+    return len(_header(part, shapes, xxh3_128().hexdigest())) + sum(4 * math.prod(shape) for shape in shapes.values())
+
+
+def decode(content: bytes, part: Part, shapes: Shapes) -> Arrays:
+    """The arrays are views of `content`."""
+    table, data = verify(content, part)
+    if table != _table(shapes):
+        raise Damaged("its tensors are not those of this model")
+    return {
+        name: np.frombuffer(data[slice(*entry["data_offsets"])], "<f4").reshape(entry["shape"])
+        for name, entry in table.items()
+    }
+
+
+def verify(content: bytes, part: Part) -> tuple[dict[str, Any], memoryview]:
+    """All that can be checked without the model. Returns the table of tensors, and their data."""
+    length = int.from_bytes(content[:8], "little")
+    try:
+        table = json.loads(content[8 : 8 + length])
+        metadata = table.pop("__metadata__")
+        version, checksum = metadata["version"], metadata["xxh3_128"]
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise Damaged("it has no readable header") from None
+    if version != str(FORMAT_VERSION):
+        raise Damaged("it is of a format version that this prefixq doesn't know")
+    if metadata != _metadata(part, checksum):
+        raise Damaged("it holds another prefix")
+    data = memoryview(content)[8 + length :]
+    if xxh3_128(data).hexdigest() != checksum:
+        raise Damaged("its checksum is wrong")
+    return table, data
+
+
+def _header(part: Part, shapes: Shapes, checksum: str) -> bytes:
+    text = json.dumps({"__metadata__": _metadata(part, checksum)} | _table(shapes), separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _metadata(part: Part, checksum: str) -> dict[str, str]:
+    fields = {"format": "prefixq", "version": FORMAT_VERSION, "key": part.key, "start": part.start, "stop": part.stop}
+    return {name: str(value) for name, value in fields.items()} | {"xxh3_128": checksum}
+
+
+def _table(shapes: Shapes) -> dict[str, Any]:
+    table, offset = {}, 0
+    for name, shape in shapes.items():
+        size = 4 * math.prod(shape)
+        table[name] = {"dtype": "F32", "shape": list(shape), "data_offsets": [offset, offset + size]}
+        offset += size
+    return table

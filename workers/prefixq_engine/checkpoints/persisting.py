@@ -1,0 +1,96 @@
+"""Decides which prefixes of a computed prompt become checkpoints, and writes them in the background."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+from prefixq_engine.checkpoints.restoring import STALL_SECONDS, Known
+from prefixq_engine.checkpoints.store import Part, Store, StoreFull
+from prefixq_engine.checkpoints.tally import Tally
+from prefixq_engine.checkpoints.transfer import Overwritten, Write
+from prefixq_engine.planning.prefix_cache import PrefixCache
+from prefixq_engine.planning.sequence import Sequence
+from prefixq_engine.state.step import ModelState
+
+MOST_PENDING = 64
+CONVERSATION = 3
+"""A chat with so many message starts has had an answer already, and is likely to go on."""
+
+
+class Persisting:
+    def __init__(
+        self,
+        store: Store,
+        cache: PrefixCache,
+        known: dict[Sequence, Known],
+        tally: Tally,
+        least_tokens: int,
+        after_index: Callable[[], Future[None]],
+    ) -> None:
+        self._after_index = after_index
+        self._store, self._cache, self._known, self._tally = store, cache, known, tally
+        self._least_tokens = least_tokens
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: deque[tuple[Write, Future[None]]] = deque()
+
+    def introduce(self, known: Known) -> None:
+        """A lookup will not find what is still being written."""
+        for write, _ in self._unfinished():
+            _note(known, write.parts[-1])
+
+    def consider(self, state: ModelState, sequence: Sequence) -> None:
+        """Call when a sequence's prompt has just been computed."""
+        if (known := self._known.get(sequence)) is None:
+            return
+        messages = sequence.messages
+        system_prompt = messages[:1] if len(messages) > 1 else []
+        conversation = messages[-1:] if len(messages) >= CONVERSATION else []
+        likely = {*self._cache.forks(sequence), *system_prompt, *conversation, sequence.unreadable}
+        for position in sorted({min(position, sequence.prompt_length - 1) for position in likely}):
+            # One token's slack, since a prompt that is itself a checkpoint can use it only up to its last token.
+            nearest = max((each for each in known.checkpoints if each <= position + 1), default=0)
+            least = 1 if position == sequence.unreadable else self._least_tokens
+            if position - nearest >= least:
+                prefix = self._cache.state_before(sequence, position)
+                if len(prefix.slots) - nearest >= least:
+                    parts = [*known.chain.blocks(len(prefix.slots)), known.chain.resume(len(prefix.slots))]
+                    self._start(Write(self._store, state, prefix, parts))
+
+    def flush(self, alive: Callable[[], None]) -> None:
+        """Wait for the pending writes, as long as they get on. Calls `alive` every second."""
+        while pending := self._unfinished():
+            if time.monotonic() > max(write.progressed for write, _ in pending) + STALL_SECONDS:
+                self._tally.count("write", "failed", "the store does not answer")
+                return
+            alive()
+            wait([future for _, future in pending], 1)
+
+    def _unfinished(self) -> deque[tuple[Write, Future[None]]]:
+        while self._pending and self._pending[0][1].done():
+            self._pending.popleft()
+        return self._pending
+
+    def _start(self, write: Write) -> None:
+        for known in self._known.values():
+            _note(known, write.parts[-1])
+        if len(self._unfinished()) < MOST_PENDING:
+            self._pending.append((write, self._thread.submit(self._run, write, self._after_index())))
+        else:
+            self._tally.count("write", "dropped", "the store is too slow")
+
+    def _run(self, write: Write, rejections: Future[None]) -> None:
+        outcome, cause = "ok", None
+        try:
+            rejections.result()  # Or a damaged part could still pass for stored, and not be replaced.
+            write.run()
+        except Overwritten:
+            outcome, cause = "dropped", "its memory was needed first; a larger --cache-memory would help"
+        except Exception as error:  # A store may fail in the ways of any library behind it.
+            outcome, cause = "full" if isinstance(error, StoreFull) else "failed", str(error) or repr(error)
+        self._tally.count("write", outcome, cause, write.bytes, time.monotonic() - write.started)
+
+
+def _note(known: Known, resume: Part) -> None:
+    if known.chain.passes(resume):
+        known.checkpoints.add(resume.stop)

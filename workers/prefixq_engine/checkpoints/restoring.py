@@ -1,0 +1,181 @@
+"""Finds the checkpoints of waiting sequences, and loads them into the prefix tree ahead of their turn."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from typing import Any
+
+from prefixq_engine.checkpoints.format import Damaged
+from prefixq_engine.checkpoints.keys import Chain
+from prefixq_engine.checkpoints.store import Part, Store
+from prefixq_engine.checkpoints.tally import Tally
+from prefixq_engine.checkpoints.transfer import Read
+from prefixq_engine.planning.prefix_cache import PrefixCache
+from prefixq_engine.planning.sequence import Sequence
+from prefixq_engine.state.step import ModelState
+
+LEAST_GAIN = 32
+"""A checkpoint is read only if it reaches so many tokens further than memory does."""
+AHEAD = 3
+"""So many checkpoints may be in memory, or on their way there, before their first job starts."""
+LOOKUP_SECONDS = 10
+STALL_SECONDS = 30
+
+
+@dataclass
+class Known:
+    """What the store has of one sequence's prompt."""
+
+    chain: Chain
+    checkpoints: set[int] = field(default_factory=set)
+    """Their positions. Those that are being written count too."""
+    looked_up: bool = False
+    best: Part | None = None
+    """The last part of the longest prefix that the sequence could start behind."""
+
+
+class Restoring:
+    def __init__(self, store: Store, cache: PrefixCache, known: dict[Sequence, Known], tally: Tally) -> None:
+        self._store, self._cache, self._known, self._tally = store, cache, known, tally
+        self._index_thread, self._read_threads = ThreadPoolExecutor(1), ThreadPoolExecutor(4)
+        self._lookups: list[tuple[Future[list[Part]], list[Sequence], float]] = []
+        self._reading: tuple[Read, Sequence, Sequence] | None = None
+        self._gain = 0
+        self._wanted: dict[Part, bool] = {}
+
+    def look_up(self, sequences: list[Sequence]) -> None:
+        keys = {key for sequence in sequences for key in self._known[sequence].chain.edges}
+        if self._tally.paused:
+            self._learn(sequences, [])
+        elif keys:
+            self._lookups.append((self._index_thread.submit(self._store.find, keys), sequences, time.monotonic()))
+
+    def ready(self, sequence: Sequence) -> bool:
+        """Whether a waiting sequence may start: nothing that is stored would take it much further than memory."""
+        known = self._known.get(sequence)
+        if known is None or known.best is None:
+            return known is None or known.looked_up
+        if known.best not in self._wanted:
+            gain = known.best.stop - self._cache.reach(self._prefix(sequence, known.best))
+            self._wanted[known.best] = gain >= LEAST_GAIN
+        return not self._wanted[known.best]
+
+    def advance(self, state: ModelState, waiting: list[Sequence], running: list[Sequence]) -> bool:
+        """Call before each step. Returns False while the first in line lacks the memory for its checkpoint."""
+        self._wanted.clear()
+        self._finish_lookups()
+        self._finish_read()
+        if self._reading or not self._known:
+            return True
+        seen: set[Part] = set()
+        for sequence in waiting:
+            if (known := self._known.get(sequence)) and known.best and known.best not in seen:
+                if self._tally.paused:
+                    known.best = None
+                elif not self.ready(sequence):
+                    first = sequence is waiting[0]
+                    return self._start_read(state, sequence, known.best, running, first) or not first
+                else:
+                    seen.add(known.best)
+                    if len(seen) == AHEAD:
+                        break
+        return True
+
+    def wait(self, seconds: float) -> None:
+        """For an engine that has nothing else to do."""
+        futures: list[Future[Any]] = [future for future, _, _ in self._lookups]
+        futures += [future for future in self._reading[0].futures if not future.done()] if self._reading else []
+        wait(futures, seconds, FIRST_COMPLETED)
+
+    def after_index(self) -> Future[None]:
+        """Done when the store has been told all that is known by now."""
+        return self._index_thread.submit(lambda: None)
+
+    def abandon(self) -> None:
+        """Give up the read under way, and its memory."""
+        if self._reading:
+            self._reading[0].abandon()
+            self._cache.withdraw(self._reading[1])
+            self._reading = None
+
+    def _finish_lookups(self) -> None:
+        while self._lookups:
+            future, sequences, started = self._lookups[0]
+            if not future.done() and time.monotonic() < started + LOOKUP_SECONDS:
+                return
+            del self._lookups[0]
+            error = future.exception() if future.done() else "the store does not answer"
+            if error:
+                self._tally.count("read", "failed", error)
+                if not future.done():
+                    self._tally.pause()
+            self._learn(sequences, [] if error else future.result())
+
+    def _learn(self, sequences: Iterable[Sequence], found: list[Part]) -> None:
+        blocks, children = {part.key for part in found if not part.resumes}, defaultdict(set)
+        for part in found:
+            if part.resumes:
+                children[part.parent].add(part)
+        useful = set()
+        for sequence in sequences:
+            if (known := self._known.get(sequence)) is None:  # It was cancelled meanwhile.
+                continue
+            in_blocks, positions = known.chain.stored(children, blocks)
+            known.looked_up = True
+            known.checkpoints.update(positions)
+            # Rolling state cannot go back for the prompt's last token. Without any, blocks alone are a start.
+            limit = sequence.prompt_length - bool(self._cache.rolling)
+            choices = [known.chain.resume(position) for position in positions if position <= limit]
+            choices += [] if self._cache.rolling else known.chain.blocks(in_blocks)[-1:]
+            known.best = max(choices, key=lambda part: part.stop, default=None)
+            useful |= {part.key for part in choices}
+        if useful:
+            self._index_thread.submit(self._store.touch, useful)
+
+    def _start_read(self, state: ModelState, job: Sequence, last: Part, running: list[Sequence], first: bool) -> bool:
+        prefix = self._prefix(job, last)
+        gain = last.stop - self._cache.reach(prefix)
+        if (reserved := self._cache.reserve(prefix, running, first=first)) is None:
+            return False
+        parts = [part for part in self._known[job].chain.blocks(last.stop) if part.stop > reserved.cached]
+        read = Read(self._store, state, reserved, [*parts, last] if last.resumes else parts)
+        read.start(self._read_threads)
+        self._reading, self._gain = (read, prefix, job), gain
+        return True
+
+    def _finish_read(self) -> None:
+        if self._reading is None:
+            return
+        read, prefix, job = self._reading
+        errors = [error for future in read.futures if future.done() and (error := future.exception())]
+        stalled = time.monotonic() > read.progressed + STALL_SECONDS
+        if len(read.loaded) == len(read.parts):
+            self._cache.publish_restored(prefix)
+            self._reading, job.restored = None, self._gain
+            self._tally.count("read", "ok", None, read.bytes, read.progressed - read.started)
+            if job in self._known:  # One try, or a tight cache could evict and read it for ever.
+                self._known[job].best = None
+        elif errors or stalled:
+            self.abandon()
+            self._fail(read, errors[0] if errors else "the store does not answer")
+
+    def _fail(self, read: Read, cause: object) -> None:
+        rejected, seconds = isinstance(cause, Damaged | FileNotFoundError), time.monotonic() - read.started
+        self._tally.count("read", "rejected" if rejected else "failed", cause, read.bytes, seconds)
+        # What was not read may be damaged too, and one write should repair it all.
+        suspects = [part for part in read.parts if part not in read.loaded]
+        if rejected:
+            self._index_thread.submit(self._store.reject, suspects)
+        elif seconds > LOOKUP_SECONDS / 2:
+            self._tally.pause()
+        for sequence, known in self._known.items():
+            if known.best == read.parts[-1]:
+                sequence.unreadable, known.best = known.best.stop, None
+                if rejected:
+                    known.checkpoints = {position for position in known.checkpoints if position < suspects[0].stop}
+
+    @staticmethod
+    def _prefix(sequence: Sequence, last: Part) -> Sequence:
+        return Sequence(sequence.key, sequence.tokens[: last.stop], 1, salt=sequence.salt)

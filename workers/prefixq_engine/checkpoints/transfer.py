@@ -1,0 +1,88 @@
+"""Copying a checkpoint between the pools and a store, in background threads, while the engine goes on."""
+
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from dataclasses import dataclass
+
+from prefixq_engine.checkpoints.format import Shapes, decode, encode, encoded_size
+from prefixq_engine.checkpoints.store import Content, Part, Store
+from prefixq_engine.planning.prefix_state import PrefixState
+from prefixq_engine.planning.slots import Slots
+from prefixq_engine.state.step import ModelState
+from prefixq_engine.state.view import PoolView
+
+
+class Overwritten(Exception):
+    """The engine needed the memory before the checkpoint was copied out of it."""
+
+
+@dataclass
+class _Transfer:
+    store: Store
+    state: ModelState
+    prefix: PrefixState
+    parts: list[Part]
+
+    def __post_init__(self) -> None:
+        self.started = self.progressed = time.monotonic()
+        self.bytes = 0
+
+    def _views(self, part: Part) -> Iterator[tuple[str, PoolView, Slots]]:
+        for name, view in self.state.views().items():
+            if part.resumes or not view.rolls:
+                yield name, view, self.prefix.rolling if view.rolls else self.prefix.slots[part.start : part.stop]
+
+    def _shapes(self, part: Part) -> Shapes:
+        return {name: view.shape(len(slots)) for name, view, slots in self._views(part)}
+
+
+class Write(_Transfer):
+    """Holds no slot, so it never keeps the engine waiting. After each copy it checks that none was given away."""
+
+    def run(self) -> None:
+        self.started = self.progressed = time.monotonic()
+        # The resume object goes first, because rolling state is the first to be overwritten.
+        parts = [self.parts[-1], *self.parts[:-1]]
+        self.store.write({part: encoded_size(part, self._shapes(part)) for part in parts}, self._content)
+        self.progressed = time.monotonic()
+
+    def _content(self, part: Part) -> Content:
+        arrays = {name: view.export(slots) for name, view, slots in self._views(part)}
+        if not self.prefix.intact(part.start, part.stop, rolling=part.resumes):
+            raise Overwritten
+        content = encode(part, arrays)
+        self.bytes += sum(map(len, content))
+        self.progressed = time.monotonic()
+        return content
+
+
+class Read(_Transfer):
+    """Fills slots that are reserved for it and that nothing else can reach, so a failure leaves no trace."""
+
+    def start(self, threads: Executor) -> None:
+        self._lock = threading.Lock()
+        self._abandoned = False
+        self.loaded: set[Part] = set()
+        self.futures = [threads.submit(self._load, part) for part in self.parts]
+
+    def abandon(self) -> None:
+        """Once this returns, no thread writes to the slots."""
+        with self._lock:
+            self._abandoned = True
+
+    def _load(self, part: Part) -> None:
+        if self._abandoned:
+            return
+        content = self.store.read(part)
+        arrays = decode(content, part, self._shapes(part))
+        with self._lock:
+            if self._abandoned:
+                return
+            for name, view, slots in self._views(part):
+                # The first positions may be in the tree already, where others read them.
+                view.restore(slots, arrays[name], skip=0 if view.rolls else max(0, self.prefix.cached - part.start))
+            self.loaded.add(part)
+            self.bytes += len(content)
+            self.progressed = time.monotonic()

@@ -1,0 +1,26 @@
+"""One tensor of a pool, as checkpoints copy it. NumPy does that in the calling thread, with none of torch's."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from prefixq_engine.planning.slots import Slots
+
+
+class PoolView:
+    def __init__(self, tensor: Tensor, slot_axis: int, rolls: bool) -> None:
+        self._array: NDArray[np.float32] = tensor.numpy()
+        self._axis = slot_axis
+        self.rolls = rolls
+
+    def shape(self, slots: int) -> tuple[int, ...]:
+        return tuple(slots if axis == self._axis else size for axis, size in enumerate(self._array.shape))
+
+    def export(self, slots: Slots) -> NDArray[np.float32]:
+        return self._array.take(slots, self._axis)
+
+    def restore(self, slots: Slots, values: NDArray[np.float32], skip: int) -> None:
+        before: tuple[Any, ...] = (slice(None),) * self._axis
+        self._array[*before, slots[skip:]] = values[*before, skip:]
