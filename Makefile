@@ -16,7 +16,7 @@ demo: install
 	@$(BIN)/python examples/demo.py
 
 test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
@@ -29,3 +29,8 @@ lock:
 	$(PYTHON) -m venv --clear build/lock
 	build/lock/bin/pip install --quiet --only-binary :all: $$(grep '^torch==' requirements.lock) -e '.[dev]'
 	build/lock/bin/pip freeze --exclude-editable | sed 's/+.*//' | grep -viE '^(nvidia|cuda|triton)' > requirements.lock
+
+# Passwords for compose.yaml.
+.env:
+	umask 077; for name in POSTGRES REDIS GRAFANA; do \
+		echo "$${name}_PASSWORD=$$($(PYTHON) -c 'import secrets; print(secrets.token_hex(16))')"; done > $@

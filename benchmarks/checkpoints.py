@@ -58,8 +58,8 @@ def main() -> None:
         seconds, busy, size = map(statistics.median, zip(*(on for on, _ in pairs), strict=True))
         ratios = sorted(on[0] / off[0] - 1 for on, off in pairs)
         print(
-            f"{name}: {size / 2**20:.0f} MiB written in {busy:.2f} s of {seconds:.1f} s ({busy / seconds:.1%}); against "
-            f"--no-checkpoints {statistics.median(ratios):+.1%} ({ratios[0]:+.1%} to {ratios[-1]:+.1%})",
+            f"{name}: {size / 2**20:.0f} MiB written in {busy:.2f} s of {seconds:.1f} s ({busy / seconds:.1%}); "
+            f"against --no-checkpoints {statistics.median(ratios):+.1%} ({ratios[0]:+.1%} to {ratios[-1]:+.1%})",
             flush=True,
         )
 

@@ -5,7 +5,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import processes, tiny_models  # noqa: E402
+from tests.support import processes, servers, tiny_models  # noqa: E402
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -53,4 +53,16 @@ def model(tiny, kind):
 @pytest.fixture(scope="session")
 def server(llama, tmp_path_factory):
     with processes.serve(llama, tmp_path_factory.mktemp("server") / "data", "--default-max-tokens", "24") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with servers.Postgres() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def redis():
+    with servers.Redis() as running:
         yield running

@@ -5,9 +5,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from sqlalchemy import select
 
 from prefixq.store import checkpoints
 from prefixq.store.folder import LocalFolder
+from prefixq.store.tables import checkpoint_parts
 from tests.support.engines import complete, request
 from tests.support.stores import Site, text, with_endings
 from tests.support.tiny_models import IM_END, IM_START, hf_tokenizer
@@ -44,6 +46,12 @@ def test_a_system_prompt_and_a_long_conversations_end_are_written_at_first_sight
     site.run([request(0, chat(*messages))])
     following = chat(*messages, text(4, 30))
     assert site.restart().run([request(0, following)], check=True) <= len(following) - len(chat(*messages)) + 1
+
+
+def test_long_tickets_behind_worked_examples_are_no_conversations(llama, tmp_path):
+    site, examples = Site(llama, tmp_path).restart(), [text(seed, 200) for seed in range(3)]
+    site.run([request(n, chat(*examples, [9 + n, *text(n, 600)])) for n in range(5)])
+    assert site.lengths() == [len(chat(*examples))]
 
 
 def test_a_slow_store_never_holds_the_engine_and_never_gets_memory_that_was_reused(model, tmp_path):
@@ -87,6 +95,8 @@ def test_jobs_finish_and_a_warning_says_so_if_the_store_fails(llama, tmp_path, f
     site = Site(llama, tmp_path).restart()
     assert site.run(with_endings(text(0, 900), 0, 1), check=True) == 940
     assert site.counted("write", "failed") == 1
+    with site.database.read() as connection:
+        assert connection.execute(select(checkpoint_parts)).all() == []
     assert "was not written" in caplog.text
 
 

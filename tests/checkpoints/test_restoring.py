@@ -7,7 +7,7 @@ import threading
 import pytest
 from safetensors import safe_open
 
-from prefixq_engine.checkpoints import restoring
+from prefixq_engine.checkpoints import transfer
 from prefixq_engine.planning.history import Miss
 from tests.support.engines import complete, random_prompts, request
 from tests.support.stores import Site, text, with_endings
@@ -32,7 +32,28 @@ def test_new_endings_behind_six_thousand_tokens_compute_only_themselves(model, t
     assert sorted(answer.restored_tokens for answer in site.answers) == [0, 0, 0, 6000]
     assert site.restart().run(with_endings(prefix, 0, 8), check=True) == 40
     assert site.answers[0].tokens == first.tokens
-    assert site.lengths() == [6000]
+    assert site.lengths() == [6000 - 48, 6000]
+
+
+def test_a_chance_match_of_todays_endings_costs_tomorrows_little(model, tmp_path):
+    site, prefix = Site(model, tmp_path), text(0, 3000)
+    site.restart().run(with_endings([*prefix, 5, 5], 0, 1, 2, 3))
+    assert site.restart().run(with_endings(prefix, 4, 5, 6, 7), check=True) == 80 + 46
+
+
+def test_reading_ahead_never_evicts_what_it_has_read(model, tmp_path):
+    site, documents = Site(model, tmp_path), [text(seed, 600) for seed in range(12)]
+    site.restart().run([request(2 * n + k, [*document, k]) for n, document in enumerate(documents) for k in (0, 1)])
+    site.restart(pools=(4000, 12), prefill_tokens=32)
+    assert site.run([request(n, document + text(99, 300)) for n, document in enumerate(documents)]) == 12 * 300
+
+
+def test_a_shorter_checkpoint_serves_when_the_longest_is_damaged(site):
+    before, document = set(site.files()), PREFIX + text(1, 900)
+    site.run(with_endings(document, 0, 1))
+    for path in set(site.files()) - before:
+        path.unlink()
+    assert site.restart().run(with_endings(document, 2), check=True) == 920
 
 
 @pytest.mark.parametrize("length", [512, 513, 767, 768, 769])
@@ -90,12 +111,13 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_part_is_a_counted_miss_that_the_next_write_repairs(site, damage, caplog):
+def test_a_damaged_part_is_a_counted_miss_that_the_next_write_repairs(site, kind, damage, caplog):
     files = site.files()
     at = list(DAMAGE).index(damage) % len(files)
+    lost = 900 - 768 if kind == "full" and b'"stop":"900"' in files[at].read_bytes() else 900  # Blocks alone serve it.
     DAMAGE[damage](files[at], files[at - 1])
-    assert site.run(with_endings(PREFIX, 2), check=True) == 920
-    assert site.answers[0].missed == {Miss.CHECKPOINT_FAILED: 900}
+    assert site.run(with_endings(PREFIX, 2), check=True) == lost + 20
+    assert site.answers[0].missed == {Miss.CHECKPOINT_FAILED: lost}
     assert (site.counted("read", "rejected"), site.counted("write", "ok")) == (1, 1)
     assert "was not read" in caplog.text
     assert site.run(with_endings(PREFIX, 3)) == 20
@@ -137,7 +159,7 @@ def test_other_jobs_run_during_a_read_and_one_that_hangs_is_given_up_without_a_t
         pass
     assert [answer.key for answer in done] == [9]
 
-    monkeypatch.setattr(restoring, "STALL_SECONDS", 0)
+    monkeypatch.setattr(transfer, "STALL_SECONDS", -1)
     assert complete(site.engine, []) == []
     assert site.counted("read", "failed") == 1
     released.set()  # The late bytes must not land in slots that are in use again.

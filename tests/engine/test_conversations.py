@@ -109,6 +109,17 @@ def test_a_job_that_fits_only_if_snapshots_give_way_runs(model):
     client.assert_as_cold()
 
 
+def test_the_cache_is_divided_anew_only_for_an_answer_that_does_grow_so_long(model):
+    client = Client(model, least_memory(model, lambda budget: budget.capacity >= 700))
+    prompt = client.text(40)
+    client.ask(prompt)
+    client.engine.submit([request(1, client.text(5), 690)])
+    client.engine.step()
+    client.engine.cancel([1])
+    assert client.ask(prompt) == 1
+    assert len(complete(client.engine, [request(1, client.text(5), 690)])[0].tokens) == 690
+
+
 PEAK = """
 import pathlib, sys
 from tests.support.engines import complete, load, request

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from functools import cache
 
 import pytest
+import torch
 
 from benchmarks.workloads import batch
 from prefixq_engine.request import Sampling
@@ -148,3 +149,20 @@ def test_a_cache_with_room_for_one_document_still_computes_each_once(model):
     engine = load(model, pools=(340, 4))
     answers = complete(engine, [request(*each) for each in enumerate(prompts)])
     assert sum(map(len, prompts)) - sum(answer.cached_tokens for answer in answers) == trie_size(prompts)
+
+
+def test_a_step_that_runs_out_of_memory_shrinks_and_goes_on(model, cold, monkeypatch):
+    requests = [request(key, [5] * 100 + [key + 9] * 100, 20) for key in range(6)]
+    expected, engine, remember, calls = list(map(cold, requests)), load(model), Step.remember, []
+
+    def scarce(step, *arguments):
+        remember(step, *arguments)  # It fails half-way, with some state written.
+        calls.append(None)
+        if len(step.tokens) > 150 or len(calls) == 20:
+            torch.empty(1 << 60, dtype=torch.uint8)
+
+    monkeypatch.setattr(Step, "remember", scarce)
+    for answer, same in zip(complete(engine, requests), expected, strict=True):
+        assert_same_answer(answer, same)
+    assert engine.discarded_tokens > 512
+    assert_no_leak(engine.cache)

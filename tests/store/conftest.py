@@ -15,12 +15,12 @@ class Queue:
         with self.database.write() as connection:
             return function(connection, *arguments, **options)
 
-    def add_batch(self, token_lists):
-        batch = self.do(batches.create, "", "file-x", model_pk=self.model_pk, total=len(token_lists))
-        packed = [prompts.pack(np.array(tokens, "<i4").tobytes(), "", in_batch=True) for tokens in token_lists]
+    def add_batch(self, token_lists, tenant="default"):
+        batch = self.do(batches.create, "", "file-x", tenant=tenant, model_pk=self.model_pk, total=len(token_lists))
+        packed = [prompts.pack(np.array(tokens, "<i4").tobytes(), tenant, in_batch=True) for tokens in token_lists]
         self.do(batches.count_prepared, batch.pk, 0, len(packed))
         lines = [(Line(at, str(at), "url", None), jobs.Prepared(each, {})) for at, each in enumerate(packed, 1)]
-        self.do(jobs.add_lines, batch, lines)
+        self.do(jobs.add_lines, batch, lines, held=True)
         self.do(jobs.release, batch.pk)
         return batch
 
@@ -31,9 +31,15 @@ class Queue:
         return self.do(claims.claim, lease, self.model_pk, size, idle=idle).jobs
 
 
+@pytest.fixture(params=["sqlite", "postgres"])
+def empty_database(request, tmp_path):
+    on_postgres = request.param == "postgres"
+    return Database(request.getfixturevalue("postgres").new_database() if on_postgres else default_url(tmp_path))
+
+
 @pytest.fixture
-def database(tmp_path):
-    database = Database(default_url(tmp_path))
+def database(empty_database):
+    database = empty_database
     database.migrate()
     yield database
     database.close()

@@ -19,7 +19,9 @@ def tokens(job):
 def test_shared_text_is_stored_once_and_comes_back_whole(queue):
     prompts = [[*range(3000), ticket, ticket] for ticket in range(50)]
     queue.add_batch(prompts)
-    assert queue.do(lambda connection: connection.scalar(select(func.count()).select_from(tables.token_chunks))) == 23
+    assert (
+        queue.do(lambda connection: connection.scalar(select(func.count()).select_from(tables.token_chunks))) == 23 + 1
+    )
     assert [tokens(job) for job in queue.claim(queue.lease())] == prompts
 
 
@@ -43,8 +45,8 @@ def test_a_claim_names_a_queued_job_for_each_place_where_any_part_from_it(queue)
     queue.add_batch(prompts)
     claim = queue.do(claims.claim, queue.lease(), queue.model_pk, 10, idle=True)
     forks = {
-        common_length(*(np.frombuffer(each, "<i4") for each in (claim.jobs[0].tokens, other)))
-        for _, other in claim.relatives
+        common_length(*(np.frombuffer(each, "<i4") for each in (claim.jobs[0].tokens, other.tokens)))
+        for other in claim.relatives
     }
     assert forks == {640, 960, 1280}
     assert len(claim.relatives) <= 6
@@ -96,23 +98,48 @@ def test_a_result_is_refused_once_its_lease_has_expired_or_its_job_was_cancelled
     fresh = queue.lease()
     assert len(queue.claim(fresh)) == 2
     assert queue.do(leases.commit, stale, {first.pk: DONE}).job_pks == []
-    queue.do(jobs.cancel, second.id)
+    queue.do(jobs.cancel, "default", second.id)
     assert queue.do(leases.held_jobs, fresh) == {first.pk}
     assert queue.do(leases.commit, fresh, {first.pk: DONE, second.pk: DONE}).job_pks == [first.pk]
     assert queue.do(leases.commit, fresh, {first.pk: DONE}).job_pks == []
 
 
 def test_a_job_that_crashes_every_worker_fails_alone(queue):
-    batch = queue.add_batch([[5], [666], [7]])
-    for _ in range(10):
-        lease = queue.lease()
-        claim = queue.claim(lease)
-        if [666] not in map(tokens, claim):
+    batch, lease, crashes, claims_made = queue.add_batch([[token] for token in range(100)]), queue.lease(), 0, 0
+    while claim := queue.claim(lease):
+        claims_made += 1
+        if [66] in map(tokens, claim):
+            queue.do(leases.revoke, lease, crashed=True)
+            lease, crashes = queue.lease(), crashes + 1
+        else:
             queue.do(leases.commit, lease, {job.pk: DONE for job in claim})
-        queue.do(leases.revoke, lease, crashed=True)
     outputs = queue.do(lambda connection: list(jobs.outputs(connection, batch.pk)))
-    assert [job.status for job in outputs] == ["completed", "failed", "completed"]
-    assert outputs[1].error["code"] == "worker_crashed"
+    assert [job.status for job in outputs] == ["completed"] * 66 + ["failed"] + ["completed"] * 33
+    assert outputs[66].error["code"] == "worker_crashed"
+    assert (crashes, claims_made) == (6, 19)
+
+
+def test_tenants_take_turns_by_the_work_that_they_have_had(queue):
+    queue.add_batch([range(at, at + 1000) for at in range(0, 100_000, 1000)], "long")
+    lease = queue.lease()
+    for _ in range(5):  # Being alone costs nothing later.
+        queue.claim(lease, size=4)
+    queue.add_batch([[at] * 10 for at in range(100)], "short")
+    turns = [{job.tenant for job in queue.claim(lease, size=4)} for _ in range(10)]
+    assert (turns.count({"long"}), turns.count({"short"})) == (2, 8)
+
+
+def test_a_small_batch_is_shared_between_the_live_workers(queue):
+    queue.add_batch([[7] * 64 + [at] for at in range(90)])
+    first, second, third = (queue.lease() for _ in range(3))
+    assert [len(queue.claim(lease)) for lease in (first, first, second, third)] == [30, 0, 30, 30]
+
+
+def test_workers_keep_to_their_own_prefixes_while_there_are_any(queue):
+    queue.add_batch([[at % 2] * 64 + [at] for at in range(60)])
+    first, second = queue.lease(), queue.lease()
+    for _ in range(3):
+        assert [{tokens(job)[0] for job in queue.claim(each, size=7)} for each in (first, second)] == [{0}, {1}]
 
 
 def test_handing_jobs_back_never_counts_against_them(queue):

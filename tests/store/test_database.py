@@ -1,21 +1,33 @@
 import re
+import subprocess
 
 import pytest
 from sqlalchemy import create_engine, text
 
 from prefixq.store.database import Database, StoreError, default_url
 from prefixq.store.tables import metadata
+from tests.support.processes import PREFIXQ
+
+POSTGRES_SCHEMA = [
+    "SELECT table_name, column_name, data_type, is_nullable, column_default FROM information_schema.columns"
+    " WHERE table_schema = 'public'",
+    "SELECT indexdef FROM pg_indexes WHERE schemaname = 'public'",
+    "SELECT conname, pg_get_constraintdef(oid) FROM pg_constraint WHERE connamespace = 'public'::regnamespace",
+]
 
 
 def schema(connection):
     """Each table's and index's clauses, in any order. Unlike Alembic's comparison, this sees checks and conditions."""
+    if connection.dialect.name == "postgresql":
+        return {row for query in POSTGRES_SCHEMA for row in connection.execute(text(query)) if "alembic" not in row[0]}
     rows = connection.execute(text("SELECT name, sql FROM sqlite_master WHERE sql NOT LIKE '%alembic%'"))
     return {name: {clause.strip(" \t,") for clause in re.split(r"\n|, (?=\w+ [A-Z]{4})", sql)} for name, sql in rows}
 
 
-def test_the_migrations_build_the_schema_that_the_code_expects(database):
+def test_the_migrations_build_the_schema_that_the_code_expects(database, request):
     database.migrate()
-    with database.read() as migrated, create_engine("sqlite://").connect() as declared:
+    fresh = request.getfixturevalue("postgres").new_database() if "postgres" in database.url else "sqlite://"
+    with database.read() as migrated, create_engine(fresh).connect() as declared:
         metadata.create_all(declared)
         assert schema(migrated) == schema(declared)
 
@@ -23,8 +35,17 @@ def test_the_migrations_build_the_schema_that_the_code_expects(database):
 def test_a_schema_from_a_later_version_is_refused(database):
     with database.write() as connection:
         connection.execute(text("UPDATE alembic_version SET version_num = '9999'"))
-    with pytest.raises(StoreError, match="upgrade"):
-        database.migrate()
+    for opening in (database.migrate, database.check_schema):
+        with pytest.raises(StoreError, match="upgrade"):
+            opening()
+
+
+def test_an_empty_database_is_refused_until_it_is_migrated_even_by_several_at_once(empty_database):
+    with pytest.raises(StoreError, match="prefixq migrate"):
+        empty_database.check_schema()
+    command = [PREFIXQ, "migrate", "--database-url", empty_database.url]
+    assert [process.wait() for process in [subprocess.Popen(command) for _ in range(2)]] == [0, 0]
+    empty_database.check_schema()
 
 
 def test_a_file_that_is_no_database_is_refused_and_left_alone(tmp_path):

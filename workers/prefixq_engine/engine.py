@@ -1,6 +1,7 @@
 """The engine's one loop: plan a step, run the model, sample, and hand back what has finished."""
 
 import logging
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -15,9 +16,11 @@ from prefixq_engine.errors import ModelError
 from prefixq_engine.models.registry import load_model, weight_bytes
 from prefixq_engine.planning import sequence as planned
 from prefixq_engine.planning.budget import Budget
+from prefixq_engine.planning.history import History
 from prefixq_engine.planning.prefix_cache import PrefixCache
 from prefixq_engine.planning.scheduler import Scheduler
 from prefixq_engine.planning.snapshots import MOST_SNAPSHOTS
+from prefixq_engine.probe import Probe
 from prefixq_engine.request import Completion, Failure, Request, TokenLogprobs
 from prefixq_engine.sampler import Sampler, choose, token_logprobs
 from prefixq_engine.settings import EngineSettings
@@ -34,6 +37,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+LIKELY_ANSWER = 256
 REMEMBERED_LENGTHS = 1024
 """The cache stays divided for a very long job until so many others have come."""
 
@@ -45,10 +49,12 @@ class _Job:
     sampler: Sampler
     answer: Answer
     logprobs: list[TokenLogprobs] = field(default_factory=list)
+    started_at: float = 0.0
+    first_token_at: float = 0.0
 
 
 class Engine:
-    """Not thread-safe. After `step` raises, the cache may name state that was never written: start a new engine."""
+    """Not thread-safe. After `step` raises, the cache may name state that was never written: call `reset`."""
 
     def __init__(self, file: GGUFFile, settings: EngineSettings) -> None:
         torch.set_num_threads(settings.threads or min(torch.get_num_threads(), machine.cpu_quota() or 1 << 16))
@@ -59,7 +65,7 @@ class Engine:
         self._reuse = settings.reuse
 
         memory = settings.cache_memory or (machine.memory_bytes() - weight_bytes(file)) // 4
-        needs = total_needs(self._model.state_kinds.values())
+        needs = self._needs = total_needs(self._model.state_kinds.values())
         self._budget = Budget(memory, needs, most_states=settings.limits.sequences + MOST_SNAPSHOTS)
         self.capacity = self._budget.capacity
         """The most tokens, prompt and answer together, that one request may have."""
@@ -77,12 +83,15 @@ class Engine:
         self.cache = PrefixCache(needs, self._sizes)
         self._scheduler = Scheduler(self.cache, settings.limits)
         self._jobs: dict[int, _Job] = {}
+        self._probe = Probe(self._model, needs)
         self.checkpoints: Checkpoints | None = None
 
         self.computed_tokens = 0
         """Rows that went through the model."""
+        self.decoded_tokens = 0
+        """Those of them that were an answer's newest token."""
         self.discarded_tokens = 0
-        """Those of them that no completion accounts for: redone after a preemption, or cancelled."""
+        """Those that no completion accounts for: redone after a preemption, or cancelled."""
 
     def use_store(self, store: Store, fingerprint: str, least_tokens: int = 512) -> None:
         """Keep checkpoints of the prefixes that save `least_tokens` or more. `fingerprint` is the model's."""
@@ -99,9 +108,34 @@ class Engine:
     def __len__(self) -> int:
         return len(self._jobs)
 
-    def waiting_at(self, priority: int) -> int:
-        """How many requests would start before a new one of this priority."""
-        return sum(sequence.priority >= priority for sequence in self._scheduler.waiting)
+    @property
+    def running(self) -> int:
+        return len(self._scheduler.running)
+
+    def waiting_at(self, priority: int) -> list[int]:
+        """The keys of the requests that would start before a new one of this priority, in their order."""
+        return [sequence.key for sequence in self._scheduler.waiting if sequence.priority >= priority]
+
+    def memory_use(self) -> dict[str, tuple[int, int]]:
+        """For each kind of state: the bytes in use, and the bytes that there are. Any thread may ask."""
+        needs, rolling = self._needs, self.cache.rolling
+        pools = {"full": (self.cache.pool, needs.token_bytes)}
+        if rolling:
+            pools["window" if needs.window else "recurrent"] = (rolling.pool, needs.rolling_bytes)
+        return {
+            kind: ((pool.capacity - pool.free) * size, pool.capacity * size) for kind, (pool, size) in pools.items()
+        }
+
+    def healthy(self) -> bool:
+        """Whether the model answers a fixed prompt with numbers, and with the same as the first time."""
+        return self._probe.passes()
+
+    def reset(self) -> None:
+        """Forget all requests, and all that is cached."""
+        self._scheduler.rewind()
+        self.cancel(list(self._jobs))
+        self.cache.history = History()
+        self._empty_cache()
 
     def submit(self, requests: Sequence[Request], queued: Iterable[tuple[str, Tokens]] = ()) -> None:
         """Requests submitted together are run in the order of their prefix tree.
@@ -127,9 +161,7 @@ class Engine:
             self.checkpoints.add(sequences)
         if sequences:
             self._scheduler.announce(queued, until=sequences)
-        self._recent_lengths.extend(sequence.most_slots for sequence in sequences)
-        present = (job.sequence.most_slots for job in self._jobs.values())
-        self._sizes = self._budget.divide(max([0, *self._recent_lengths, *present]))
+        self._make_room_for(sequences)
 
     def cancel(self, keys: Iterable[int]) -> None:
         for key in keys:
@@ -141,9 +173,20 @@ class Engine:
         pieces = self._plan()
         if not pieces:
             return []
-        step = Step(self._state, pieces)
-        logits = self._model(step)
-        self.computed_tokens += len(step.tokens)
+        for piece in pieces:
+            self._jobs[piece.sequence.key].started_at = self._jobs[piece.sequence.key].started_at or time.monotonic()
+        self.computed_tokens += sum(piece.rows for piece in pieces)
+        self.decoded_tokens += sum(piece.rows == 1 and piece.start >= piece.sequence.prompt_length for piece in pieces)
+        try:
+            step = Step(self._state, pieces)
+            logits = self._model(step)
+        except (MemoryError, RuntimeError) as error:
+            if not (_out_of_memory(error) and self._scheduler.shrink()):
+                raise
+            log.warning("a step ran out of memory; going on with smaller steps. A smaller --cache-memory may help")
+            self._scheduler.rewind()
+            self._empty_cache()
+            return []
         for sequence in step.sampled_sequences:
             if self.checkpoints and len(sequence.tokens) == sequence.prompt_length:
                 self.checkpoints.persisting.consider(self._state, sequence)
@@ -158,8 +201,12 @@ class Engine:
     def _plan(self) -> list[planned.Piece]:
         scheduler = self._scheduler
         self.cache.settle()
+        if scheduler.waiting and _likely_length(scheduler.waiting[0]) > self._sizes.tokens:  # Its answer has grown.
+            self._make_room_for(scheduler.waiting[:1])
         if self._sizes != self.cache.sizes and not scheduler.running:
-            self._divide_anew()
+            # A job is too long for the pools as they are, or the last such job is long gone.
+            log.info("dividing the cache anew, for %s tokens", f"{self._sizes.tokens:,}")
+            self._empty_cache()
         scheduler.admitting = self._sizes == self.cache.sizes
         if self.checkpoints and scheduler.admitting:
             scheduler.admitting = self.checkpoints.restoring.advance(self._state, scheduler.waiting, scheduler.running)
@@ -168,9 +215,12 @@ class Engine:
             self.checkpoints.restoring.wait(0.05)
         return pieces
 
-    def _divide_anew(self) -> None:
-        """A job is too long for the pools as they are, or the last such job is long gone. This empties the cache."""
-        log.info("dividing the cache anew, for %s tokens", f"{self._sizes.tokens:,}")
+    def _make_room_for(self, sequences: list[planned.Sequence]) -> None:
+        self._recent_lengths.extend(map(_likely_length, sequences))
+        present = (_likely_length(job.sequence) for job in self._jobs.values())
+        self._sizes = self._budget.divide(max([0, *self._recent_lengths, *present]))
+
+    def _empty_cache(self) -> None:
         if self.checkpoints:
             self.checkpoints.restoring.abandon()
         del self._state
@@ -184,6 +234,7 @@ class Engine:
             return Failure(request.key, "The model's logits are not numbers. Its file may be damaged.")
         if request.logprobs is not None:
             job.logprobs.append(token_logprobs(logits, token, request.logprobs))
+        job.first_token_at = job.first_token_at or time.monotonic()
         reason = job.answer.append(token)
         if reason is None:
             job.sequence.append(token)
@@ -192,7 +243,16 @@ class Engine:
         cached = len(request.prompt) - job.sequence.prefilled
         restored = min(cached, job.sequence.restored)
         return Completion(
-            request.key, job.answer.tokens, job.answer.text, reason, job.logprobs, cached, restored, job.sequence.missed
+            request.key,
+            job.answer.tokens,
+            job.answer.text,
+            reason,
+            job.logprobs,
+            cached,
+            restored,
+            job.sequence.missed,
+            job.started_at,
+            job.first_token_at,
         )
 
     def _remove(self, key: int) -> _Job:
@@ -202,3 +262,13 @@ class Engine:
             self.checkpoints.remove(job.sequence)
         self.discarded_tokens += job.sequence.recomputed
         return job
+
+
+def _likely_length(sequence: planned.Sequence) -> int:
+    """Clients often allow far longer answers than they get."""
+    return min(sequence.most_slots, len(sequence.tokens) + LIKELY_ANSWER)
+
+
+def _out_of_memory(error: Exception) -> bool:
+    """On the CPU, torch and oneDNN raise plain RuntimeErrors."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)

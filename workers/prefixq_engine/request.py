@@ -56,6 +56,9 @@ class Completion:
     """Those of them that were read from a checkpoint for it."""
     missed: dict[Miss, int]
     """Prompt tokens that were computed for it although earlier work had computed them too."""
+    started_at: float
+    first_token_at: float
+    """Both by `time.monotonic`."""
 
 
 @dataclass(frozen=True)

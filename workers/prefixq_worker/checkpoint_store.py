@@ -65,14 +65,22 @@ class CheckpointStore:
             missing = checkpoints.reference(connection, store, rows)
             if (evicted := checkpoints.evict(connection, store, budget)) is None:
                 raise StoreFull(f"the store's {format_bytes(budget)} are in use; raise --checkpoint-size")
-        self._delete(evicted)
         touched = time.monotonic()
-        for part in sizes:
-            if part.key in missing:
-                self._folder.write(_name(part.key), content(part))
-            if time.monotonic() > touched + checkpoints.GRACE_SECONDS / 4:
-                self.touch([each.key for each in sizes if each.resumes])
-                touched = time.monotonic()
+        try:
+            self._delete(evicted)
+            for part in sizes:
+                if part.key in missing:
+                    self._folder.write(_name(part.key), content(part))
+                if time.monotonic() > touched + checkpoints.GRACE_SECONDS / 4:
+                    self.touch([each.key for each in sizes if each.resumes])
+                    touched = time.monotonic()
+        except Exception:  # Or its rows would count against the budget, and push whole checkpoints out.
+            with self._database.write() as connection:
+                checkpoints.lock(connection)
+                abandoned = checkpoints.abandon(connection, store, missing)
+            with suppress(OSError):
+                self._delete(abandoned)
+            raise
         with self._database.write() as connection:
             checkpoints.set_ready(connection, store, missing, True)
 

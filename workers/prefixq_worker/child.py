@@ -13,12 +13,11 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from prefixq.logs import configure_logs
 from prefixq.store.database import Database
 from prefixq_engine.errors import ModelError
-from prefixq_engine.settings import EngineSettings
 from prefixq_engine.weights.gguf_file import read_gguf
-from prefixq_worker.checkpoint_store import CheckpointSettings, CheckpointStore
-from prefixq_worker.logs import configure_logs
+from prefixq_worker.settings import WorkerSettings
 
 
 @dataclass(frozen=True)
@@ -26,39 +25,35 @@ class ChildSettings:
     database_url: str
     model_path: Path
     model_pk: int
-    lease_seconds: float
-    engine: EngineSettings
-    checkpoints: CheckpointSettings | None
+    worker: WorkerSettings
 
 
 def main() -> None:
     requests, events = (Connection(int(descriptor)) for descriptor in sys.argv[1:])
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
-    configure_logs()
     settings: ChildSettings = requests.recv()
+    configure_logs(settings.worker.json_logs)
     metrics: list[Callable[[], bytes]] = [bytes]
     threading.Thread(target=_answer_parent, args=(requests, metrics), daemon=True).start()
 
     # Only this process loads torch.
-    from prefixq_engine.engine import Engine
-    from prefixq_worker.drain import Drain
+    from prefixq_worker.drain import BrokenDevice, Drain, start_engine
 
     try:
-        engine = Engine(read_gguf(settings.model_path), settings.engine)
+        engine = start_engine(read_gguf(settings.model_path), settings.worker)
     except ModelError as error:
         events.send(("failed", str(error)))
         return
-    database = Database(settings.database_url)
-    drain = Drain(database, engine, settings.model_pk, settings.lease_seconds, lambda: events.send(("batch", None)))
-    if settings.checkpoints and settings.engine.reuse:
-        store = CheckpointStore(database, settings.checkpoints, drain.model.name)
-        engine.use_store(store, drain.model.fingerprint, settings.checkpoints.least_tokens)
-        store.keep_sweeping()
+    database = Database(settings.database_url, settings.worker.lease_seconds)
+    drain = Drain(database, engine, settings.model_pk, settings.worker, lambda: events.send(("batch", None)))
     metrics[0] = drain.metrics.exposition
     events.send(("ready", engine.capacity))
-    drain.run(stop)
-    engine.flush(lambda: events.send(("writing", None)))
+    try:
+        drain.run(stop)
+    except BrokenDevice as error:
+        events.send(("failed", str(error)))
+    drain.close(lambda: events.send(("writing", None)))
     os._exit(0)  # All is committed, and tearing torch down takes a second.
 
 

@@ -1,90 +1,92 @@
-"""Runs the tasks that need no weights, in threads that poll the database."""
+"""The tasks that need no weights. Each takes one bounded step and says whether there may be more to do."""
 
 import logging
-import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterator
 
-from prefixq.store import batches, results
+from prefixq.store import batches, files, leases, overview, results, retention
 from prefixq.store.columns import Record
 from prefixq.store.database import Database
 from prefixq.store.folder import Folder
+from prefixq.store.models import SERVICE
 from prefixq_worker.finalize import finalize
 from prefixq_worker.prepare import SLICE_LINES, early_ending, prepare_batch, prepare_received, validate
 from prefixq_worker.prompter import Prompters
-from prefixq_worker.sweep import sweep
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 1.0
+TIDY_SECONDS = 60
+PARTIAL_SECONDS = 86400
 
 
 class Dispatcher:
-    """Single jobs, batches and the sweep each have a thread, so that a huge file delays neither of the others."""
+    """The tasks may run side by side, so that a huge file delays neither single jobs nor the sweep, but each in one
+    thread at a time. Several dispatchers may work on one database."""
 
-    def __init__(self, database: Database, contents: Folder, scope: str) -> None:
-        self._database = database
-        self._contents = contents
-        self._scope = scope
+    def __init__(self, database: Database, contents: Folder, scope: str, retention_seconds: float | None) -> None:
+        self._database, self._contents, self._scope, self._retention = database, contents, scope, retention_seconds
         self._prompters = Prompters(database)
         self._preparing: dict[int, Iterator[None]] = {}
-        self._stopping = False
-        self._wake_ups = [threading.Event(), threading.Event()]
-        self._threads = [
-            threading.Thread(target=self._poll, args=arguments, daemon=True)
-            for arguments in (
-                (lambda: prepare_received(database, self._prompters, scope), self._wake_ups[0]),
-                (self._advance_batches, self._wake_ups[1]),
-                (lambda: sweep(database, contents, scope), threading.Event()),
-            )
-        ]
+        self._next_tidy = 0.0
         self.last_error: Exception | None = None
         """Why a batch failed to advance in the latest round. It is tried again."""
 
-    def start(self) -> None:
-        for thread in self._threads:
-            thread.start()
+    def prepare_jobs(self) -> bool:
+        return prepare_received(self._database, self._prompters, self._scope)
 
-    def wake(self) -> None:
-        """A hint that there is work. Without it, the next poll finds the work."""
-        for wake_up in self._wake_ups:
-            wake_up.set()
-
-    def stop(self) -> None:
-        """Waits for no long task: each is safe to abandon at any point."""
-        self._stopping = True
-        self.wake()
-
-    def _poll(self, task: Callable[[], bool | None], wake_up: threading.Event) -> None:
-        while not self._stopping:
-            wake_up.clear()
-            try:
-                if task():
-                    continue
-            except Exception:
-                log.exception("a background task failed, and will be tried again")
-            wake_up.wait(POLL_SECONDS)
-
-    def _advance_batches(self) -> bool:
+    def advance_batches(self) -> bool:
         with self._database.read() as connection:
             unfinished = batches.unfinished(connection, self._scope)
+        self._preparing = {batch.pk: self._preparing[batch.pk] for batch in unfinished if batch.pk in self._preparing}
         progressed, last_error = False, None
         for batch in unfinished:
             try:
                 progressed |= self._advance(batch)
             except Exception as error:
                 self._preparing.pop(batch.pk, None)
-                last_error = error
-                log.error("%s cannot advance, and will be tried again: %r", batch.id, error)
+                last_error, fields = error, {"batch": batch.id}
+                reason = str(getattr(error, "orig", error)).partition("\n")[0] or repr(error)
+                log.error("%s cannot advance, and will be tried again: %s", batch.id, reason, extra={"fields": fields})
         self.last_error = last_error
         return progressed
 
+    def sweep(self) -> bool:
+        """Take jobs back from silent workers."""
+        with self._database.read() as connection:
+            expired = leases.expired(connection, self._scope)
+        for lease_pk in expired:
+            log.warning("a worker's lease has expired; its jobs are queued again")
+            with self._database.write() as connection:
+                leases.revoke(connection, lease_pk, crashed=True)
+        if self._scope == SERVICE:
+            with self._database.write() as connection:
+                overview.note_sweep(connection)
+        return False
+
+    def tidy(self) -> bool:
+        """Remove files that are due, and what is past its retention."""
+        with self._database.read() as connection:
+            purgeable = files.purgeable(connection, self._scope)
+        for file_id in purgeable:
+            self._contents.delete(file_id)
+        if purgeable:
+            with self._database.write() as connection:
+                files.mark_purged(connection, purgeable)
+        if time.monotonic() < self._next_tidy:
+            return False
+        if self._retention:
+            with self._database.write() as connection:
+                if retention.remove_old(connection, self._retention):
+                    return True
+        self._next_tidy = time.monotonic() + min(TIDY_SECONDS, self._retention or TIDY_SECONDS)
+        self._contents.delete_partial(time.time() - PARTIAL_SECONDS)
+        return False
+
     def _advance(self, batch: Record) -> bool:
-        """Take one bounded step. Returns whether there was one to take."""
         if batch.status == "validating":
             validate(self._database, self._contents, batch)
             return True
         if batch.completed + batch.failed == batch.total:
-            self._preparing.pop(batch.pk, None)
             finalize(self._database, self._contents, batch)
             return True
         if ending := early_ending(batch):

@@ -5,29 +5,43 @@ import threading
 import time
 from collections.abc import Callable
 
-import numpy as np
+from sqlalchemy.exc import IntegrityError, InterfaceError, InternalError, OperationalError
 
+from prefixq.logs import event
 from prefixq.protocol.errors import RequestError
-from prefixq.protocol.requests import CHAT, Options
-from prefixq.store import claims, leases, models
+from prefixq.store import leases, models
 from prefixq.store.claims import ClaimedJob
 from prefixq.store.database import Database
 from prefixq.store.results import Result
 from prefixq_engine.engine import Engine
-from prefixq_engine.request import Completion, Failure, Request, Sampling
-from prefixq_worker.lease import Lease
-from prefixq_worker.lengths import COMPLETION_MAX_TOKENS, LengthLimit
+from prefixq_engine.errors import ModelError
+from prefixq_engine.request import Completion, Failure
+from prefixq_engine.weights.gguf_file import GGUFFile
+from prefixq_worker.checkpoint_store import CheckpointStore
 from prefixq_worker.metrics import WorkerMetrics
 from prefixq_worker.responses import completed
+from prefixq_worker.settings import WorkerSettings
+from prefixq_worker.supply import Supply
+from prefixq_worker.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
-CLAIM_JOBS = 256
-LOW_WATER = 64
-"""Claim again when fewer jobs than this wait in the engine, so that it never runs dry."""
 POLL_SECONDS = 0.05
+RETRY_SECONDS = 1.0
 LOGGED_MISS = 16
 """Smaller misses are the price of not taking a snapshot at every chance match."""
+
+
+class BrokenDevice(Exception):
+    """The model no longer gives the answer that it gave at the start. No job is to blame."""
+
+
+def start_engine(file: GGUFFile, settings: WorkerSettings) -> Engine:
+    """An engine that cannot answer must not claim jobs, and fail them."""
+    engine = Engine(file, settings.engine)
+    if not engine.healthy():
+        raise ModelError(f"{file.paths[0]} gives no numbers on this machine; check the file and the device")
+    return engine
 
 
 class Drain:
@@ -36,105 +50,96 @@ class Drain:
         database: Database,
         engine: Engine,
         model_pk: int,
-        lease_seconds: float,
+        settings: WorkerSettings,
         on_batch_ended: Callable[[], None],
     ) -> None:
-        self._database = database
-        self._engine = engine
-        self._lease_seconds = lease_seconds
-        self._on_batch_ended = on_batch_ended
+        self._database, self._engine, self._on_batch_ended = database, engine, on_batch_ended
         with database.read() as connection:
-            self.model = models.get(connection, model_pk)
-        self.metrics = WorkerMetrics(self.model.name, engine)
-        self._limits = (LengthLimit.of_context(self.model.context_length), LengthLimit.of_cache(engine.capacity))
-        self._lease = Lease(database, model_pk, lease_seconds)
-        self._jobs: dict[int, tuple[ClaimedJob, Request]] = {}
-        self._discarded = 0
+            self._model = models.get(connection, model_pk)
+        if settings.checkpoints and settings.engine.reuse:
+            store = CheckpointStore(database, settings.checkpoints, self._model.name)
+            engine.use_store(store, self._model.fingerprint, settings.checkpoints.least_tokens)
+            store.keep_sweeping()
+        self.metrics = WorkerMetrics(self._model.name, engine)
+        self._supply = Supply(database, engine, self._model, settings.lease_seconds)
+        self._watchdog = Watchdog(settings.stall_seconds)
+        self._unsaved: list[tuple[ClaimedJob, Result]] = []
+        self._next_poll = self._next_try = 0.0
 
-    def run(self, stop: threading.Event) -> None:
-        """Until `stop`. An exception leaves the lease as it is, so that the jobs in flight are known as suspects."""
-        next_poll = 0.0
+    def run(self, stop: threading.Event, *, until_idle: bool = False) -> None:
+        """While the database is away, the engine goes on, and its results wait here."""
         while not stop.is_set():
-            if not self._jobs or time.monotonic() >= next_poll:
-                self._poll()
-                next_poll = time.monotonic() + POLL_SECONDS
-            if self._jobs:
-                self._commit({outcome.key: self._result(outcome) for outcome in self._engine.step()})
+            in_touch = self._exchange(claiming=True)
+            if len(self._engine):
+                self._step()
+            elif until_idle and in_touch:
+                return
             else:
                 stop.wait(POLL_SECONDS)
-            self.metrics.discarded.inc(self._engine.discarded_tokens - self._discarded)
-            self._discarded = self._engine.discarded_tokens
-        self._lease.hand_back()
 
-    def _poll(self) -> None:
-        if self._lease.lost:
-            log.warning("the lease expired while this worker was paused; taking a new one")
-            self._lease.hand_back()
-            self._lease = Lease(self._database, self.model.pk, self._lease_seconds)
-        with self._database.read() as connection:
-            gone = self._jobs.keys() - leases.held_jobs(connection, self._lease.pk) if self._jobs else set()
-            top_priority = claims.top_priority(connection, self.model.pk)
-        self._engine.cancel(gone)
-        for pk in gone:
-            del self._jobs[pk]
-        if top_priority is None or any(job.suspect for job, _ in self._jobs.values()):
+    def close(self, alive: Callable[[], None] = lambda: None) -> None:
+        """Hand the open jobs back at no cost to them, and wait for pending checkpoints."""
+        self._next_try = 0.0
+        if self._exchange(claiming=False):
+            self._supply.lease.end(crashed=False)
+        self._engine.flush(alive)
+
+    def _exchange(self, *, claiming: bool) -> bool:
+        if time.monotonic() < self._next_try:
+            return False
+        try:
+            self._commit()
+            if claiming and (not len(self._engine) or time.monotonic() >= self._next_poll):
+                self._unsaved += self._supply.top_up()
+                self._next_poll = time.monotonic() + POLL_SECONDS
+        except (OperationalError, InterfaceError, InternalError, IntegrityError) as error:
+            log.warning("the database failed (%s); trying again", str(error.orig).partition("\n")[0])
+            self._next_try = time.monotonic() + RETRY_SECONDS
+            return False
+        return not self._unsaved
+
+    def _step(self) -> None:
+        try:
+            with self._watchdog:
+                outcomes = self._engine.step()
+        except Exception:
+            log.exception("a step failed")
+            self._engine.reset()
+            self._check_device()
+            self._supply.crashed()
             return
-        if self._engine.waiting_at(top_priority) < LOW_WATER:
-            self._claim()
+        self.metrics.count_step()
+        if any(isinstance(outcome, Failure) for outcome in outcomes):
+            self._check_device()
+        self._unsaved += map(self._result, outcomes)
 
-    def _claim(self) -> None:
-        with self._database.write() as connection:
-            claimed = claims.claim(connection, self._lease.pk, self.model.pk, CLAIM_JOBS, idle=not self._jobs)
-        requests, refused = [], {}
-        for job in claimed.jobs:
-            try:
-                requests.append(self._request(job))
-                self._jobs[job.pk] = (job, requests[-1])
-            except RequestError as error:
-                refused[job.pk] = Result.failed(error)
-        queued = [
-            (_salt(Options(**options)) or "", np.frombuffer(tokens, "<i4")) for options, tokens in claimed.relatives
-        ]
-        self._engine.submit(requests, queued)
-        self._commit(refused)
+    def _check_device(self) -> None:
+        with self._watchdog:
+            if not self._engine.healthy():
+                raise BrokenDevice("the model no longer gives the answer that it gave at the start; check the device")
 
-    def _request(self, job: ClaimedJob) -> Request:
-        options, prompt = Options(**job.options), np.frombuffer(job.tokens, "<i4")
-        room = min(limit.room(len(prompt), options.max_tokens) for limit in self._limits)
-        default = self.model.default_max_tokens if job.url == CHAT else COMPLETION_MAX_TOKENS
-        return Request(
-            key=job.pk,
-            prompt=prompt,
-            max_tokens=options.max_tokens or min(default, room),
-            sampling=Sampling(options.temperature, options.top_k, options.top_p, options.min_p, options.seed),
-            stop=tuple(options.stop),
-            ignore_eos=options.ignore_eos,
-            logprobs=options.top_logprobs,
-            priority=job.priority,
-            salt=_salt(options),
-        )
-
-    def _result(self, outcome: Completion | Failure) -> Result:
-        job, request = self._jobs.pop(outcome.key)
+    def _result(self, outcome: Completion | Failure) -> tuple[ClaimedJob, Result]:
+        job, request, submitted_at = self._supply.jobs.pop(outcome.key)
         if isinstance(outcome, Failure):
-            return Result.failed(RequestError(outcome.message, code="model_error", status=500))
-        self.metrics.count_misses(outcome.missed)
+            return job, Result.failed(RequestError(outcome.message, code="model_error", status=500))
+        self.metrics.count_completion(outcome, submitted_at)
         if sum(outcome.missed.values()) >= LOGGED_MISS:
             reasons = ", ".join(f"{reason} {count:,}" for reason, count in outcome.missed.items())
-            log.info("%s computed tokens again: %s", job.id, reasons)
-        return completed(self.model, self._engine.tokenizer, job, request, outcome)
+            fields = {"job": job.id, "batch": job.batch_id, "recomputed": outcome.missed}
+            log.info("%s computed tokens again: %s", job.id, reasons, extra={"fields": fields})
+        return job, completed(self._model, self._engine.tokenizer, job, request, outcome)
 
-    def _commit(self, outcomes: dict[int, Result]) -> None:
-        if not outcomes:
+    def _commit(self) -> None:
+        if not self._unsaved:
             return
         with self.metrics.lock:
             with self._database.write() as connection:
-                committed = leases.commit(connection, self._lease.pk, outcomes)
-            for pk, result in outcomes.items():
-                self.metrics.count(result, committed=pk in committed.job_pks)
+                results = {job.pk: result for job, result in self._unsaved}
+                committed = leases.commit(connection, self._supply.lease.pk, results)
+            saved, self._unsaved = self._unsaved, []
+            for job, result in saved:
+                accepted = job.pk in committed.job_pks
+                self.metrics.count(result, committed=accepted)
+                event("job ended" if accepted else "result refused", job=job.id, batch=job.batch_id, **result.summary())
         if committed.ended_a_batch:
             self._on_batch_ended()
-
-
-def _salt(options: Options) -> str | None:
-    return None if options.salt is None else f":{options.salt}"

@@ -2,53 +2,47 @@
 
 import fcntl
 import logging
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from prefixq.protocol.objects import system_fingerprint
 from prefixq.store import leases, models
-from prefixq.store.database import Database, StoreError, default_url
-from prefixq.store.folder import open_folder
+from prefixq.store.database import Database, StoreError
+from prefixq.store.folder import Folder
 from prefixq.store.models import SERVICE, ModelCard
-from prefixq_engine.settings import EngineSettings
-from prefixq_worker.checkpoint_store import CheckpointSettings
 from prefixq_worker.child import ChildSettings
 from prefixq_worker.dispatcher import Dispatcher
+from prefixq_worker.poller import Poller
+from prefixq_worker.settings import WorkerSettings
 from prefixq_worker.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class EmbeddedSettings:
-    data_dir: Path
-    database_url: str | None
-    lease_seconds: float
-    engine: EngineSettings
-    checkpoints: CheckpointSettings | None
-
-
 class Embedded:
     """Serves one scope of the database. Other scopes may be served by other processes at the same time."""
 
-    def __init__(self, settings: EmbeddedSettings, scope: str, model_path: Path, card: ModelCard) -> None:
-        self.scope = scope
+    def __init__(
+        self,
+        database: Database,
+        contents: Folder,
+        data_dir: Path,
+        scope: str,
+        model_path: Path,
+        card: ModelCard,
+        settings: WorkerSettings,
+        retention_seconds: float | None = None,
+    ) -> None:
+        self.database, self.contents, self.scope = database, contents, scope
         self._exit = ExitStack()
-        url = settings.database_url or default_url(settings.data_dir)
         try:
-            settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self.contents = open_folder(str(settings.data_dir / "files"))
-            self._exit.enter_context(_only_process(settings.data_dir, scope))
+            data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._exit.enter_context(_only_process(data_dir, scope))
         except OSError as error:
-            raise StoreError(f"cannot use {settings.data_dir} ({error.strerror}); choose another --data-dir") from None
-        self.contents.delete_partial(time.time() - 86400)
-        self.database = Database(url)
-        self._exit.callback(self.database.close)
-        self.database.migrate()
-        with self.database.write() as connection:
+            raise StoreError(f"cannot use {data_dir} ({error.strerror}); choose another --data-dir") from None
+        self._exit.callback(database.close)
+        with database.write() as connection:
             self.model_pk = models.publish(connection, scope, card)
             stranded = models.stranded(connection, scope)
         for name, fingerprint, count in stranded:
@@ -57,23 +51,25 @@ class Embedded:
         # We alone serve this scope, so any lease is left by a process that was killed. That is no job's fault.
         self._revoke_leases(crashed=False)
 
-        self.dispatcher = Dispatcher(self.database, self.contents, scope)
-        child = ChildSettings(
-            url, model_path, self.model_pk, settings.lease_seconds, settings.engine, settings.checkpoints
-        )
-        self.supervisor = Supervisor(child, self.dispatcher.wake, lambda: self._revoke_leases(crashed=True))
+        tasks = self.dispatcher = Dispatcher(database, contents, scope, retention_seconds)
+        self._poller = Poller(tasks.prepare_jobs, tasks.advance_batches, tasks.sweep, tasks.tidy)
+        child = ChildSettings(database.url, model_path, self.model_pk, settings)
+        self.supervisor = Supervisor(child, self.wake, lambda: self._revoke_leases(crashed=True))
 
     def __enter__(self) -> "Embedded":
         self.supervisor.start()
-        self.dispatcher.start()
+        self._poller.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
         with self._exit:
             self.stop()
 
+    def wake(self) -> None:
+        self._poller.wake(self.dispatcher.prepare_jobs, self.dispatcher.advance_batches)
+
     def stop(self) -> None:
-        self.dispatcher.stop()
+        self._poller.stop()
         self.supervisor.stop()
 
     def _revoke_leases(self, *, crashed: bool) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from prefixq.logs import event
 from prefixq.protocol.json_text import to_json
 from prefixq.protocol.objects import output_line
 from prefixq.protocol.requests import Options
@@ -25,7 +26,7 @@ def finalize(database: Database, contents: Folder, batch: Record) -> None:
     sizes = {}
     with database.read() as connection:
         outcome["optimum_tokens"] = optimum_tokens(
-            (Options(**options).salt, np.frombuffer(tokens, "<i4"))
+            (Options(**options).salt(batch.tenant), np.frombuffer(tokens, "<i4"))
             for options, tokens in jobs.completed_prompts(connection, batch.pk)
         )
         expired = jobs.any_expired(connection, batch.pk)
@@ -39,7 +40,9 @@ def finalize(database: Database, contents: Folder, batch: Record) -> None:
             batches.drop_chunks(connection, batch.pk)
             for kind, size in sizes.items():
                 file_id, name = outcome[f"{kind}_file_id"], f"{batch.id}_{kind}.jsonl"
-                files.add(connection, batch.scope, file_id, name, "batch_output", size, batch.output_lifetime)
+                row = {"scope": batch.scope, "tenant": batch.tenant, "filename": name, "bytes": size}
+                files.add(connection, file_id, batch.output_lifetime, purpose="batch_output", **row)
+    event("batch ended", batch=batch.id, status=status, completed=batch.completed, failed=batch.failed)
 
 
 def as_lines(outputs: Iterable[Record]) -> Iterator[bytes]:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
+from prefixq.logs import event
 from prefixq.protocol.batch_file import Line, Problem, Survey, read_lines
 from prefixq.protocol.errors import RequestError, quoted
 from prefixq.store import batches, jobs, models, results
@@ -24,8 +25,10 @@ def prepare_received(database: Database, prompters: Prompters, scope: str) -> bo
     """Queue some jobs that came alone. Returns whether there were any."""
     with database.read() as connection:
         received = jobs.received(connection, scope, limit=32)
+    of_model = {model_pk: prompters[model_pk] for model_pk in {job.model_pk for job in received}}
     prepared = {
-        job.pk: prompters[job.model_pk].prepare(job.url, job.body, job.created_at, in_batch=False) for job in received
+        job.pk: of_model[job.model_pk].prepare(job.tenant, job.url, job.body, job.created_at, in_batch=False)
+        for job in received
     }
     if prepared:
         with database.write() as connection:
@@ -49,6 +52,7 @@ def validate(database: Database, contents: Folder, batch: Record) -> None:
             batches.move(connection, batch.pk, "validating", "failed", errors=[asdict(item) for item in problems])
         else:
             batches.move(connection, batch.pk, "validating", "in_progress", total=total, model_pk=model_pk)
+    event("batch refused" if problems else "batch started", batch=batch.id, requests=total)
 
 
 def prepare_batch(database: Database, contents: Folder, prompters: Prompters, batch: Record) -> Iterator[None]:
@@ -56,7 +60,7 @@ def prepare_batch(database: Database, contents: Folder, prompters: Prompters, ba
     with database.read() as connection:
         served = models.current(connection, batch.scope)
     prompter = prompters[batch.model_pk]
-    lines = _remaining_lines(contents, batch)
+    lines, released = _remaining_lines(contents, batch), False
     while batch.prepared < batch.total:
         ending, deadline = early_ending(batch), time.monotonic() + SLICE_SECONDS
         prepared = []
@@ -69,11 +73,12 @@ def prepare_batch(database: Database, contents: Folder, prompters: Prompters, ba
         with database.write() as connection:
             if not batches.count_prepared(connection, batch.pk, batch.prepared, len(prepared)):
                 return
-            jobs.add_lines(connection, batch, prepared)
             batch = batches.by_key(connection, batch.pk)
             due = batch.prepared == batch.total or batch.now > batch.in_progress_at + HOLD_SECONDS
-            if due and not early_ending(batch):
+            jobs.add_lines(connection, batch, prepared, held=not due or early_ending(batch) is not None)
+            if due and not released and not early_ending(batch):
                 jobs.release(connection, batch.pk)
+                released = True
         yield
 
 
@@ -103,10 +108,10 @@ def _first_known(served: Sequence[Record], named: dict[str | None, int]) -> tupl
 
 def _prepare_line(prompter: Prompter, served: Sequence[Record], batch: Record, line: Line) -> Prepared | Result:
     name = line.body.get("model") if isinstance(line.body, dict) else None
-    if batch.scope == models.SERVICE and name not in (None, prompter.model.name):
+    if batch.scope == models.SERVICE and name not in (None, batch.model_name):
         known = any(model.name == name for model in served)
-        message = f"This batch runs on {quoted(prompter.model.name)}, and the line names {quoted(name)}."
+        message = f"This batch runs on {quoted(batch.model_name)}, and the line names {quoted(name)}."
         fix = "Use one model per batch." if known else "That model is not served here."
         code, status = ("mismatched_model", 400) if known else ("model_not_found", 404)
         return Result.failed(RequestError(f"{message} {fix}", code=code, param="model", status=status))
-    return prompter.prepare(line.url, line.body, batch.created_at, in_batch=True)
+    return prompter.prepare(batch.tenant, line.url, line.body, batch.created_at, in_batch=True)

@@ -1,13 +1,15 @@
 """From a request's body to tokens, using only what the model's worker published."""
 
 import logging
+import time
+from collections.abc import Iterator
 from datetime import datetime
-from typing import Any
+from typing import IO, Any
 
+from prefixq.protocol.batch_file import Line, read_lines
 from prefixq.protocol.errors import RequestError
-from prefixq.protocol.requests import ChatRequest, CompletionRequest, parse_request
+from prefixq.protocol.requests import ChatRequest, CompletionRequest, Options, parse_request
 from prefixq.store import models, prompts
-from prefixq.store.columns import Record
 from prefixq.store.database import Database
 from prefixq.store.jobs import Prepared
 from prefixq.store.results import Result
@@ -21,23 +23,38 @@ log = logging.getLogger(__name__)
 
 
 class Prompter:
-    def __init__(self, model: Record, metadata: dict[str, Any]) -> None:
-        self.model = model
-        self._tokenizer = Tokenizer(metadata)
-        self._template = ChatTemplate(metadata.get("tokenizer.chat_template"), self._tokenizer.marker_texts)
-        self._context = LengthLimit.of_context(model.context_length)
+    def __init__(self, metadata: dict[str, Any], context_length: int) -> None:
+        self.tokenizer = Tokenizer(metadata)
+        self._template = ChatTemplate(metadata.get("tokenizer.chat_template"), self.tokenizer.marker_texts)
+        self._context = LengthLimit.of_context(context_length)
 
-    def prepare(self, url: str, body: Any, submitted_at: float, *, in_batch: bool) -> Prepared | Result:
+    def read(self, url: str, body: Any, submitted_at: float) -> tuple[Options, Tokens]:
+        """Raises RequestError."""
+        request = parse_request(url, body)
+        try:
+            options, tokens = request.options(), self._tokens(request, submitted_at)
+        except PromptError as error:
+            raise RequestError(str(error), code=error.code) from None
+        self._context.room(len(tokens), options.max_tokens)
+        return options, tokens
+
+    def read_file(self, file: IO[bytes], failed: dict[str, str]) -> Iterator[tuple[Line, Options, Tokens]]:
+        """The good lines of a valid batch file. The others' errors go into `failed`, by `custom_id`."""
+        now = time.time()
+        file.seek(0)
+        for line in read_lines(file, None):
+            if isinstance(line, Line):
+                try:
+                    yield line, *self.read(line.url, line.body, now)
+                except RequestError as error:
+                    failed[line.custom_id] = str(error)
+
+    def prepare(self, tenant: str, url: str, body: Any, submitted_at: float, *, in_batch: bool) -> Prepared | Result:
         """Whatever is wrong with one request becomes its result, so it never holds up the others."""
         try:
-            request = parse_request(url, body)
-            options = request.options()
-            tokens = self._tokens(request, submitted_at)
-            self._context.room(len(tokens), options.max_tokens)
-            prompt = prompts.pack(tokens.astype("<i4").tobytes(), options.salt, in_batch=in_batch)
+            options, tokens = self.read(url, body, submitted_at)
+            prompt = prompts.pack(tokens.astype("<i4").tobytes(), options.salt(tenant), in_batch=in_batch)
             return Prepared(prompt, options.model_dump(exclude_defaults=True))
-        except PromptError as error:
-            return Result.failed(RequestError(str(error), code=error.code))
         except RequestError as error:
             return Result.failed(error)
         except Exception:
@@ -51,8 +68,8 @@ class Prompter:
             tokens = self._encode(self._template.render(messages, now, request.chat_template_kwargs))
         elif isinstance(request.prompt, str):
             tokens = self._encode(request.prompt)
-        elif request.prompt and not 0 <= min(request.prompt) <= max(request.prompt) < len(self._tokenizer):
-            raise PromptError(f"The prompt has a token id outside this model's 0 to {len(self._tokenizer) - 1}.")
+        elif request.prompt and not 0 <= min(request.prompt) <= max(request.prompt) < len(self.tokenizer):
+            raise PromptError(f"The prompt has a token id outside this model's 0 to {len(self.tokenizer) - 1}.")
         else:
             tokens = as_tokens(request.prompt)
         if not len(tokens):
@@ -60,9 +77,9 @@ class Prompter:
         return tokens
 
     def _encode(self, text: str) -> Tokens:
-        if (fewest := self._tokenizer.fewest_tokens(text)) > self._context.tokens:
+        if (fewest := self.tokenizer.fewest_tokens(text)) > self._context.tokens:
             raise self._context.exceeded(f"more than {fewest:,}")
-        return self._tokenizer.encode(text)
+        return self.tokenizer.encode(text)
 
 
 class Prompters:
@@ -70,11 +87,11 @@ class Prompters:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._built: dict[int, Prompter] = {}
+        self._built: dict[tuple[int, int], Prompter] = {}
 
     def __getitem__(self, model_pk: int) -> Prompter:
-        if model_pk not in self._built:
-            with self._database.read() as connection:
-                model, metadata = models.get(connection, model_pk), models.tokenizer_metadata(connection, model_pk)
-            self._built[model_pk] = Prompter(model, metadata)
-        return self._built[model_pk]
+        with self._database.read() as connection:
+            length = models.get(connection, model_pk).context_length  # A worker may have changed it.
+            if (model_pk, length) not in self._built:
+                self._built[model_pk, length] = Prompter(models.tokenizer_metadata(connection, model_pk), length)
+        return self._built[model_pk, length]

@@ -55,6 +55,9 @@ class Supervisor:
             process.kill()
             self._thread.join()
 
+    def ready(self) -> bool:
+        return self.capacity is not None
+
     def metrics(self) -> bytes:
         with self._lock, suppress(EOFError, OSError):
             if self._requests is not None and self.capacity is not None:

@@ -4,8 +4,10 @@ from typing import Annotated
 
 from fastapi import APIRouter, Header, Query
 
+from prefixq.api.access import Tenant
 from prefixq.api.bodies import JsonBody, documented
 from prefixq.api.service import TheService
+from prefixq.logs import event
 from prefixq.protocol.objects import Json, batch_object, output_line, page
 from prefixq.protocol.requests import CHAT, validated
 from prefixq.protocol.submissions import BatchSubmission
@@ -18,33 +20,38 @@ EXAMPLE = {"input_file_id": "file-abc123", "endpoint": CHAT, "completion_window"
 
 
 @router.post("", openapi_extra=documented(BatchSubmission, EXAMPLE))
-def create_batch(body: JsonBody, service: TheService, idempotency_key: Annotated[str | None, Header()] = None) -> Json:
+def create_batch(
+    body: JsonBody, service: TheService, tenant: Tenant, idempotency_key: Annotated[str | None, Header()] = None
+) -> Json:
     submission = validated(BatchSubmission, body)
     with service.database.write() as connection:
-        batch = batches.submit(connection, submission, Idempotency.of(idempotency_key, body))
+        batch = batches.submit(
+            connection, tenant, submission, Idempotency.of(tenant, idempotency_key, body), service.limits.admit
+        )
     service.wake()
+    event("batch submitted", batch=batch.id, tenant=tenant)
     return batch_object(batch)
 
 
 @router.get("")
 def list_batches(
-    service: TheService, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
+    service: TheService, tenant: Tenant, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
 ) -> Json:
     with service.database.read() as connection:
-        return page([batch_object(batch) for batch in batches.page(connection, after, limit)], limit)
+        return page([batch_object(batch) for batch in batches.page(connection, tenant, after, limit)], limit)
 
 
 @router.get("/{batch_id}")
-def retrieve_batch(batch_id: str, service: TheService) -> Json:
+def retrieve_batch(batch_id: str, service: TheService, tenant: Tenant) -> Json:
     with service.database.read() as connection:
-        return batch_object(batches.get(connection, batch_id))
+        return batch_object(batches.get(connection, tenant, batch_id))
 
 
 @router.post("/{batch_id}/cancel")
-def cancel_batch(batch_id: str, service: TheService) -> Json:
+def cancel_batch(batch_id: str, service: TheService, tenant: Tenant) -> Json:
     """Results that are finished are kept."""
     with service.database.write() as connection:
-        batch = batches.cancel(connection, batch_id)
+        batch = batches.cancel(connection, tenant, batch_id)
     service.wake()
     return batch_object(batch)
 
@@ -53,12 +60,13 @@ def cancel_batch(batch_id: str, service: TheService) -> Json:
 def list_results(
     batch_id: str,
     service: TheService,
+    tenant: Tenant,
     after: Annotated[int, Query(ge=0, lt=2**31)] = 0,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
 ) -> Json:
     """The results so far, in the order in which they finished. Pass `next` as `after` to get the following ones."""
     with service.database.read() as connection:
-        rows = results.since(connection, batches.get(connection, batch_id).pk, after, limit + 1)
+        rows = results.since(connection, batches.get(connection, tenant, batch_id).pk, after, limit + 1)
     shown = rows[:limit]
     cursor = shown[-1].result_number if shown else after
     return {"object": "list", "data": list(map(output_line, shown)), "next": str(cursor), "has_more": len(rows) > limit}

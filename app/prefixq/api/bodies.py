@@ -20,7 +20,8 @@ class AsciiJson(JSONResponse):
 
 def limited(request: Request, limit: int, fix: str) -> Request:
     """The same request, refused at once if it declares more than `limit` bytes, or as soon as it sends more."""
-    too_large = RequestError(f"The body is over the limit of {limit >> 20:,} MiB. {fix}", code="too_large", status=413)
+    size = f"{limit >> 20:,} MiB" if limit % (1 << 20) == 0 else f"{limit:,} bytes"
+    too_large = RequestError(f"The body is over the limit of {size}. {fix}", code="too_large", status=413)
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     received = 0

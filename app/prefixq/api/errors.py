@@ -5,22 +5,29 @@ import errno
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from sqlalchemy.exc import OperationalError
+from sqlalchemy.exc import TimeoutError as PoolTimeout
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from prefixq.api.bodies import AsciiJson
 from prefixq.protocol.errors import RequestError, quoted
 
+HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    409: {"x-should-retry": "false"},  # OpenAI's clients would repeat it.
+    429: {"retry-after": "10"},
+    503: {"retry-after": "2"},
+}
+
 
 def handle_errors(app: FastAPI) -> None:
-    for kind in (RequestError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+    for kind in (RequestError, RequestValidationError, HTTPException, ClientDisconnect, OperationalError, Exception):
         app.add_exception_handler(kind, _respond)
 
 
 async def _respond(request: Request, exception: Exception) -> AsciiJson:
     error = _explain(request, exception)
-    # OpenAI's clients repeat a 409 unless they are told not to.
-    headers = {"x-should-retry": "false"} if error.status == 409 else getattr(exception, "headers", None)
+    headers = HEADERS.get(error.status) or getattr(exception, "headers", None)
     return AsciiJson(error.body(), error.status, headers)
 
 
@@ -41,6 +48,8 @@ def _explain(request: Request, exception: Exception) -> RequestError:
             return RequestError("The client closed the connection before it had sent the whole body.")
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):
             return RequestError("The server's disk is full. Free some space and try again.", status=507)
-        case OperationalError():
-            return RequestError("The database is unavailable. Nothing was changed; try again.", status=503)
+        case OperationalError() | PoolTimeout():
+            return RequestError(
+                "The database is unavailable. Try again, with an Idempotency-Key if you submit.", status=503
+            )
     return RequestError("The server failed. Its log has the cause.", status=500)

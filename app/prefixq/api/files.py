@@ -8,9 +8,10 @@ from fastapi.responses import StreamingResponse
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import FormData, UploadFile
 
+from prefixq.api.access import Tenant
 from prefixq.api.bodies import limited
 from prefixq.api.service import Service, TheService
-from prefixq.protocol.batch_file import MAX_FILE_BYTES
+from prefixq.protocol.batch_file import MAX_LINES
 from prefixq.protocol.errors import RequestError, not_found, quoted
 from prefixq.protocol.objects import Json, file_object, page
 from prefixq.protocol.requests import validated
@@ -30,33 +31,36 @@ UPLOAD_FORM = {
 
 
 @router.post("", openapi_extra={"requestBody": {"content": {"multipart/form-data": {"schema": UPLOAD_FORM}}}})
-async def upload_file(request: Request, service: TheService) -> Json:
-    async with limited(request, MAX_FILE_BYTES, "Split the file.").form(max_files=1, max_fields=8) as form:
-        return await run_in_threadpool(_store, service, form)
+async def upload_file(request: Request, service: TheService, tenant: Tenant) -> Json:
+    async with limited(request, service.limits.file_bytes, "Split the file.").form(max_files=1, max_fields=8) as form:
+        return await run_in_threadpool(_store, service, tenant, form)
 
 
 @router.get("")
 def list_files(
     service: TheService,
+    tenant: Tenant,
     purpose: str | None = None,
     after: str | None = None,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
     order: Literal["asc", "desc"] = "desc",
 ) -> Json:
     with service.database.read() as connection:
-        return page([file_object(row) for row in files.page(connection, purpose, after, limit, order == "desc")], limit)
+        return page(
+            [file_object(row) for row in files.page(connection, tenant, purpose, after, limit, order == "desc")], limit
+        )
 
 
 @router.get("/{file_id}")
-def retrieve_file(file_id: str, service: TheService) -> Json:
+def retrieve_file(file_id: str, service: TheService, tenant: Tenant) -> Json:
     with service.database.read() as connection:
-        return file_object(files.get(connection, file_id))
+        return file_object(files.get(connection, tenant, file_id))
 
 
 @router.get("/{file_id}/content")
-def download_file(file_id: str, service: TheService) -> StreamingResponse:
+def download_file(file_id: str, service: TheService, tenant: Tenant) -> StreamingResponse:
     with service.database.read() as connection:
-        file = files.get(connection, file_id)
+        file = files.get(connection, tenant, file_id)
     try:
         content = service.contents.open(file.id)
     except FileNotFoundError:
@@ -66,14 +70,14 @@ def download_file(file_id: str, service: TheService) -> StreamingResponse:
 
 
 @router.delete("/{file_id}")
-def delete_file(file_id: str, service: TheService) -> Json:
+def delete_file(file_id: str, service: TheService, tenant: Tenant) -> Json:
     """A batch that still reads the file is not affected."""
     with service.database.write() as connection:
-        files.delete(connection, file_id)
+        files.delete(connection, tenant, file_id)
     return {"id": file_id, "object": "file", "deleted": True}
 
 
-def _store(service: Service, form: FormData) -> Json:
+def _store(service: Service, tenant: str, form: FormData) -> Json:
     upload, purpose, seconds = form.get("file"), form.get("purpose"), form.get("expires_after[seconds]")
     if not isinstance(upload, UploadFile):
         message = "Send the file as multipart/form-data, in a field called 'file'."
@@ -86,10 +90,21 @@ def _store(service: Service, form: FormData) -> Json:
         number = int(seconds) if seconds.isdecimal() and len(seconds) < 20 else seconds
         lifetime = validated(Expiry, {"anchor": form.get("expires_after[anchor]"), "seconds": number}).seconds
     file_id = new_id("file-")
+    if (lines := _count_lines(upload.file)) > MAX_LINES:
+        message = f"The file has {lines:,} lines, and the limit is {MAX_LINES:,}. Split it."
+        raise RequestError(message, code="too_many_lines", param="file", status=413)
     size = service.contents.write(file_id, read_parts(upload.file))
     with service.database.write() as connection:
-        name = (upload.filename or "upload")[:255]
-        return file_object(files.add(connection, SERVICE, file_id, name, "batch", size, lifetime))
+        row = {"filename": (upload.filename or "upload")[:255], "purpose": "batch", "bytes": size, "lines": lines}
+        return file_object(files.add(connection, file_id, lifetime, scope=SERVICE, tenant=tenant, **row))
+
+
+def _count_lines(file: IO[bytes]) -> int:
+    lines, last = 0, b"\n"
+    for part in read_parts(file):
+        lines, last = lines + part.count(b"\n"), part.rstrip(b"\0")[-1:]
+    file.seek(0)
+    return lines + (last != b"\n")
 
 
 def _closing(content: IO[bytes]) -> Iterator[bytes]:

@@ -5,8 +5,10 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Query, Request
 from starlette.concurrency import run_in_threadpool
 
+from prefixq.api.access import Tenant
 from prefixq.api.bodies import AsciiJson, JsonBody, documented
 from prefixq.api.service import Service, TheService
+from prefixq.logs import event
 from prefixq.protocol.errors import RequestError
 from prefixq.protocol.objects import Json, job_object, page
 from prefixq.protocol.requests import CHAT, COMPLETIONS, ChatRequest, CompletionRequest, parse_request, validated
@@ -22,71 +24,84 @@ CHAT_EXAMPLE = {"messages": [{"role": "user", "content": "Name a colour."}], "ma
 
 
 @router.post("/v1/jobs", status_code=202, openapi_extra=documented(JobSubmission, {"url": CHAT, "body": CHAT_EXAMPLE}))
-def create_job(body: JsonBody, service: TheService, idempotency_key: Annotated[str | None, Header()] = None) -> Json:
+def create_job(
+    body: JsonBody, service: TheService, tenant: Tenant, idempotency_key: Annotated[str | None, Header()] = None
+) -> Json:
     job = validated(JobSubmission, body)
-    idempotency = Idempotency.of(idempotency_key, body)
-    return job_object(_submit(service, job.url, job.body, idempotency, job.priority, job.custom_id))
+    idempotency = Idempotency.of(tenant, idempotency_key, body)
+    return job_object(_submit(service, tenant, job.url, job.body, idempotency, job.priority, job.custom_id))
 
 
 @router.get("/v1/jobs")
-def list_jobs(service: TheService, after: str | None = None, limit: Annotated[int, Query(ge=1, le=1000)] = 100) -> Json:
+def list_jobs(
+    service: TheService, tenant: Tenant, after: str | None = None, limit: Annotated[int, Query(ge=1, le=1000)] = 100
+) -> Json:
     """Newest first. A batch's lines are under its own results."""
     with service.database.read() as connection:
-        return page([job_object(job) for job in jobs.page(connection, after, limit)], limit)
+        return page([job_object(job) for job in jobs.page(connection, tenant, after, limit)], limit)
 
 
 @router.get("/v1/jobs/{job_id}")
 async def retrieve_job(
-    job_id: str, service: TheService, wait: Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS)] = 0
+    job_id: str, service: TheService, tenant: Tenant, wait: Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS)] = 0
 ) -> Json:
     """With `wait`, answers as soon as the job has ended, or after so many seconds."""
-    job = await run_in_threadpool(_read, service, job_id)
+    job = await run_in_threadpool(_read, service, tenant, job_id)
     if wait and job.finished_at is None:
-        job = await service.waiter.wait(job.pk, wait) or await run_in_threadpool(_read, service, job_id)
+        job = await service.waiter.wait(job.pk, wait) or await run_in_threadpool(_read, service, tenant, job_id)
     return job_object(job)
 
 
 @router.post("/v1/jobs/{job_id}/cancel")
-def cancel_job(job_id: str, service: TheService) -> Json:
+def cancel_job(job_id: str, service: TheService, tenant: Tenant) -> Json:
     with service.database.write() as connection:
-        return job_object(jobs.cancel(connection, job_id))
+        return job_object(jobs.cancel(connection, tenant, job_id))
 
 
 @router.post(CHAT, openapi_extra=documented(ChatRequest, CHAT_EXAMPLE))
-async def chat_completion(body: JsonBody, service: TheService, request: Request) -> AsciiJson:
+async def chat_completion(body: JsonBody, service: TheService, tenant: Tenant, request: Request) -> AsciiJson:
     """Queues one urgent job and waits for it."""
-    return await _answer(service, request, CHAT, body)
+    return await _answer(service, tenant, request, CHAT, body)
 
 
 @router.post(COMPLETIONS, openapi_extra=documented(CompletionRequest, {"prompt": "Once upon a time"}))
-async def completion(body: JsonBody, service: TheService, request: Request) -> AsciiJson:
+async def completion(body: JsonBody, service: TheService, tenant: Tenant, request: Request) -> AsciiJson:
     """Queues one urgent job and waits for it."""
-    return await _answer(service, request, COMPLETIONS, body)
+    return await _answer(service, tenant, request, COMPLETIONS, body)
 
 
-async def _answer(service: Service, request: Request, url: str, body: Any) -> AsciiJson:
-    job = await run_in_threadpool(_submit, service, url, body, Idempotency(), URGENT, None)
+async def _answer(service: Service, tenant: str, request: Request, url: str, body: Any) -> AsciiJson:
+    job = await run_in_threadpool(_submit, service, tenant, url, body, Idempotency(), URGENT, None)
     while (ended := await service.waiter.wait(job.pk, 0.5)) is None:
         if await request.is_disconnected():  # Nobody is left to read the answer.
-            await run_in_threadpool(cancel_job, job.id, service)
+            await run_in_threadpool(cancel_job, job.id, service, tenant)
     if ended.status_code is None:
         raise RequestError(ended.error["message"], code=ended.error["code"], status=409)
     return AsciiJson(ended.response, ended.status_code, {"x-request-id": ended.id})
 
 
 def _submit(
-    service: Service, url: str, body: Any, idempotency: Idempotency, priority: int, custom_id: str | None
+    service: Service, tenant: str, url: str, body: Any, idempotency: Idempotency, priority: int, custom_id: str | None
 ) -> Record:
     name = parse_request(url, body).model
     with service.database.write() as connection:
         model = models.choose(models.current(connection), name)
         job = jobs.receive(
-            connection, idempotency, model_pk=model.pk, url=url, body=body, priority=priority, custom_id=custom_id
+            connection,
+            tenant,
+            idempotency,
+            service.limits.admit,
+            model_pk=model.pk,
+            url=url,
+            body=body,
+            priority=priority,
+            custom_id=custom_id,
         )
     service.wake()
+    event("job submitted", job=job.id, tenant=tenant)
     return job
 
 
-def _read(service: Service, job_id: str) -> Record:
+def _read(service: Service, tenant: str, job_id: str) -> Record:
     with service.database.read() as connection:
-        return jobs.get(connection, job_id)
+        return jobs.get(connection, tenant, job_id)

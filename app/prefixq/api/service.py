@@ -2,13 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Protocol
 
 from fastapi import Depends, Request
 
+from prefixq.api.limits import Limits
 from prefixq.api.waiting import JobWaiter
 from prefixq.store.database import Database
 from prefixq.store.folder import Folder
+
+
+class OwnWorker(Protocol):
+    """The one that `prefixq serve` runs."""
+
+    def ready(self) -> bool: ...
+
+    def metrics(self) -> bytes: ...
 
 
 @dataclass(frozen=True)
@@ -16,10 +25,10 @@ class Service:
     database: Database
     contents: Folder
     waiter: JobWaiter
+    limits: Limits
     wake: Callable[[], None]
     """Called after a commit that leaves work for the dispatcher."""
-    worker_ready: Callable[[], bool]
-    metrics: Callable[[], bytes]
+    worker: OwnWorker | None
 
 
 async def _service(request: Request) -> Service:

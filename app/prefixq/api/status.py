@@ -1,27 +1,15 @@
-"""What is served, and whether it is well."""
+"""Whether the service is well. These routes need no key."""
 
-from fastapi import APIRouter, Response
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from sqlalchemy.exc import DBAPIError
 
 from prefixq.api.bodies import AsciiJson
 from prefixq.api.service import TheService
-from prefixq.protocol.objects import Json, model_object
+from prefixq.protocol.objects import Json
 from prefixq.store import models
 
 router = APIRouter(tags=["Status"])
-
-
-@router.get("/v1/models")
-def list_models(service: TheService) -> Json:
-    with service.database.read() as connection:
-        return {"object": "list", "data": [model_object(model) for model in models.current(connection)]}
-
-
-@router.get("/v1/models/{name:path}")
-def retrieve_model(name: str, service: TheService) -> Json:
-    with service.database.read() as connection:
-        return model_object(models.choose(models.current(connection), name))
 
 
 @router.get("/healthz")
@@ -31,8 +19,8 @@ async def healthz() -> Json:
 
 @router.get("/readyz")
 def readyz(service: TheService) -> AsciiJson:
-    """200 once the database answers and the model is loaded, 503 until then."""
-    checks = {"database": True, "worker": service.worker_ready()}
+    """200 once the database answers and, in `prefixq serve`, the model is loaded. 503 until then."""
+    checks = {"database": True} | ({"worker": service.worker.ready()} if service.worker else {})
     try:
         with service.database.read() as connection:
             models.current(connection)
@@ -43,5 +31,6 @@ def readyz(service: TheService) -> AsciiJson:
 
 
 @router.get("/metrics")
-def metrics(service: TheService) -> Response:
-    return Response(service.metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+def metrics(service: TheService, request: Request) -> Response:
+    text = generate_latest(request.app.state.registry) + (service.worker.metrics() if service.worker else b"")
+    return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)

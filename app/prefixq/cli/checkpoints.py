@@ -78,8 +78,10 @@ def _verify(store: "CheckpointStore", model: str | None, as_json: bool) -> None:
     for part in parts:
         try:
             verify(store.read(part), part)
-        except (Damaged, FileNotFoundError) as error:
-            damaged[part] = str(error) if isinstance(error, Damaged) else "it is gone"
+        except (Damaged, OSError) as error:
+            damaged[part] = (
+                str(error) if isinstance(error, Damaged) else f"it cannot be read ({error.strerror or error})"
+            )
     store.reject(list(damaged))
     if as_json:
         typer.echo(json.dumps({"parts": len(parts), "damaged": {part.key: why for part, why in damaged.items()}}))

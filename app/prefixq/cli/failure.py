@@ -13,14 +13,14 @@ def fail(message: str) -> NoReturn:
 
 
 @contextmanager
-def reporting_failures() -> Iterator[None]:
+def reporting_failures(log_format: str = "text") -> Iterator[None]:
     from sqlalchemy.exc import OperationalError
 
+    from prefixq.logs import configure_logs
     from prefixq.store.database import StoreError
     from prefixq_engine.errors import ModelError
-    from prefixq_worker.logs import configure_logs
 
-    configure_logs()
+    configure_logs(as_json=log_format == "json")
     try:
         yield
     except (ModelError, StoreError) as error:

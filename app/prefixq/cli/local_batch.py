@@ -19,7 +19,7 @@ from prefixq.store import batches, files, jobs
 from prefixq.store.columns import Record
 from prefixq.store.folder import read_parts, write_atomically
 from prefixq.store.models import ModelCard
-from prefixq.store.tables import ENDED_BATCH
+from prefixq.store.tables import DEFAULT_TENANT, ENDED_BATCH
 from prefixq_worker.embedded import Embedded
 from prefixq_worker.finalize import as_lines
 
@@ -98,7 +98,7 @@ def run_batch(embedded: Embedded, source: IO[bytes], output: Path) -> int:
 
 def _resume_or_submit(embedded: Embedded, source: IO[bytes]) -> Record:
     with embedded.database.read() as connection:
-        earlier = batches.page(connection, None, 1, embedded.scope)
+        earlier = batches.page(connection, DEFAULT_TENANT, None, 1, embedded.scope)
     if earlier:
         if done := earlier[0].completed + earlier[0].failed:
             typer.echo(f"Resuming: {done:,} of {earlier[0].total:,} requests are done.", err=True)
@@ -107,9 +107,9 @@ def _resume_or_submit(embedded: Embedded, source: IO[bytes]) -> Record:
     file_id = f"file-{embedded.scope}"
     size = embedded.contents.write(file_id, read_parts(source))
     with embedded.database.write() as connection:
-        files.add(connection, embedded.scope, file_id, "input.jsonl", "batch", size, lifetime=None)
+        files.add(connection, file_id, None, scope=embedded.scope, filename="input.jsonl", purpose="batch", bytes=size)
         batch = batches.create(connection, embedded.scope, file_id, model_pk=embedded.model_pk)
-    embedded.dispatcher.wake()
+    embedded.wake()
     return batch
 
 

@@ -5,13 +5,21 @@ from typing import Annotated
 
 import typer
 
+from prefixq.cli.api import api
+from prefixq.cli.bench import bench
 from prefixq.cli.checkpoints import checkpoints
+from prefixq.cli.dispatcher import dispatcher
+from prefixq.cli.keys import keys
+from prefixq.cli.migrate import migrate
+from prefixq.cli.plan import plan
 from prefixq.cli.pull import pull
 from prefixq.cli.run import run
 from prefixq.cli.serve import serve
+from prefixq.cli.worker import worker
+from prefixq.cli.workers import workers
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (run, serve, pull, checkpoints):
+for command in (run, serve, plan, bench, pull, migrate, api, dispatcher, worker, workers, keys, checkpoints):
     app.command()(command)
 
 

@@ -14,11 +14,22 @@ import typer
 
 if TYPE_CHECKING:
     from prefixq.store.database import Database
+    from prefixq.store.folder import Folder
+    from prefixq.store.models import ModelCard
     from prefixq_engine.settings import EngineSettings
     from prefixq_worker.checkpoint_store import CheckpointSettings
+    from prefixq_worker.settings import WorkerSettings
 
 DEFAULT_MAX_TOKENS = 1024
+DEFAULT_LEASE_SECONDS = 60.0
+DEFAULT_RETENTION = 30 * 86400.0
+DEFAULT_BROKER = "redis://localhost:6379/0"
 MODEL_SPELLINGS = "A .gguf file, owner/repo:Q4_K_M, or a safetensors repository or folder of the Llama architecture."
+
+
+class Logs(StrEnum):
+    text = "text"
+    json = "json"
 
 
 class DeviceName(StrEnum):
@@ -77,6 +88,15 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+BatchFile = Annotated[Path, typer.Argument(metavar="IN.jsonl", help="An OpenAI batch file.")]
+Model = Annotated[str, option("--model", MODEL_SPELLINGS)]
+NamedModel = Annotated[str, option("--model", MODEL_SPELLINGS, metavar="[NAME=]MODEL")]
+BrokerUrl = Annotated[str, option("--broker-url", "Of Redis.")]
+LogFormat = Annotated[Logs, option("--log-format", "json also has a line for each job and batch.")]
+LeaseSeconds = Annotated[float, option("--lease-seconds", "A worker silent for so long loses its jobs.", min=1)]
+Retention = Annotated[
+    float, duration_option("--retention", "Files, and what has ended, are deleted after so long. [default: 30d]")
+]
 
 
 @dataclass(frozen=True)
@@ -92,15 +112,32 @@ class Storage:
     def folder(self) -> Path:
         return (self.data_dir or Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "prefixq").expanduser()
 
-    def open_database(self) -> "Database":
-        """The default database is created and upgraded as needed. Any other must have been migrated."""
-        from prefixq.store.database import Database, default_url
+    def open_database(self, *, migrate: bool = False, lease_seconds: float = DEFAULT_LEASE_SECONDS) -> "Database":
+        """The default database is created and upgraded as needed. Any other must be up to date, unless `migrate`."""
+        from prefixq.store.database import Database, StoreError, default_url
 
-        if self.database_url is None:
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        database = Database(self.database_url or default_url(self.folder))
-        database.migrate() if self.database_url is None else database.check_schema()
+        try:
+            if self.database_url is None:
+                self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise StoreError(f"cannot use {self.folder} ({error.strerror}); choose another --data-dir") from None
+        database = Database(self.database_url or default_url(self.folder), lease_seconds)
+        if migrate or self.database_url is None:
+            database.migrate()
+        database.check_schema()
         return database
+
+
+@dataclass(frozen=True)
+class Files:
+    files_url: Annotated[
+        str | None, option("--files-url", "For uploads and results: a folder or fsspec URL. [default: the data folder]")
+    ] = None
+
+    def open(self, storage: Storage) -> "Folder":
+        from prefixq.store.folder import open_folder
+
+        return open_folder(self.files_url or str(storage.folder / "files"))
 
 
 @dataclass(frozen=True)
@@ -124,7 +161,7 @@ class Checkpointing(CheckpointPlace):
     ] = 512
     no_checkpoints: Annotated[bool, option("--no-checkpoints", "Reuse prefixes in memory only.")] = False
 
-    def settings(self, storage: Storage) -> "CheckpointSettings | None":
+    def checkpoint_settings(self, storage: Storage) -> "CheckpointSettings | None":
         from prefixq.store.folder import open_folder
         from prefixq_worker.checkpoint_store import CheckpointSettings
 
@@ -153,7 +190,7 @@ class Compute:
     ] = None
     no_cache: Annotated[bool, option("--no-cache", "Reuse nothing: compute every prompt whole.")] = False
 
-    def settings(self) -> "EngineSettings":
+    def engine_settings(self) -> "EngineSettings":
         from prefixq_engine.settings import EngineSettings
 
         return EngineSettings(self.cache_memory, self.threads, reuse=not self.no_cache)
@@ -168,6 +205,24 @@ class Lengths:
         int, option("--default-max-tokens", "For chat requests without max_tokens.", min=1, max=2**31 - 1)
     ] = DEFAULT_MAX_TOKENS
 
+    def describe(self, model: str, *, named: bool = False) -> "tuple[Path, ModelCard]":
+        from prefixq_worker.model_card import describe
 
-LeaseSeconds = Annotated[float, option("--lease-seconds", "A worker silent for so long loses its jobs.", min=1)]
-DEFAULT_LEASE_SECONDS = 60.0
+        name, _, spelling = (
+            model.partition("=") if named and "=" in model and not Path(model).exists() else ("", "", model)
+        )
+        return describe(spelling, name, self.context_length, self.default_max_tokens)
+
+
+@dataclass(frozen=True)
+class Working(Checkpointing, Compute, Lengths):
+    lease_seconds: LeaseSeconds = DEFAULT_LEASE_SECONDS
+    stall_seconds: Annotated[float, option("--stall-seconds", "A step that takes longer ends the worker.", min=1)] = (
+        1800
+    )
+
+    def settings(self, storage: Storage, log_format: Logs = Logs.text) -> "WorkerSettings":
+        from prefixq_worker.settings import WorkerSettings
+
+        engine, checkpoints = self.engine_settings(), self.checkpoint_settings(storage)
+        return WorkerSettings(engine, checkpoints, self.lease_seconds, self.stall_seconds, log_format == Logs.json)

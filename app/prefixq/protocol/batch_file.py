@@ -11,7 +11,6 @@ from prefixq.protocol.errors import quoted
 from prefixq.protocol.json_text import MAX_REQUEST_BYTES, parse_json
 from prefixq.protocol.requests import ENDPOINTS
 
-MAX_FILE_BYTES = 16 << 30
 MAX_LINES = 2_000_000
 MAX_CUSTOM_ID = 512
 MAX_PROBLEMS = 100

@@ -77,10 +77,9 @@ class Options(Shape):
     def _one_stop(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
-    @property
-    def salt(self) -> str | None:
-        """Only prompts with the same salt share prefixes. None shares nothing."""
-        return self.cache_salt if self.cache_prompt else None
+    def salt(self, tenant: str) -> str | None:
+        """Only prompts with the same salt share prefixes. None shares nothing. No tenant's name has a colon."""
+        return f"{tenant}:{self.cache_salt}" if self.cache_prompt else None
 
 
 class ToolCall(Shape):

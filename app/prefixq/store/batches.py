@@ -1,6 +1,6 @@
 """Batches, and the steps between their statuses. A step names the status that it expects, so it is safe to repeat."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -19,17 +19,26 @@ from prefixq.store.tables import files as files_table
 _BATCHES = select(batches, models.c.name.label("model_name"), Now().label("now")).outerjoin_from(batches, models)
 
 
-def submit(connection: Connection, submission: BatchSubmission, idempotency: Idempotency) -> Record:
+def submit(
+    connection: Connection,
+    tenant: str,
+    submission: BatchSubmission,
+    idempotency: Idempotency,
+    admit: Callable[[Connection, str, int], None],
+) -> Record:
+    """`admit` is given the number of lines, and may refuse them."""
     if earlier := idempotency.earlier_id(connection, batches):
-        return get(connection, earlier)
-    file = files.get(connection, submission.input_file_id)
+        return get(connection, tenant, earlier)
+    file = files.get(connection, tenant, submission.input_file_id)
     if file.purpose != "batch":
         message = f"{file.id} has the purpose {file.purpose!r}. Upload the input with the purpose 'batch'."
         raise RequestError(message, code="invalid_value", param="input_file_id")
+    admit(connection, tenant, file.lines)
     return create(
         connection,
         SERVICE,
         file.id,
+        tenant=tenant,
         endpoint=submission.endpoint,
         completion_window=submission.completion_window,
         expires_at=Now() + submission.window_seconds,
@@ -45,8 +54,9 @@ def create(connection: Connection, scope: str, input_file_id: str, **values: Any
     return by_key(connection, pk)
 
 
-def get(connection: Connection, batch_id: str) -> Record:
-    batch = connection.execute(_BATCHES.where(has_id(batches.c.id, batch_id), batches.c.scope == SERVICE)).first()
+def get(connection: Connection, tenant: str, batch_id: str) -> Record:
+    own = _BATCHES.where(batches.c.scope == SERVICE, batches.c.tenant == tenant)
+    batch = connection.execute(own.where(has_id(batches.c.id, batch_id))).first()
     if batch is None:
         raise not_found("batch", batch_id)
     return batch
@@ -56,8 +66,8 @@ def by_key(connection: Connection, pk: int) -> Record:
     return connection.execute(_BATCHES.where(batches.c.pk == pk)).one()
 
 
-def page(connection: Connection, after: str | None, limit: int, scope: str = SERVICE) -> Sequence[Record]:
-    return read_page(connection, batches, _BATCHES.where(batches.c.scope == scope), after, limit)
+def page(connection: Connection, tenant: str, after: str | None, limit: int, scope: str = SERVICE) -> Sequence[Record]:
+    return read_page(connection, batches, _BATCHES.where(batches.c.scope == scope), tenant, after, limit)
 
 
 def unfinished(connection: Connection, scope: str) -> Sequence[Record]:
@@ -70,8 +80,8 @@ def move(connection: Connection, pk: int, expected: str, status: str, **values: 
     return bool(connection.execute(query.values(status=status, **{f"{status}_at": Now()}, **values)).rowcount)
 
 
-def cancel(connection: Connection, batch_id: str) -> Record:
-    batch = get(connection, batch_id)
+def cancel(connection: Connection, tenant: str, batch_id: str) -> Record:
+    batch = get(connection, tenant, batch_id)
     moved = any(move(connection, batch.pk, status, "cancelling") for status in ("validating", "in_progress"))
     batch = by_key(connection, batch.pk)
     if not moved and batch.status not in ("cancelling", "cancelled"):

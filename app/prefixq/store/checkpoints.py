@@ -9,6 +9,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, delete, exists, func, insert, select, update
 
 from prefixq.store.columns import Now, Record
+from prefixq.store.database import take_turns
 from prefixq.store.tables import checkpoint_parts as parts
 from prefixq.store.tables import installation
 
@@ -28,7 +29,7 @@ def installation_id(connection: Connection) -> str:
 
 def lock(connection: Connection) -> None:
     """Lets one transaction at a time add or remove parts, so that none loses a block that it builds on."""
-    connection.execute(select(installation.c.id).with_for_update())
+    take_turns(connection, "checkpoints")
 
 
 def find(connection: Connection, store: str, keys: Collection[str]) -> list[Record]:
@@ -62,7 +63,8 @@ def reference(connection: Connection, store: str, rows: Sequence[dict[str, Any]]
         for row in connection.execute(select(parts).where(parts.c.store == store, parts.c.key.in_(some)))
     }
     if new := [row for row in rows if row["key"] not in known]:
-        connection.execute(insert(parts).values(store=store, ready=False, created_at=Now(), used_at=Now()), new)
+        fresh = {"store": store, "ready": False, "created_at": Now(), "used_at": Now()}
+        connection.execute(insert(parts).values([row | fresh for row in new]))
     touch(connection, store, [row["key"] for row in rows if row["resumes"]])
     return {row["key"] for row in rows if not known.get(row["key"])}
 
@@ -95,6 +97,15 @@ def expire(connection: Connection, store: str, max_age: float) -> None:
         pass
     unused = select(_CHILD.c.store).group_by(_CHILD.c.store).having(func.max(_CHILD.c.used_at) < Now() - max_age)
     connection.execute(delete(parts).where(parts.c.store.in_(unused)))
+
+
+def abandon(connection: Connection, store: str, keys: Collection[str]) -> list[str]:
+    """Remove those of these parts that are not ready, unless others build on them. Returns their keys."""
+    query = delete(parts).where(parts.c.store == store, parts.c.key.in_(keys), ~parts.c.ready, _IS_LEAF)
+    removed: list[str] = []
+    while leaves := connection.scalars(query.returning(parts.c.key)).all():
+        removed += leaves
+    return removed
 
 
 def remove(connection: Connection, store: str, keys: Collection[str]) -> None:

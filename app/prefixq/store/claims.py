@@ -1,135 +1,164 @@
-"""A claim: the most urgent jobs together with their neighbours in the prefix tree, found by range scans."""
+"""A claim: the most urgent jobs together with their neighbours in the prefix tree."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from os.path import commonprefix
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, literal_column, select, update
+from sqlalchemy import Connection, bindparam, func, select, update
 
-from prefixq.store import leases, prompts
-from prefixq.store.columns import Record
-from prefixq.store.tables import jobs
+from prefixq.store import leases, neighbours, prompts, shares
+from prefixq.store.columns import Now, Record
+from prefixq.store.tables import QUEUED, batches, jobs
+from prefixq.store.tables import leases as leases_table
 
-# A literal, because planners only use a partial index whose condition they can see.
-_QUEUED = (jobs.c.status == literal_column("'queued'"), jobs.c.model_pk == bindparam("model"))
-_MOST_URGENT = (
+MOST_TENANTS = 1000
+DEFAULT_ANSWER_TOKENS = 256
+
+_QUEUED = (QUEUED, jobs.c.model_pk == bindparam("model"))
+_AT_LEVEL = (*_QUEUED, jobs.c.priority == bindparam("level"))
+_FIRST = select(jobs.c.priority, jobs.c.tenant).where(*_QUEUED).order_by(jobs.c.priority.desc(), jobs.c.tenant).limit(1)
+_NEXT_TENANT = (
+    select(jobs.c.tenant).where(*_AT_LEVEL, jobs.c.tenant > bindparam("name")).order_by(jobs.c.tenant).limit(1)
+)
+_OLDEST = (
     select(jobs.c.pk, jobs.c.priority, jobs.c.sort_key, jobs.c.crashes)
-    .where(*_QUEUED)
-    .order_by(jobs.c.priority.desc(), jobs.c.pk)
+    # As a range, so that the order can only come from the index of queued jobs, and not from the primary key's.
+    .where(*_AT_LEVEL, jobs.c.tenant.between(bindparam("name"), bindparam("name")))
+    .order_by(jobs.c.tenant, jobs.c.pk)
     .limit(bindparam("limit"))
 )
-_NEAR = (
-    select(jobs.c.pk, jobs.c.sort_key)
-    .where(*_QUEUED, jobs.c.priority == bindparam("level"), jobs.c.crashes < leases.SUSPECT_CRASHES)
-    .limit(bindparam("limit"))
-)
-_KEY, _BOUND = bindparam("key", type_=jobs.c.sort_key.type), bindparam("bound", type_=jobs.c.sort_key.type)
-_BEFORE = _NEAR.where(jobs.c.sort_key < _KEY, jobs.c.sort_key >= _BOUND).order_by(jobs.c.sort_key.desc())
-_FROM = _NEAR.where(jobs.c.sort_key >= _KEY, jobs.c.sort_key <= _BOUND).order_by(jobs.c.sort_key, jobs.c.pk)
-_AFTER = _FROM.where(jobs.c.sort_key > _KEY)
+_PROMPT = (jobs.c.pk, jobs.c.tenant, jobs.c.batch_pk, jobs.c.options, jobs.c.chunks, jobs.c.tail)
+_CLAIMED = (*_PROMPT, jobs.c.id, jobs.c.url, jobs.c.priority, jobs.c.crashes, (Now() - jobs.c.created_at).label("age"))
 
 
 @dataclass(frozen=True)
-class ClaimedJob:
-    pk: int
-    id: str
-    url: str
-    priority: int
-    suspect: bool
+class Prompt:
+    tenant: str
     options: dict[str, Any]
     tokens: bytes
 
 
 @dataclass(frozen=True)
+class ClaimedJob(Prompt):
+    pk: int
+    id: str
+    batch_id: str | None
+    url: str
+    priority: int
+    suspect: bool
+    age: float
+    """Seconds from its submission to the claim."""
+
+
+@dataclass(frozen=True)
 class Claim:
     jobs: list[ClaimedJob]
-    relatives: list[tuple[dict[str, Any], bytes]]
-    """The options and tokens of some jobs that stay queued: one for each place where any part from the claimed ones."""
+    relatives: list[Prompt]
+    """Some jobs that stay queued: one for each place where any part from the claimed ones."""
 
 
-def top_priority(connection: Connection, model_pk: int) -> int | None:
-    """A cheap look at the queue, for polling."""
-    job = connection.execute(_MOST_URGENT, {"model": model_pk, "limit": 1}).first()
-    return None if job is None else int(job.priority)
+@dataclass(frozen=True)
+class Front:
+    """The queue's highest priority, and the tenants that have jobs there."""
+
+    priority: int
+    tenants: list[str]
+
+
+def front(connection: Connection, model_pk: int) -> Front | None:
+    """A cheap look at the queue, for polling: an index probe for each tenant."""
+    if (first := connection.execute(_FIRST, {"model": model_pk}).first()) is None:
+        return None
+    tenants, level = [first.tenant], {"model": model_pk, "level": first.priority}
+    while len(tenants) < MOST_TENANTS and (name := connection.scalar(_NEXT_TENANT, level | {"name": tenants[-1]})):
+        tenants.append(name)
+    return Front(first.priority, tenants)
 
 
 def claim(connection: Connection, lease_pk: int, model_pk: int, size: int, *, idle: bool) -> Claim:
-    """Take about `size` jobs of the highest priority, or up to three times that to avoid cutting a group.
+    """Take about `size` jobs of the highest priority, or up to twice that to avoid cutting a group.
 
-    A job suspected of crashing workers is claimed alone, and only by an idle worker.
+    Jobs that are suspected of crashing workers are claimed by an idle worker only, in ever smaller groups.
     """
-    seeds = connection.execute(_MOST_URGENT, {"model": model_pk, "limit": size}).all()
-    if not seeds or not leases.hold(connection, lease_pk):
+    if not leases.hold(connection, lease_pk):
         return Claim([], [])
+    leases.lock_model(connection, model_pk)
+    if (queue := front(connection, model_pk)) is None:
+        return Claim([], [])
+    tenant, start = shares.next_turn(connection, model_pk, queue.tenants)
+    seeds = list(
+        connection.execute(_OLDEST, {"model": model_pk, "level": queue.priority, "name": tenant, "limit": size})
+    )
+    if seeds and seeds[0].crashes >= leases.SUSPECT_CRASHES:
+        alike = [seed.pk for seed in seeds if seed.crashes == seeds[0].crashes and idle]
+        return Claim(_take(connection, lease_pk, set(alike[: leases.group_size(seeds[0].crashes)])), [])
+
+    others = connection.execute(select(leases_table).where(leases_table.c.model_pk == model_pk)).all()
+    room = min(size, _own_part(connection, model_pk, queue.priority, lease_pk, others, size))
     chosen: set[int] = set()
     relatives: set[int] = set()
-    if seeds[0].crashes >= leases.SUSPECT_CRASHES:
-        chosen = {seeds[0].pk} if idle else set()
-    else:
-        for seed in seeds:
-            if len(chosen) >= size or seed.priority != seeds[0].priority:
-                break
-            if seed.pk not in chosen and seed.crashes < leases.SUSPECT_CRASHES:
-                taken, left = _neighbours(connection, model_pk, seed, size)
-                chosen |= {seed.pk, *taken}
-                relatives |= left
+    for seed in _by_preference(seeds, lease_pk, others):
+        if len(chosen) < room and seed.pk not in chosen and seed.crashes < leases.SUSPECT_CRASHES:
+            taken, left = neighbours.around(connection, model_pk, seed, room - len(chosen))
+            chosen, relatives, range_key = chosen | {seed.pk, *taken}, relatives | left, seed.sort_key
+    if not chosen:
+        return Claim([], [])
+    connection.execute(update(leases_table).where(leases_table.c.pk == lease_pk).values(range_key=range_key))
+    claimed = _take(connection, lease_pk, chosen)
+    if len(queue.tenants) > 1:
+        shares.charge(connection, model_pk, tenant, start, _work(claimed))
+    rows = connection.execute(select(*_PROMPT).where(jobs.c.pk.in_(relatives - chosen))).all()
+    unpacked = zip(rows, prompts.unpack(connection, rows), strict=True)
+    return Claim(claimed, [Prompt(row.tenant, row.options, tokens) for row, tokens in unpacked])
 
-    free = select(jobs.c.pk).where(jobs.c.pk.in_(chosen), jobs.c.status == "queued").with_for_update(skip_locked=True)
-    take = update(jobs).where(jobs.c.pk.in_(connection.scalars(free).all())).values(status="running", lease_pk=lease_pk)
-    columns = ("pk", "id", "batch_pk", "url", "priority", "crashes", "options", "chunks", "tail")
-    returned = [jobs.c[name] for name in columns]
-    rows = sorted(connection.execute(take.returning(*returned)), key=lambda row: row.pk)
-    claimed = [
-        ClaimedJob(row.pk, row.id, row.url, row.priority, row.crashes >= leases.SUSPECT_CRASHES, row.options, tokens)
+
+def _own_part(
+    connection: Connection, model_pk: int, level: int, lease_pk: int, all_leases: Sequence[Record], size: int
+) -> int:
+    """How many more jobs a worker may take, so that those of a small batch are spread evenly."""
+    if len(all_leases) == 1:
+        return size
+    some = select(jobs.c.pk).where(*_AT_LEVEL).limit(4 * size * len(all_leases)).subquery()
+    queued = connection.execute(
+        select(func.count()).select_from(some), {"model": model_pk, "level": level}
+    ).scalar_one()
+    running = select(jobs.c.lease_pk, func.count().label("jobs")).group_by(jobs.c.lease_pk)
+    running = running.where(jobs.c.lease_pk.in_([lease.pk for lease in all_leases]), jobs.c.priority >= level)
+    held = {row.lease_pk: int(row.jobs) for row in connection.execute(running)}
+    return -(-(queued + sum(held.values())) // len(all_leases)) - held.get(lease_pk, 0)
+
+
+def _by_preference(seeds: list[Record], lease_pk: int, all_leases: Sequence[Record]) -> list[Record]:
+    """First those near this worker's last claim, whose prefix it still has, and last those near another's."""
+    own = next(lease.range_key or b"" for lease in all_leases if lease.pk == lease_pk)
+    others = [lease.range_key for lease in all_leases if lease.pk != lease_pk and lease.range_key]
+
+    def distance(seed: Record) -> int:
+        theirs = max((neighbours.links(seed.sort_key, key) for key in others), default=0)
+        return theirs - neighbours.links(seed.sort_key, own)
+
+    return sorted(seeds, key=distance)
+
+
+def _take(connection: Connection, lease_pk: int, pks: set[int]) -> list[ClaimedJob]:
+    free = select(jobs.c.pk).where(jobs.c.pk.in_(pks), jobs.c.lease_pk.is_(None)).with_for_update(skip_locked=True)
+    queued = [row.pk for row in connection.execute(free.add_columns(jobs.c.status)) if row.status == "queued"]
+    take = update(jobs).where(jobs.c.pk.in_(queued)).values(status="running", lease_pk=lease_pk)
+    rows = sorted(connection.execute(take.returning(*_CLAIMED)), key=lambda row: row.pk)
+    owners = select(batches.c.pk, batches.c.id).where(batches.c.pk.in_({row.batch_pk for row in rows} - {None}))
+    batch_ids = {batch.pk: batch.id for batch in connection.execute(owners)}
+    return [
+        ClaimedJob(
+            **{name: getattr(row, name) for name in ("tenant", "options", "pk", "id", "url", "priority", "age")},
+            tokens=tokens,
+            batch_id=batch_ids.get(row.batch_pk),
+            suspect=row.crashes >= leases.SUSPECT_CRASHES,
+        )
         for row, tokens in zip(rows, prompts.unpack(connection, rows), strict=True)
     ]
-    rows = list(connection.execute(select(*returned).where(jobs.c.pk.in_(relatives - chosen))))
-    return Claim(claimed, list(zip((row.options for row in rows), prompts.unpack(connection, rows), strict=True)))
 
 
-def _neighbours(connection: Connection, model_pk: int, seed: Record, room: int) -> tuple[set[int], set[int]]:
-    """Jobs whose prompts begin like the seed's: the closest kin, to claim, and the relatives that are left."""
-    family = seed.sort_key[: prompts.HASH_BYTES]
-    if not family:
-        return set(), set()
-    scan = {"model": model_pk, "level": seed.priority, "key": seed.sort_key, "limit": 2 * room}
-    before = connection.execute(_BEFORE, scan | {"bound": family}).all()
-    after = connection.execute(_FROM, scan | {"bound": _last_key(family)}).all()
-    near = [*reversed(before), *after]
-    taken = subtree_around([job.sort_key for job in near], len(before), room)
-
-    # From each edge outwards, step over all that parts at one link of the key, to the first job that parts earlier.
-    relatives = set()
-    for edge, beyond, query in ((taken.start, taken.start - 1, _BEFORE), (taken.stop - 1, taken.stop, _AFTER)):
-        job = near[beyond] if 0 <= beyond < len(near) else None
-        while job is not None:
-            relatives.add(job.pk)
-            shared = near[edge].sort_key[: _links(near[edge].sort_key, job.sort_key) * prompts.HASH_BYTES]
-            ends = (shared, family) if query is _BEFORE else (_last_key(shared), _last_key(family))
-            job = connection.execute(query, scan | {"key": ends[0], "bound": ends[1], "limit": 1}).first()
-    return {job.pk for job in near[taken]}, relatives
-
-
-def _last_key(prefix: bytes) -> bytes:
-    return prefix.ljust(prompts.MAX_KEY_BYTES, b"\xff")
-
-
-def _links(*keys: bytes) -> int:
-    return len(commonprefix(keys)) // prompts.HASH_BYTES  # noqa: RUF071
-
-
-def subtree_around(keys: Sequence[bytes], seed: int, room: int) -> slice:
-    """Grow a range of sorted keys from `seed`, always across the stronger link, to `room` keys or up to twice that.
-
-    It ends only at links no stronger than the weakest inside, so the questions about one document stay together.
-    """
-    links = [-1, *(_links(*pair) for pair in pairwise(keys)), -1]
-    start, stop, weakest = seed, min(seed + 1, len(keys)), None
-    while keys and stop - start < 2 * room and (link := max(links[start], links[stop])) >= 0:
-        if stop - start >= room and weakest is not None and link <= weakest:
-            break
-        start, stop = (start, stop + 1) if links[stop] == link else (start - 1, stop)
-        weakest = link if weakest is None else min(link, weakest)
-    return slice(start, stop)
+def _work(claimed: list[ClaimedJob]) -> int:
+    """Roughly the tokens that these will take: their prompts' distinct chunks, and their answers."""
+    chunks = {chunk for job in claimed for chunk in prompts.pieces(job.tokens, prompts.CHUNK_BYTES)}
+    return sum(map(len, chunks)) // 4 + sum(job.options.get("max_tokens") or DEFAULT_ANSWER_TOKENS for job in claimed)

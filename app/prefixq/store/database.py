@@ -9,7 +9,17 @@ from typing import Any
 from sqlalchemy import URL, Connection, create_engine, event, func, inspect, make_url, select, text
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
-MIGRATION_LOCK = 0x70726566697871
+POSTGRES_OPTIONS = {
+    "pool_pre_ping": True,
+    "max_overflow": 10,
+    "connect_args": {
+        "connect_timeout": 10,
+        "keepalives_idle": 15,
+        "tcp_user_timeout": 60_000,
+        # A prepared statement may keep a plan that was made while the queue was empty.
+        "prepare_threshold": None,
+    },
+}
 
 
 class StoreError(Exception):
@@ -21,25 +31,36 @@ def default_url(data_dir: Path) -> str:
 
 
 class Database:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, lease_seconds: float = 60) -> None:
+        """Postgres ends a transaction that stands idle for half of `lease_seconds`: a frozen process keeps no lock."""
+        self.url, self._lease_seconds = url, lease_seconds
         try:
             parsed = make_url(url)
+            if parsed.drivername in ("postgres", "postgresql"):
+                parsed = parsed.set(drivername="postgresql+psycopg")
+            if parsed.get_backend_name() not in ("sqlite", "postgresql"):
+                raise ArgumentError("only Postgres and SQLite are supported")
             self._sqlite = parsed.get_backend_name() == "sqlite"
             if self._sqlite and parsed.database in (None, "", ":memory:"):
                 raise StoreError(
                     "--database-url names an in-memory database, which processes cannot share; give a file"
                 )
-            self._engine = create_engine(url, hide_parameters=True, max_overflow=-1, pool_pre_ping=not self._sqlite)
-        except (ArgumentError, ImportError) as error:
-            raise StoreError(f"--database-url cannot be used ({error}); give one like sqlite:///prefixq.db") from None
+            options: dict[str, Any] = {"max_overflow": -1} if self._sqlite else POSTGRES_OPTIONS
+            self._engine = create_engine(parsed, hide_parameters=True, **options)
+        except (ArgumentError, ImportError, ValueError) as error:
+            fix = "give one like postgresql://user:password@host/prefixq or sqlite:///prefixq.db"
+            raise StoreError(f"--database-url cannot be used ({error}); {fix}") from None
         if self._sqlite:
             self._lock_path = f"{parsed.database}.lock"
             event.listen(self._engine, "connect", _configure_sqlite)
+        else:
+            event.listen(self._engine, "connect", self._configure_postgres)
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
+        """No transaction: each query sees what is committed by then, and a slow reader holds nothing up."""
         with self._engine.connect() as connection:
-            yield connection
+            yield connection if self._sqlite else connection.execution_options(isolation_level="AUTOCOMMIT")
 
     @contextmanager
     def write(self) -> Iterator[Connection]:
@@ -64,8 +85,7 @@ class Database:
         config = Config()
         config.set_main_option("script_location", str(migrations_folder()).replace("%", "%%"))
         with self._opening(), self.write() as connection:
-            if not self._sqlite:
-                connection.execute(select(func.pg_advisory_xact_lock(MIGRATION_LOCK)))
+            take_turns(connection, "migrate")
             if not self._is_current(connection):
                 config.attributes["connection"] = connection
                 command.upgrade(config, "head")
@@ -91,8 +111,20 @@ class Database:
             reason = str(getattr(error, "orig", error)).splitlines()[0]
             raise StoreError(f"cannot open {self._engine.url} ({reason}); check --data-dir or --database-url") from None
 
+    def _configure_postgres(self, connection: Any, record: Any) -> None:
+        connection.execute(f"SET idle_in_transaction_session_timeout = {round(self._lease_seconds * 500)}")
+        # The queue fills and drains faster than its statistics follow, and each hot query has an index of its own.
+        connection.execute("SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off")
+        connection.commit()
+
     def close(self) -> None:
         self._engine.dispose()
+
+
+def take_turns(connection: Connection, name: str) -> None:
+    """Wait for other transactions that have called this with the same name. SQLite has only one writer anyway."""
+    if connection.dialect.name == "postgresql":
+        connection.execute(select(func.pg_advisory_xact_lock(func.hashtextextended(f"prefixq {name}", 0))))
 
 
 def migrations_folder() -> Path:

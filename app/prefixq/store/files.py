@@ -1,6 +1,7 @@
 """The rows of uploaded and result files."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from sqlalchemy import Connection, exists, insert, or_, select, update
 
@@ -13,32 +14,29 @@ from prefixq.store.tables import OPEN_BATCH, batches, files
 _VISIBLE = select(files).where(files.c.scope == SERVICE, or_(files.c.expires_at.is_(None), files.c.expires_at > Now()))
 
 
-def add(
-    connection: Connection, scope: str, file_id: str, filename: str, purpose: str, size: int, lifetime: int | None
-) -> Record:
-    row = {"id": file_id, "scope": scope, "filename": filename, "purpose": purpose, "bytes": size}
+def add(connection: Connection, file_id: str, lifetime: int | None, **values: Any) -> Record:
+    """Takes `scope`, `tenant`, `filename`, `purpose`, `bytes` and `lines`."""
     expires_at = None if lifetime is None else Now() + lifetime
-    return connection.execute(
-        insert(files).values(**row, created_at=Now(), expires_at=expires_at).returning(files)
-    ).one()
+    query = insert(files).values(id=file_id, created_at=Now(), expires_at=expires_at, **values)
+    return connection.execute(query.returning(files)).one()
 
 
-def get(connection: Connection, file_id: str) -> Record:
-    file = connection.execute(_VISIBLE.where(has_id(files.c.id, file_id))).first()
+def get(connection: Connection, tenant: str, file_id: str) -> Record:
+    file = connection.execute(_VISIBLE.where(has_id(files.c.id, file_id), files.c.tenant == tenant)).first()
     if file is None:
         raise not_found("file", file_id)
     return file
 
 
 def page(
-    connection: Connection, purpose: str | None, after: str | None, limit: int, newest_first: bool
+    connection: Connection, tenant: str, purpose: str | None, after: str | None, limit: int, newest_first: bool
 ) -> Sequence[Record]:
     query = _VISIBLE if purpose is None else _VISIBLE.where(has_id(files.c.purpose, purpose))
-    return read_page(connection, files, query, after, limit, newest_first)
+    return read_page(connection, files, query, tenant, after, limit, newest_first)
 
 
-def delete(connection: Connection, file_id: str) -> None:
-    connection.execute(update(files).where(files.c.pk == get(connection, file_id).pk).values(expires_at=Now()))
+def delete(connection: Connection, tenant: str, file_id: str) -> None:
+    connection.execute(update(files).where(files.c.pk == get(connection, tenant, file_id).pk).values(expires_at=Now()))
 
 
 def purgeable(connection: Connection, scope: str) -> Sequence[str]:

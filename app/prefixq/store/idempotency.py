@@ -8,6 +8,7 @@ from typing import Any
 from sqlalchemy import Connection, Table, select
 
 from prefixq.protocol.errors import RequestError
+from prefixq.store.database import take_turns
 
 
 @dataclass(frozen=True)
@@ -16,12 +17,13 @@ class Idempotency:
     request_hash: str | None = None
 
     @classmethod
-    def of(cls, key: str | None, request: Any) -> "Idempotency":
-        return cls(_digest(key), _digest(request)) if key else cls()
+    def of(cls, tenant: str, key: str | None, request: Any) -> "Idempotency":
+        return cls(_digest([tenant, key]), _digest(request)) if key else cls()
 
     def earlier_id(self, connection: Connection, table: Table) -> str | None:
         if self.idempotency_key is None:
             return None
+        take_turns(connection, self.idempotency_key)
         query = select(table.c.id, table.c.request_hash).where(table.c.idempotency_key == self.idempotency_key)
         earlier = connection.execute(query).first()
         if earlier is not None and earlier.request_hash != self.request_hash:

@@ -1,6 +1,6 @@
 """Jobs on their way into the queue. A batch's line and a job that came alone are the same kind of row."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from prefixq.store.results import Result
 from prefixq.store.tables import jobs, models
 
 PAGE = 500
-_JOBS = select(*results.OUTPUT_COLUMNS, jobs.c.pk, jobs.c.url, jobs.c.priority, jobs.c.created_at, jobs.c.finished_at)
+_JOBS = select(*results.OUTPUT_COLUMNS, *jobs.c["pk", "tenant", "url", "priority", "created_at", "finished_at"])
 
 
 @dataclass(frozen=True)
@@ -26,18 +26,25 @@ class Prepared:
     options: dict[str, Any]
 
 
-def receive(connection: Connection, idempotency: Idempotency, **values: Any) -> Record:
-    """Store a job that came alone. Takes `model_pk`, `url`, `body`, `priority` and `custom_id`."""
+def receive(
+    connection: Connection,
+    tenant: str,
+    idempotency: Idempotency,
+    admit: Callable[[Connection, str, int], None],
+    **values: Any,
+) -> Record:
+    """Store a job that came alone, unless `admit` refuses. Takes `model_pk`, `url`, `body`, `priority`, `custom_id`."""
     job_id = idempotency.earlier_id(connection, jobs)
     if job_id is None:
+        admit(connection, tenant, 1)
         job_id = new_id("job_")
-        row = {"id": job_id, "status": "received", "created_at": Now(), **asdict(idempotency), **values}
-        connection.execute(insert(jobs).values(row))
-    return get(connection, job_id)
+        row = {"id": job_id, "tenant": tenant, "status": "received", "created_at": Now(), **asdict(idempotency)}
+        connection.execute(insert(jobs).values(row | values))
+    return get(connection, tenant, job_id)
 
 
 def received(connection: Connection, scope: str, limit: int) -> Sequence[Record]:
-    query = select(jobs.c.pk, jobs.c.model_pk, jobs.c.url, jobs.c.body, jobs.c.created_at).join_from(jobs, models)
+    query = select(*jobs.c["pk", "tenant", "model_pk", "url", "body", "created_at"]).join_from(jobs, models)
     query = query.where(jobs.c.batch_pk.is_(None), jobs.c.finished_at.is_(None), jobs.c.status == "received")
     query = query.where(models.c.scope == scope).order_by(jobs.c.priority.desc(), jobs.c.pk)
     return connection.execute(query.limit(limit)).all()
@@ -52,10 +59,13 @@ def enqueue(connection: Connection, prepared: Mapping[int, Prepared | Result]) -
     results.commit(connection, {pk: job for pk, job in prepared.items() if isinstance(job, Result)})
 
 
-def add_lines(connection: Connection, batch: Record, lines: Sequence[tuple[Line, Prepared | Result]]) -> None:
-    """They are held until `release`."""
+def add_lines(
+    connection: Connection, batch: Record, lines: Sequence[tuple[Line, Prepared | Result]], *, held: bool
+) -> None:
+    """If `held`, workers don't see them until `release`."""
     prompts.save_chunks(connection, batch.pk, (job.prompt for _, job in lines if isinstance(job, Prepared)))
-    shared = {"batch_pk": batch.pk, "model_pk": batch.model_pk, "status": "held", "created_at": batch.created_at}
+    shared = {"batch_pk": batch.pk, "model_pk": batch.model_pk, "tenant": batch.tenant, "created_at": batch.created_at}
+    shared["status"] = "held" if held else "queued"
     rows = [
         {"id": new_id("batch_req_"), "line": line.number, "custom_id": line.custom_id, "url": line.url}
         | shared
@@ -71,21 +81,21 @@ def release(connection: Connection, batch_pk: int) -> None:
     connection.execute(update(jobs).where(*held).values(status="queued"))
 
 
-def get(connection: Connection, job_id: str) -> Record:
+def get(connection: Connection, tenant: str, job_id: str) -> Record:
     job = connection.execute(_JOBS.where(has_id(jobs.c.id, job_id))).first()
-    if job is None:
+    if job is None or job.tenant != tenant:
         raise not_found("job", job_id)
     return job
 
 
-def page(connection: Connection, after: str | None, limit: int) -> Sequence[Record]:
-    return read_page(connection, jobs, _JOBS.where(jobs.c.batch_pk.is_(None)), after, limit)
+def page(connection: Connection, tenant: str, after: str | None, limit: int) -> Sequence[Record]:
+    return read_page(connection, jobs, _JOBS.where(jobs.c.batch_pk.is_(None)), tenant, after, limit)
 
 
-def cancel(connection: Connection, job_id: str) -> Record:
+def cancel(connection: Connection, tenant: str, job_id: str) -> Record:
     """A job that has ended stays as it is."""
-    results.commit(connection, {get(connection, job_id).pk: results.CANCELLED})
-    return get(connection, job_id)
+    results.commit(connection, {get(connection, tenant, job_id).pk: results.CANCELLED})
+    return get(connection, tenant, job_id)
 
 
 def ended(connection: Connection, pks: Collection[int]) -> Sequence[Record]:
@@ -125,4 +135,4 @@ def _columns(job: Prepared | Result) -> dict[str, Any]:
     if isinstance(job, Result):
         return dict.fromkeys(("options", "sort_key", "chunks", "tail"))
     prompt = job.prompt
-    return {"options": job.options, "sort_key": prompt.sort_key, "chunks": prompt.digests, "tail": prompt.tail}
+    return {"options": job.options, "sort_key": prompt.sort_key, "chunks": prompt.contents, "tail": prompt.tail}

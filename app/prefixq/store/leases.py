@@ -1,18 +1,21 @@
 """A worker holds its jobs under one lease, which it renews. Results commit only while that lease is current."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
-from sqlalchemy import Connection, Select, delete, insert, select, update
+from sqlalchemy import Connection, Select, case, delete, insert, select, update
 
 from prefixq.protocol.errors import RequestError
 from prefixq.store import results
 from prefixq.store.columns import Now
+from prefixq.store.database import take_turns
 from prefixq.store.results import Committed, Result
 from prefixq.store.tables import jobs, leases, models
 
 SUSPECT_CRASHES = 2
-"""A job that was in so many crashes runs alone, so that the next crash can only be its own."""
-FATAL_CRASHES = 4
+ALONE_CRASHES = 4
+FATAL_CRASHES = 6
+"""After one crash a job runs as usual. Then it runs in ever smaller groups, and fails if it crashes twice alone."""
 CRASHED = Result.failed(
     RequestError(
         "The worker crashed on this job, twice while running nothing else. The worker's log has the cause.",
@@ -22,8 +25,17 @@ CRASHED = Result.failed(
 )
 
 
-def take(connection: Connection, model_pk: int, seconds: float) -> int:
-    query = insert(leases).values(model_pk=model_pk, expires_at=Now() + seconds)
+def group_size(crashes: int) -> int:
+    return {SUSPECT_CRASHES: 32, SUSPECT_CRASHES + 1: 4}.get(crashes, 1)
+
+
+def lock_model(connection: Connection, model_pk: int) -> None:
+    """Workers of one model claim in turn, which takes milliseconds. Otherwise they would all pick the same range."""
+    take_turns(connection, f"claim {model_pk}")
+
+
+def take(connection: Connection, model_pk: int, seconds: float, worker: str = "") -> int:
+    query = insert(leases).values(model_pk=model_pk, worker=worker, expires_at=Now() + seconds)
     return int(connection.execute(query.returning(leases.c.pk)).scalar_one())
 
 
@@ -39,7 +51,7 @@ def hold(connection: Connection, pk: int) -> bool:
 
 
 def commit(connection: Connection, pk: int, outcomes: Mapping[int, Result]) -> Committed:
-    return results.commit(connection, outcomes if hold(connection, pk) else {}, jobs.c.lease_pk == pk)
+    return results.commit(connection, outcomes if hold(connection, pk) else {}, pk)
 
 
 def held_jobs(connection: Connection, pk: int) -> set[int]:
@@ -55,16 +67,26 @@ def expired(connection: Connection, scope: str) -> Sequence[int]:
     return connection.scalars(_in_scope(scope).where(leases.c.expires_at <= Now())).all()
 
 
+def give_back(connection: Connection, pk: int, job_pks: Collection[int], **values: Any) -> None:
+    query = update(jobs).where(jobs.c.lease_pk == pk, jobs.c.pk.in_(job_pks))
+    connection.execute(query.values(status="queued", lease_pk=None, **values))
+
+
 def revoke(connection: Connection, pk: int, *, crashed: bool) -> None:
     """End a lease and queue its jobs again. Only a crash counts against them."""
-    connection.execute(select(leases.c.pk).where(leases.c.pk == pk).with_for_update())
-    held = jobs.c.lease_pk == pk
-    if crashed:
-        hopeless = connection.scalars(select(jobs.c.pk).where(held, jobs.c.crashes + 1 >= FATAL_CRASHES))
-        results.commit(connection, dict.fromkeys(hopeless, CRASHED))
-    connection.execute(
-        update(jobs).where(held).values(status="queued", lease_pk=None, crashes=jobs.c.crashes + int(crashed))
-    )
+    model_pk = connection.scalar(select(leases.c.model_pk).where(leases.c.pk == pk).with_for_update())
+    held = connection.execute(select(jobs.c.pk, jobs.c.crashes).where(jobs.c.lease_pk == pk)).all()
+    if not crashed:
+        give_back(connection, pk, [job.pk for job in held])
+    elif len(held) != 1:
+        crashes = case((jobs.c.crashes < ALONE_CRASHES, jobs.c.crashes + 1), else_=jobs.c.crashes)
+        give_back(connection, pk, [job.pk for job in held], crashes=crashes)
+    elif held[0].crashes + 1 < FATAL_CRASHES:  # With no others, there are no groups to try.
+        give_back(connection, pk, [held[0].pk], crashes=max(held[0].crashes + 1, ALONE_CRASHES * bool(held[0].crashes)))
+    else:
+        results.commit(connection, {held[0].pk: CRASHED})
+    if crashed and model_pk is not None:
+        results.add_to_total(connection, model_pk, "lost_leases", 1)
     connection.execute(delete(leases).where(leases.c.pk == pk))
 
 

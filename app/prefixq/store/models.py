@@ -11,7 +11,8 @@ from sqlalchemy import Connection, func, insert, select, update
 from prefixq.protocol.errors import RequestError, quoted
 from prefixq.protocol.json_text import to_json
 from prefixq.store.columns import Now, Record
-from prefixq.store.tables import jobs, models
+from prefixq.store.database import take_turns
+from prefixq.store.tables import jobs, leases, models, totals
 
 SERVICE = ""
 """The scope of everything that the REST routes see."""
@@ -29,16 +30,30 @@ class ModelCard:
     """The GGUF's `tokenizer.*` metadata, chat template included."""
 
 
-def publish(connection: Connection, scope: str, card: ModelCard) -> int:
-    """Make this the scope's one current model, and return its key."""
-    connection.execute(update(models).where(models.c.scope == scope).values(current=False))
+def publish(connection: Connection, scope: str, card: ModelCard, *, alone: bool = True) -> int:
+    """Make this the model that new jobs for its name go to, and if `alone`, the scope's only one. Returns its key.
+
+    A replaced model whose worker merely restarts doesn't take over again from a successor that has live workers.
+    """
+    take_turns(connection, "publish")
     identity = {"name": card.name, "fingerprint": card.fingerprint, "scope": scope}
-    limits = {"current": True, "context_length": card.context_length, "default_max_tokens": card.default_max_tokens}
+    limits = {"context_length": card.context_length, "default_max_tokens": card.default_max_tokens}
+    rivals = [models.c.scope == scope, models.c.current, *([] if alone else [models.c.name == card.name])]
     pk = connection.scalar(update(models).filter_by(**identity).values(limits).returning(models.c.pk))
     if pk is None:
-        row = identity | limits | {"tokenizer": zlib.compress(to_json(card.tokenizer).encode(), 1), "created_at": Now()}
-        pk = connection.execute(insert(models).values(row).returning(models.c.pk)).scalar_one()
+        row = {"tokenizer": zlib.compress(to_json(card.tokenizer).encode(), 1), "created_at": Now(), "current": False}
+        pk = connection.execute(insert(models).values(identity | limits | row).returning(models.c.pk)).scalar_one()
+        connection.execute(insert(totals).values(model_pk=pk))
+    elif not alone and connection.scalar(select(leases.c.pk).join(models).where(*rivals, leases.c.expires_at > Now())):
+        return int(pk)
+    connection.execute(update(models).where(*rivals).values(current=False))
+    connection.execute(update(models).where(models.c.pk == pk).values(current=True))
     return int(pk)
+
+
+def retire(connection: Connection, name: str) -> bool:
+    query = update(models).where(models.c.scope == SERVICE, models.c.name == name, models.c.current)
+    return bool(connection.execute(query.values(current=False)).rowcount)
 
 
 def get(connection: Connection, pk: int) -> Record:

@@ -13,13 +13,15 @@ def read_page(
     connection: Connection,
     table: Table,
     query: Select[*tuple[Any, ...]],
+    tenant: str,
     after: str | None,
     limit: int,
     newest_first: bool = True,
 ) -> Sequence[Record]:
     """Returns up to `limit` + 1 rows."""
+    query = query.where(table.c.tenant == tenant)
     if after is not None:
-        cursor = connection.scalar(select(table.c.pk).where(has_id(table.c.id, after)))
+        cursor = connection.scalar(select(table.c.pk).where(has_id(table.c.id, after), table.c.tenant == tenant))
         if cursor is None:
             raise RequestError(f"'after' is {quoted(after)}, which is no id from this list.", param="after")
         query = query.where(table.c.pk < cursor if newest_first else table.c.pk > cursor)

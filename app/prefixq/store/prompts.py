@@ -21,18 +21,21 @@ QUERY_KEYS = 500
 class StoredPrompt:
     sort_key: bytes
     chunks: dict[bytes, bytes]
-    digests: bytes
+    """By digest."""
+    contents: bytes
+    """The digest of the list of its chunks' digests. That list is stored like a chunk, and so shared too."""
     tail: bytes
 
 
 def pack(tokens: bytes, salt: str | None, *, in_batch: bool) -> StoredPrompt:
     """Chunks belong to a batch and go with it, so a job that came alone keeps its whole prompt as its tail."""
     cut = len(tokens) // CHUNK_BYTES * CHUNK_BYTES if in_batch else 0
-    chunks = list(_pieces(tokens[:cut], CHUNK_BYTES))
-    digests = [hashlib.blake2b(chunk, digest_size=DIGEST_BYTES).digest() for chunk in chunks]
-    return StoredPrompt(
-        sort_key(tokens, salt), dict(zip(digests, chunks, strict=True)), b"".join(digests), tokens[cut:]
-    )
+    chunks = list(pieces(tokens[:cut], CHUNK_BYTES))
+    digests = list(map(_digest, chunks))
+    listed = b"".join(digests)
+    contents = _digest(listed) if listed else b""
+    stored = dict(zip(digests, chunks, strict=True)) | ({contents: listed} if listed else {})
+    return StoredPrompt(sort_key(tokens, salt), stored, contents, tokens[cut:])
 
 
 def sort_key(tokens: bytes, salt: str | None) -> bytes:
@@ -44,7 +47,7 @@ def sort_key(tokens: bytes, salt: str | None) -> bytes:
         return b""
     running = hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=HASH_BYTES)
     key = bytearray()
-    for link in _pieces(tokens[: MAX_KEY_BYTES // HASH_BYTES * LINK_BYTES], LINK_BYTES):
+    for link in pieces(tokens[: MAX_KEY_BYTES // HASH_BYTES * LINK_BYTES], LINK_BYTES):
         if len(link) == LINK_BYTES:
             running.update(link)
             key += running.digest()
@@ -56,17 +59,22 @@ def save_chunks(connection: Connection, batch_pk: int, prompts: Iterable[StoredP
     chunks = {digest: tokens for prompt in prompts for digest, tokens in prompt.chunks.items()}
     known = _read_chunks(connection, batch_pk, list(chunks))
     if rows := [{"batch_pk": batch_pk, "digest": key, "tokens": chunks[key]} for key in chunks.keys() - known]:
-        connection.execute(insert(token_chunks), rows)
+        connection.execute(insert(token_chunks).returning(token_chunks.c.batch_pk), rows)  # In a few statements.
 
 
 def unpack(connection: Connection, jobs: Sequence[Record]) -> list[bytes]:
     """The tokens of rows that have `batch_pk`, `chunks` and `tail`."""
-    digests = [list(_pieces(job.chunks, DIGEST_BYTES)) for job in jobs]
-    chunks: dict[bytes, bytes] = {}
+    heads = {b"": b""}
     for batch_pk in {job.batch_pk for job in jobs} - {None}:
-        wanted = {key for job, keys in zip(jobs, digests, strict=True) if job.batch_pk == batch_pk for key in keys}
-        chunks |= _read_chunks(connection, batch_pk, list(wanted))
-    return [b"".join(chunks[key] for key in keys) + job.tail for job, keys in zip(jobs, digests, strict=True)]
+        lists = _read_chunks(connection, batch_pk, list({job.chunks for job in jobs if job.batch_pk == batch_pk}))
+        digests = {key: list(pieces(listed, DIGEST_BYTES)) for key, listed in lists.items()}
+        chunks = _read_chunks(connection, batch_pk, list({digest for each in digests.values() for digest in each}))
+        heads |= {key: b"".join(map(chunks.__getitem__, each)) for key, each in digests.items()}
+    return [heads[job.chunks] + job.tail for job in jobs]
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()[:DIGEST_BYTES]
 
 
 def _read_chunks(connection: Connection, batch_pk: int, digests: list[bytes]) -> dict[bytes, bytes]:
@@ -78,5 +86,5 @@ def _read_chunks(connection: Connection, batch_pk: int, digests: list[bytes]) ->
     }
 
 
-def _pieces(data: bytes, size: int) -> Iterator[bytes]:
+def pieces(data: bytes, size: int) -> Iterator[bytes]:
     return (data[start : start + size] for start in range(0, len(data), size))

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, bindparam, select, update
+from sqlalchemy import Connection, bindparam, select, update
 
 from prefixq.protocol.errors import RequestError
 from prefixq.store.columns import Now, Record
-from prefixq.store.tables import batches, jobs
+from prefixq.store.tables import batches, jobs, totals
 
 TOKEN_COUNTS = ("prompt_tokens", "cached_tokens", "generated_tokens", "restored_tokens")
 OUTPUT_COLUMNS = (jobs.c.id, jobs.c.custom_id, jobs.c.status, jobs.c.status_code, jobs.c.response, jobs.c.error)
@@ -26,6 +26,11 @@ class Result:
     generated_tokens: int = 0
     restored_tokens: int = 0
 
+    def summary(self) -> dict[str, Any]:
+        """For the log: nothing of the job's text."""
+        counts = {name: getattr(self, name) for name in TOKEN_COUNTS}
+        return {"status": self.status, "error": self.error and self.error["code"], **counts}
+
     @classmethod
     def failed(cls, error: RequestError) -> "Result":
         return cls(
@@ -41,7 +46,11 @@ BATCH_EXPIRED = Result(
     "expired", error={"code": "batch_expired", "message": "The completion window ended before this request finished."}
 )
 
-_END_JOB = update(jobs).where(jobs.c.pk == bindparam("job_pk")).values(finished_at=Now(), lease_pk=None, body=None)
+_END_JOB = (
+    update(jobs)
+    .where(jobs.c.pk == bindparam("job_pk"))
+    .values(finished_at=Now(), lease_pk=None, body=None, sort_key=None)
+)
 
 
 @dataclass(frozen=True)
@@ -50,8 +59,8 @@ class Committed:
     ended_a_batch: bool
 
 
-def commit(connection: Connection, results: Mapping[int, Result], *conditions: ColumnElement[bool]) -> Committed:
-    """End those of these jobs that are still open and meet the conditions. So a job gets exactly one result.
+def commit(connection: Connection, results: Mapping[int, Result], lease_pk: int | None = None) -> Committed:
+    """End those of these jobs that are open, and under the lease if one is given. So a job gets exactly one result.
 
     A batch's results are numbered while its row is locked, so numbers appear in order, and a reader that
     follows them never skips one.
@@ -60,12 +69,17 @@ def commit(connection: Connection, results: Mapping[int, Result], *conditions: C
     locked = select(batches.c.pk, (batches.c.completed + batches.c.failed).label("ended"), batches.c.total)
     locked = locked.where(batches.c.pk.in_(select(jobs.c.batch_pk).where(chosen))).order_by(batches.c.pk)
     owners = {batch.pk: batch for batch in connection.execute(locked.with_for_update(key_share=True))}
-    still_open = select(jobs.c.pk, jobs.c.batch_pk).where(chosen, jobs.c.finished_at.is_(None), *conditions)
+    # What is still open is picked out here, so that the primary key is the only index that could serve the query.
+    current = select(*jobs.c["pk", "batch_pk", "model_pk", "finished_at", "lease_pk"]).where(chosen).order_by(jobs.c.pk)
 
     rows = []
     added: dict[int, Counter[str]] = defaultdict(Counter)
-    for pk, batch_pk in connection.execute(still_open.order_by(jobs.c.pk).with_for_update(of=jobs)).all():
+    outcomes: Counter[tuple[int, str]] = Counter()
+    for pk, batch_pk, model_pk, finished_at, holder in connection.execute(current.with_for_update()).all():
+        if finished_at is not None or lease_pk not in (None, holder):
+            continue
         result, number = results[pk], None
+        outcomes[model_pk, result.status] += 1
         if batch_pk is not None:
             counts = added[batch_pk]
             counts["completed" if result.status == "completed" else "failed"] += 1
@@ -73,13 +87,20 @@ def commit(connection: Connection, results: Mapping[int, Result], *conditions: C
             number = owners[batch_pk].ended + counts["completed"] + counts["failed"]
         outcome = {name: getattr(result, name) for name in ("status", "status_code", "response", "error")}
         rows.append({"job_pk": pk, "result_number": number, **outcome})
-    if rows:
-        connection.execute(_END_JOB, rows)
+    # One by one: psycopg would pipeline them, and Postgres times out no client that freezes inside a pipeline.
+    for row in rows:
+        connection.execute(_END_JOB, row)
     for batch_pk, counts in added.items():
-        totals = {name: batches.c[name] + count for name, count in counts.items()}
-        connection.execute(update(batches).where(batches.c.pk == batch_pk).values(totals))
+        sums = {name: batches.c[name] + count for name, count in counts.items()}
+        connection.execute(update(batches).where(batches.c.pk == batch_pk).values(sums))
+    for (model_pk, status), count in sorted(outcomes.items()):
+        add_to_total(connection, model_pk, status, count)
     ended = any(owners[pk].ended + new["completed"] + new["failed"] == owners[pk].total for pk, new in added.items())
     return Committed([row["job_pk"] for row in rows], ended)
+
+
+def add_to_total(connection: Connection, model_pk: int, name: str, count: int) -> None:
+    connection.execute(update(totals).where(totals.c.model_pk == model_pk).values({name: totals.c[name] + count}))
 
 
 def end_open_jobs(connection: Connection, batch_pk: int, result: Result, limit: int) -> int:

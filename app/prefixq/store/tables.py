@@ -16,6 +16,7 @@ from sqlalchemy import (
     String,
     Table,
     UniqueConstraint,
+    literal_column,
     text,
 )
 
@@ -26,6 +27,8 @@ OPEN_JOB = ("received", "held", "queued", "running")
 ENDED_JOB = ("completed", "failed", "cancelled", "expired")
 OPEN_BATCH = ("validating", "in_progress", "finalizing", "cancelling")
 ENDED_BATCH = ("completed", "failed", "cancelled", "expired")
+DEFAULT_TENANT = "default"
+"""Owns what is submitted while there is no API key."""
 
 metadata = MetaData(
     naming_convention={
@@ -39,6 +42,10 @@ metadata = MetaData(
 
 def _where(condition: str) -> dict[str, Any]:
     return {"sqlite_where": text(condition), "postgresql_where": text(condition)}
+
+
+def _tenant() -> Column[str]:
+    return Column("tenant", String, nullable=False, server_default=DEFAULT_TENANT)
 
 
 models = Table(
@@ -72,6 +79,8 @@ files = Table(
     # Deleting sets this to now. The content goes when no batch needs it; the row stays, as a paging cursor.
     Column("expires_at", Double),
     Column("purged", Boolean, nullable=False, default=False),
+    _tenant(),
+    Column("lines", BigInteger, nullable=False, server_default="0"),
     Index("ix_files_expiring", "expires_at", **_where("expires_at IS NOT NULL AND NOT purged")),
     sqlite_autoincrement=True,
 )
@@ -101,6 +110,7 @@ batches = Table(
     Column("expires_at", Double),
     *(Column(f"{status}_at", Double) for status in OPEN_BATCH[1:] + ENDED_BATCH),
     Column("restored_tokens", BigInteger, nullable=False, server_default="0"),
+    _tenant(),
     CheckConstraint(f"status IN {OPEN_BATCH + ENDED_BATCH}", "status"),
     CheckConstraint("completed + failed <= prepared AND prepared <= total", "counts"),
     Index("ix_batches_status", "status", "scope"),
@@ -121,6 +131,8 @@ leases = Table(
     Column("pk", Key, primary_key=True),
     Column("model_pk", Key, ForeignKey("models.pk"), nullable=False),
     Column("expires_at", Double, nullable=False),
+    Column("worker", String, nullable=False, server_default=""),
+    Column("range_key", LargeBinary),  # The sort key of its latest claim.
     sqlite_autoincrement=True,  # A key that came back would let a stale worker through the fence.
 )
 
@@ -151,20 +163,50 @@ jobs = Table(
     Column("body", JsonText),  # Only while received. A batch's bodies stay in its file.
     Column("error", JsonText),
     Column("response", JsonText),
+    _tenant(),
     CheckConstraint(f"status IN {OPEN_JOB + ENDED_JOB}", "status"),
     CheckConstraint("(status = 'running') = (lease_pk IS NOT NULL)", "lease"),
     Index("ix_jobs_line", "batch_pk", "line", unique=True),
     Index("ix_jobs_result", "batch_pk", "result_number", **_where("result_number IS NOT NULL")),
     Index("ix_jobs_open", "batch_pk", "status", **_where("finished_at IS NULL")),
-    Index("ix_jobs_alone", "pk", **_where("batch_pk IS NULL")),
-    Index("ix_jobs_urgency", "model_pk", text("priority DESC"), "pk", **_where("status = 'queued'")),
+    Index("ix_jobs_alone", "tenant", "pk", **_where("batch_pk IS NULL")),
+    Index("ix_jobs_retention", "finished_at", **_where("batch_pk IS NULL")),
+    Index("ix_jobs_urgency", "model_pk", text("priority DESC"), "tenant", "pk", **_where("status = 'queued'")),
     Index("ix_jobs_neighbours", "model_pk", "priority", "sort_key", "pk", **_where("status = 'queued'")),
     Index("ix_jobs_lease", "lease_pk", **_where("lease_pk IS NOT NULL")),
     Index("ix_jobs_idempotency", "idempotency_key", unique=True, **_where("idempotency_key IS NOT NULL")),
     sqlite_autoincrement=True,
 )
 
-installation = Table("installation", metadata, Column("id", String, primary_key=True))
+QUEUED = jobs.c.status == literal_column("'queued'")
+"""A literal, because planners only use a partial index whose condition they can see."""
+
+installation = Table("installation", metadata, Column("id", String, primary_key=True), Column("swept_at", Double))
+
+api_keys = Table(
+    "api_keys",
+    metadata,
+    Column("id", String, primary_key=True),
+    Column("digest", String, nullable=False, unique=True),
+    Column("tenant", String, nullable=False),
+    Column("created_at", Double, nullable=False),
+)
+
+shares = Table(
+    "shares",
+    metadata,
+    Column("model_pk", Key, ForeignKey("models.pk", ondelete="CASCADE"), primary_key=True),
+    Column("tenant", String, primary_key=True),
+    Column("served", BigInteger, nullable=False),
+)
+
+# Any process may end a job, and retention deletes it later, so the counts for metrics are kept here.
+totals = Table(
+    "totals",
+    metadata,
+    Column("model_pk", Key, ForeignKey("models.pk", ondelete="CASCADE"), primary_key=True),
+    *(Column(name, BigInteger, nullable=False, server_default="0") for name in (*ENDED_JOB, "lost_leases")),
+)
 
 checkpoint_parts = Table(
     "checkpoint_parts",

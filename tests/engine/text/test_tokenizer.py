@@ -1,5 +1,8 @@
+import random
+
 import pytest
 
+from benchmarks.workloads import prose
 from prefixq_engine.errors import PromptError
 from prefixq_engine.text.tokenizer import Tokenizer
 from prefixq_engine.weights.gguf_file import read_gguf
@@ -35,6 +38,12 @@ def test_llama_cpps_test_sets(name):
 def test_text_is_cut_as_by_the_original_tokenizer_and_comes_back_whole(tokenizer, text):
     assert tokenizer.encode(text).tolist() == hf_tokenizer().encode(text).ids
     assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+def test_long_texts_are_cut_as_by_the_original_tokenizer_though_their_beginning_is_remembered(tokenizer):
+    rubric = prose(random.Random(0), 100)
+    for text in (rubric + " One.", rubric + "s", rubric[:1000] + "x" * 5000 + rubric):
+        assert tokenizer.encode(text).tolist() == hf_tokenizer().encode(text).ids
 
 
 @pytest.mark.parametrize("before", ["Done.", "Done!?", "Done. ", "<", "<|im_end|", ""])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from prefixq_engine.checkpoints.keys import BLOCK, Chain
+from prefixq_engine.checkpoints.keys import Chain
 from prefixq_engine.checkpoints.persisting import Persisting
 from prefixq_engine.checkpoints.restoring import LEAST_GAIN, Known, Restoring
 from prefixq_engine.checkpoints.store import Store
@@ -15,7 +15,6 @@ class Checkpoints:
     def __init__(self, store: Store, cache: PrefixCache, model: str, least_tokens: int) -> None:
         """`model` is the fingerprint of its files. A checkpoint must save `least_tokens` beyond the nearest one."""
         self._model = model
-        self._shortest = max(LEAST_GAIN, min(least_tokens, BLOCK))
         self._known: dict[Sequence, Known] = {}
         self.tally = Tally()
         self.restoring = Restoring(store, cache, self._known, self.tally)
@@ -24,7 +23,7 @@ class Checkpoints:
     def add(self, sequences: Iterable[Sequence]) -> None:
         added = []
         for sequence in sequences:
-            if sequence.salt is not None and sequence.prompt_length >= self._shortest:
+            if sequence.salt is not None and sequence.prompt_length >= LEAST_GAIN:
                 known = self._known[sequence] = Known(Chain(self._model, sequence.salt, sequence.tokens))
                 self.persisting.introduce(known)
                 added.append(sequence)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from prefixq_engine.checkpoints.format import Damaged
@@ -21,7 +22,7 @@ LEAST_GAIN = 32
 AHEAD = 3
 """So many checkpoints may be in memory, or on their way there, before their first job starts."""
 LOOKUP_SECONDS = 10
-STALL_SECONDS = 30
+SLOW_FAILURE_SECONDS = 2
 
 
 @dataclass
@@ -32,8 +33,14 @@ class Known:
     checkpoints: set[int] = field(default_factory=set)
     """Their positions. Those that are being written count too."""
     looked_up: bool = False
-    best: Part | None = None
-    """The last part of the longest prefix that the sequence could start behind."""
+    choices: list[Part] = field(default_factory=list)
+    """The last parts of the prefixes that the sequence could start behind, the longest last."""
+    loaded: bool = False
+    """It has had its one read. With more, a tight cache could evict and read a checkpoint for ever."""
+
+    @property
+    def best(self) -> Part | None:
+        return self.choices[-1] if self.choices else None
 
 
 class Restoring:
@@ -57,26 +64,28 @@ class Restoring:
         known = self._known.get(sequence)
         if known is None or known.best is None:
             return known is None or known.looked_up
-        if known.best not in self._wanted:
+        if known.best not in self._wanted:  # Asking also marks the prefix as used, which keeps one that was read ahead.
             gain = known.best.stop - self._cache.reach(self._prefix(sequence, known.best))
             self._wanted[known.best] = gain >= LEAST_GAIN
-        return not self._wanted[known.best]
+        return known.loaded or not self._wanted[known.best]
 
     def advance(self, state: ModelState, waiting: list[Sequence], running: list[Sequence]) -> bool:
         """Call before each step. Returns False while the first in line lacks the memory for its checkpoint."""
         self._wanted.clear()
         self._finish_lookups()
         self._finish_read()
-        if self._reading or not self._known:
-            return True
         seen: set[Part] = set()
         for sequence in waiting:
             if (known := self._known.get(sequence)) and known.best and known.best not in seen:
                 if self._tally.paused:
-                    known.best = None
+                    known.choices.clear()
                 elif not self.ready(sequence):
                     first = sequence is waiting[0]
-                    return self._start_read(state, sequence, known.best, running, first) or not first
+                    return (
+                        bool(self._reading)
+                        or self._start_read(state, sequence, known.best, running, first)
+                        or not first
+                    )
                 else:
                     seen.add(known.best)
                     if len(seen) == AHEAD:
@@ -109,7 +118,7 @@ class Restoring:
             error = future.exception() if future.done() else "the store does not answer"
             if error:
                 self._tally.count("read", "failed", error)
-                if not future.done():
+                if time.monotonic() > started + SLOW_FAILURE_SECONDS:
                     self._tally.pause()
             self._learn(sequences, [] if error else future.result())
 
@@ -129,7 +138,7 @@ class Restoring:
             limit = sequence.prompt_length - bool(self._cache.rolling)
             choices = [known.chain.resume(position) for position in positions if position <= limit]
             choices += [] if self._cache.rolling else known.chain.blocks(in_blocks)[-1:]
-            known.best = max(choices, key=lambda part: part.stop, default=None)
+            known.choices = sorted(choices, key=lambda part: part.stop)
             useful |= {part.key for part in choices}
         if useful:
             self._index_thread.submit(self._store.touch, useful)
@@ -149,30 +158,32 @@ class Restoring:
         if self._reading is None:
             return
         read, prefix, job = self._reading
-        errors = [error for future in read.futures if future.done() and (error := future.exception())]
-        stalled = time.monotonic() > read.progressed + STALL_SECONDS
+        # The parts before a bad one are waited for, so that a shorter checkpoint among them stays usable.
+        errors = [error for future in takewhile(Future.done, read.futures) if (error := future.exception())]
         if len(read.loaded) == len(read.parts):
             self._cache.publish_restored(prefix)
             self._reading, job.restored = None, self._gain
             self._tally.count("read", "ok", None, read.bytes, read.progressed - read.started)
-            if job in self._known:  # One try, or a tight cache could evict and read it for ever.
-                self._known[job].best = None
-        elif errors or stalled:
+            if job in self._known:
+                self._known[job].loaded = True
+        elif errors or read.stalled:
             self.abandon()
             self._fail(read, errors[0] if errors else "the store does not answer")
 
     def _fail(self, read: Read, cause: object) -> None:
-        rejected, seconds = isinstance(cause, Damaged | FileNotFoundError), time.monotonic() - read.started
+        rejected = isinstance(cause, Damaged | OSError) and not isinstance(cause, TimeoutError | ConnectionError)
+        seconds = time.monotonic() - read.started
         self._tally.count("read", "rejected" if rejected else "failed", cause, read.bytes, seconds)
         # What was not read may be damaged too, and one write should repair it all.
-        suspects = [part for part in read.parts if part not in read.loaded]
+        suspects = [part for part in read.parts if part not in read.loaded] or read.parts
         if rejected:
             self._index_thread.submit(self._store.reject, suspects)
-        elif seconds > LOOKUP_SECONDS / 2:
+        elif seconds > SLOW_FAILURE_SECONDS:
             self._tally.pause()
         for sequence, known in self._known.items():
             if known.best == read.parts[-1]:
-                sequence.unreadable, known.best = known.best.stop, None
+                sequence.unreadable = max(sequence.unreadable, read.parts[-1].stop)
+                known.choices = [part for part in known.choices if rejected and part.stop < suspects[0].stop]
                 if rejected:
                     known.checkpoints = {position for position in known.checkpoints if position < suspects[0].stop}
 

@@ -25,7 +25,7 @@ class Tally:
         self.seconds[direction] += seconds
         if cause is not None and time.monotonic() >= self._quiet_until.get((direction, outcome), 0):
             self._quiet_until[direction, outcome] = time.monotonic() + WARN_EVERY_SECONDS
-            reason = " ".join((str(cause) or type(cause).__name__).split())
+            reason = (str(cause) or type(cause).__name__).partition("\n")[0]
             log.warning(
                 "a checkpoint was not %s (%s); jobs go on", {"read": "read", "write": "written"}[direction], reason
             )

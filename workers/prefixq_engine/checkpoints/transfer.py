@@ -13,6 +13,9 @@ from prefixq_engine.planning.slots import Slots
 from prefixq_engine.state.step import ModelState
 from prefixq_engine.state.view import PoolView
 
+STALL_SECONDS = 30
+SLOWEST_BYTES_A_SECOND = 2 << 20
+
 
 class Overwritten(Exception):
     """The engine needed the memory before the checkpoint was copied out of it."""
@@ -28,6 +31,11 @@ class _Transfer:
     def __post_init__(self) -> None:
         self.started = self.progressed = time.monotonic()
         self.bytes = 0
+        self._largest = max(encoded_size(part, self._shapes(part)) for part in (self.parts[0], self.parts[-1]))
+
+    @property
+    def stalled(self) -> bool:
+        return time.monotonic() > self.progressed + STALL_SECONDS + self._largest / SLOWEST_BYTES_A_SECOND
 
     def _views(self, part: Part) -> Iterator[tuple[str, PoolView, Slots]]:
         for name, view in self.state.views().items():

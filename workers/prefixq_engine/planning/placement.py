@@ -4,6 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 
 from prefixq_engine.planning.prompt_trie import Fork
 
@@ -12,6 +13,11 @@ FORK_PAYS = 8
 """A fork gets a snapshot if that saves its prompts so many tokens together. So none of them loses that many."""
 LADDER = 512
 """No position is further than this from a snapshot, while memory lasts."""
+
+MARGIN = 48
+MARGIN_FROM = 2048
+"""Today's prompts may share their first words behind a long prefix by chance, and tomorrow's not. So a fork that ends
+so long a stretch also gets a snapshot, and a checkpoint, a little before it."""
 
 RUBRIC = 128
 TICKET = 256
@@ -49,13 +55,14 @@ class Placement:
         # A fork that this sequence found in the tree may well be used again.
         forks = Counter({fork.position: fork.prompts for fork in self._expected}) + Counter([self._shared])
         messages = self._messages[bisect_left(self._messages, start) : bisect_right(self._messages, stop)]
-        rung = max(start, self._last + LADDER)
-        for position in sorted(at for at in {*forks, *messages, self._prompt_end, rung} if start <= at <= stop):
+        sure = {after - MARGIN for before, after in pairwise([0, *sorted(forks)]) if after - before >= MARGIN_FROM}
+        sure.add(max(start, self._last + LADDER))
+        for position in sorted(at for at in {*forks, *messages, self._prompt_end, *sure} if start <= at <= stop):
             saved = position - self._last
             end = position == self._prompt_end
             guessed = end or (position in messages and position < self._prompt_end)
             pays = saved > CHANCE_MATCH and saved * forks[position] >= FORK_PAYS
-            if pays or position == rung or (guessed and not self.in_ticket(position)):
+            if pays or position in sure or (guessed and not self.in_ticket(position)):
                 return Place(position, end)
         return None
 

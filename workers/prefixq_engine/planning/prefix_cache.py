@@ -23,7 +23,7 @@ class PrefixCache:
         self._needs = needs
         self.expected = PromptTrie()
         """The prompts that wait, here or in the queue, each without its last token."""
-        self._history = History()
+        self.history = History()
         self.reset(sizes)
 
     def reset(self, sizes: PoolSizes) -> None:
@@ -48,7 +48,7 @@ class PrefixCache:
             self.withdraw(sequence)
             return False
         self._allocate(sequence, wanted)
-        earlier = self._history.forks(sequence.salt, sequence.tokens[:-1])
+        earlier = self.history.forks(sequence.salt, sequence.tokens[:-1])
         if not sequence.furthest:
             sequence.missed = _explain(sequence, node, earlier[-1].position if earlier else 0)
         if self.rolling and sequence.salt is not None:
@@ -106,7 +106,7 @@ class PrefixCache:
         if sequence.placement and sequence.position and not sequence.placement.in_ticket(sequence.position):
             self._snapshot(sequence, Place(sequence.position, end=True))
         if sequence.salt is not None:
-            self._history.add(sequence.salt, sequence.tokens[: sequence.position])
+            self.history.add(sequence.salt, sequence.tokens[: sequence.position])
         self.withdraw(sequence)
 
     def reach(self, prefix: Sequence) -> int:

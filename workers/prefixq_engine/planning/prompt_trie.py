@@ -29,6 +29,13 @@ class Entry:
         self.passing = 0
         self.ending = 0
 
+    def prefix(self) -> Tokens:
+        parts, node = [self.tokens], self
+        while node.parent is not None:
+            node = node.parent
+            parts.append(node.tokens)
+        return np.concatenate(parts[::-1])
+
 
 class PromptTrie:
     def __init__(self) -> None:
@@ -73,6 +80,14 @@ class PromptTrie:
         node.passing -= 1
         if not node.passing:
             del self._roots[node.salt]
+
+    def entries(self) -> Iterator[Entry]:
+        """Each comes before its children."""
+        pending = list(self._roots.values())
+        while pending:
+            node = pending.pop()
+            pending += node.children.values()
+            yield node
 
     def forks(self, salt: Hashable, tokens: Tokens) -> Iterator[Fork]:
         """Every prompt with this salt is counted in one fork. They come in order of position."""

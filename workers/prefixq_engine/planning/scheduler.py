@@ -58,6 +58,19 @@ class Scheduler:
                 self._cache.expected.remove(entries.pop())
         self._announced = [announced for announced in self._announced if announced[0]]
 
+    def shrink(self) -> bool:
+        """Halve the steps from now on. Returns False if they cannot be smaller."""
+        before = self._limits
+        self._limits = StepLimits(max(1, before.prefill_tokens // 2), max(1, before.sequences // 2))
+        return self._limits != before
+
+    def rewind(self) -> None:
+        """After a step that was planned and did not run: all running sequences wait again, and publish nothing."""
+        for sequence in self.running:
+            self._cache.withdraw(sequence)
+            self._expect(sequence)
+        self.waiting, self.running = self.running + self.waiting, []
+
     def plan(self) -> list[Piece]:
         """The caller must run the pieces, and append a token to each sequence that samples, before it plans again."""
         self._cache.settle()

@@ -9,7 +9,7 @@ from torch import Tensor
 from prefixq_engine.kernels.attention import SharedPrefixAttention
 from prefixq_engine.planning.sequence import Piece
 from prefixq_engine.state.kinds import KeyValues
-from prefixq_engine.state.view import PoolView
+from prefixq_engine.state.view import PoolView, unwritten
 
 
 class KeyValuePool:
@@ -17,7 +17,7 @@ class KeyValuePool:
 
     def __init__(self, kind: KeyValues, slots: int) -> None:
         # The extra slot takes the writes of tokens that are stored already.
-        self.keys, self.values = torch.empty(2, kind.kv_heads, slots + 1, kind.head_size)
+        self.keys, self.values = unwritten(2, kind.kv_heads, slots + 1, kind.head_size)
         self.views = {"keys": PoolView(self.keys, 1, kind.rolls), "values": PoolView(self.values, 1, kind.rolls)}
 
 

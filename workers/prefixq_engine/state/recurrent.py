@@ -8,15 +8,15 @@ from torch import Tensor
 from prefixq_engine.kernels.delta_rule import SingleRows, chunked_delta_rule
 from prefixq_engine.planning.sequence import Piece
 from prefixq_engine.state.kinds import Recurrent
-from prefixq_engine.state.view import PoolView
+from prefixq_engine.state.view import PoolView, unwritten
 
 
 class RecurrentPool:
     """One layer's slots. An extra one holds the zeros from which every sequence starts."""
 
     def __init__(self, kind: Recurrent, slots: int) -> None:
-        self.tails = torch.empty(slots + 1, kind.taps - 1, kind.channels)
-        self.matrices = torch.empty(slots + 1, kind.heads, kind.key_size, kind.value_size)
+        self.tails = unwritten(slots + 1, kind.taps - 1, kind.channels)
+        self.matrices = unwritten(slots + 1, kind.heads, kind.key_size, kind.value_size)
         self.tails[slots], self.matrices[slots] = 0, 0
         self.views = {"tails": PoolView(self.tails, 0, rolls=True), "matrices": PoolView(self.matrices, 0, rolls=True)}
 

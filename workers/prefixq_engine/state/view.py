@@ -1,12 +1,23 @@
 """One tensor of a pool, as checkpoints copy it. NumPy does that in the calling thread, with none of torch's."""
 
+import math
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from prefixq_engine.planning.slots import Slots
+
+CACHE_LINE = 64
+
+
+def unwritten(*shape: int) -> Tensor:
+    """Memory for a pool. NumPy asks the system for huge pages, which are several times faster to write first."""
+    size = 4 * math.prod(shape)
+    memory = np.empty(size + CACHE_LINE, np.uint8)
+    return torch.from_numpy(memory[-memory.ctypes.data % CACHE_LINE :][:size].view(np.float32).reshape(shape))
 
 
 class PoolView:

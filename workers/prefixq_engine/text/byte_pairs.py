@@ -1,8 +1,15 @@
 """Byte-level BPE (`tokenizer.ggml.model` is `gpt2`), run by the tokenizers library."""
 
+import re
+from functools import lru_cache
+
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from prefixq_engine.text.splitting import Splitting
+
+STRETCH = 512
+WORD_EDGE = re.compile(r"(?<=[a-z]) [a-z]")
+"""Every family cuts here, whatever stands further off."""
 
 # Vocabularies spell each byte as a printable character: itself where possible, else one from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -26,7 +33,17 @@ class BytePairs:
             ]
         )
 
+        self._remembered = lru_cache(maxsize=2048)(self._encode)
+
     def encode(self, text: str) -> list[int]:
+        """Texts that begin alike are cut into the same stretches, so a rubric before a ticket is tokenised once."""
+        ids, start = [], 0
+        while edge := WORD_EDGE.search(text, start + STRETCH, start + 4 * STRETCH):
+            ids += self._remembered(text[start : edge.start()])
+            start = edge.start()
+        return ids + self._encode(text[start:])
+
+    def _encode(self, text: str) -> list[int]:
         # Unlike `encode`, this releases the GIL and skips the offsets.
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids

@@ -1,0 +1,34 @@
+"""The limits that an operator sets."""
+
+import time
+from dataclasses import dataclass, field
+
+from sqlalchemy import Connection
+
+from prefixq.protocol.errors import RequestError
+from prefixq.store import overview
+
+RECOUNT_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Limits:
+    file_bytes: int
+    queued_jobs: int
+    """For each tenant."""
+    needs_key: bool
+    """Even while none exists, so that revoking the last one opens nothing."""
+    _backlogs: dict[str, tuple[int, float]] = field(default_factory=dict)
+
+    def admit(self, connection: Connection, tenant: str, jobs: int) -> None:
+        """Counting a long queue takes a while, so far from the limit a recent count will do."""
+        backlog, counted_at = self._backlogs.get(tenant, (0, float("-inf")))
+        if backlog + jobs > self.queued_jobs / 2 or time.monotonic() > counted_at + RECOUNT_SECONDS:
+            backlog, counted_at = overview.backlog_of(connection, tenant), time.monotonic()
+        if backlog + jobs > self.queued_jobs:
+            fix = "Split the file." if jobs > self.queued_jobs else "Try again when some have finished."
+            message = (
+                f"You have {backlog:,} jobs queued, and {jobs:,} more would pass the limit of {self.queued_jobs:,}."
+            )
+            raise RequestError(f"{message} {fix}", code="too_many_queued_jobs", status=429)
+        self._backlogs[tenant] = (backlog + jobs, counted_at)

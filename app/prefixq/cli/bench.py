@@ -1,0 +1,120 @@
+"""`prefixq bench`"""
+
+import json
+import statistics
+from dataclasses import asdict
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from prefixq.cli import options
+from prefixq.cli.failure import fail, reporting_failures
+
+if TYPE_CHECKING:
+    from prefixq.store.models import ModelCard
+    from prefixq_engine.engine import Engine
+    from prefixq_engine.request import Request
+
+MODES = "cold: no reuse at all. shared: an empty cache, and sharing within the batch. restored: checkpoints only."
+COLUMNS = {
+    "seconds": "seconds",
+    "prefill_tokens": "prefilled",
+    "cached_tokens": "cached",
+    "restored_tokens": "restored",
+    "generated_tokens": "generated",
+    "prefill_tokens_per_second": "prefill/s",
+    "decode_tokens_per_second": "decode/s",
+    "first_token_seconds": "first token, s",
+}
+
+
+class Mode(StrEnum):
+    cold = "cold"
+    shared = "shared"
+    restored = "restored"
+
+
+@options.with_groups
+def bench(
+    model: options.Model,
+    storage: options.Storage,
+    working: options.Working,
+    input_file: Annotated[
+        Path | None, typer.Option("--input", help="A batch file. [default: 8 prompts that share 768 of 800 tokens]")
+    ] = None,
+    mode: Annotated[Mode, typer.Option("--mode", help=MODES)] = Mode.shared,
+    warmup: Annotated[int, typer.Option("--warmup", min=0)] = 1,
+    iterations: Annotated[int, typer.Option("--iterations", min=1)] = 3,
+    as_json: options.AsJson = False,
+) -> None:
+    """Time the engine, with the cache put in the mode's state before every run. Your checkpoints are left alone."""
+    from prefixq_engine.engine import Engine
+    from prefixq_engine.weights.gguf_file import read_gguf
+    from prefixq_worker import bench as timing
+
+    if working.no_cache and mode != Mode.cold:
+        fail(f"--mode {mode} needs the cache; leave out --no-cache, or give --mode cold")
+    with reporting_failures():
+        path, card = working.describe(model)
+        engine = Engine(read_gguf(path), working.engine_settings())
+        requests = (
+            _read(input_file, engine, card) if input_file else timing.sample_requests(engine, card.context_length)
+        )
+        try:
+            runs = timing.iterations(
+                engine, requests, mode, warmup + iterations, card.fingerprint, working.checkpoint_url
+            )
+            timed = [asdict(run) for run in runs][warmup:]
+        except (timing.BenchError, ValueError) as error:
+            fail(str(error))
+    summary = {
+        name: {
+            key: function(values) if (values := [run[key] for run in timed if run[key] is not None]) else None
+            for key in COLUMNS
+        }
+        for name, function in (("median", statistics.median), ("min", min), ("max", max))
+    }
+    facts = {"model": card.name, "mode": mode, "requests": len(requests), "warmup": warmup}
+    facts["prompt_tokens"] = sum(len(request.prompt) for request in requests)
+    if as_json:
+        typer.echo(json.dumps(facts | {"iterations": timed} | summary))
+    else:
+        typer.echo("{model}, {mode}: {requests:,} requests, {prompt_tokens:,} prompt tokens".format(**facts))
+        _print({str(number): run for number, run in enumerate(timed, 1)} | summary)
+
+
+def _read(path: Path, engine: "Engine", card: "ModelCard") -> "list[Request]":
+    from prefixq.cli.local_batch import checked_input
+    from prefixq.protocol.errors import RequestError, quoted
+    from prefixq_worker.lengths import LengthLimit
+    from prefixq_worker.prompter import Prompter
+    from prefixq_worker.requests import Requests
+
+    limits = (LengthLimit.of_context(card.context_length), LengthLimit.of_cache(engine.capacity))
+    maker, requests = Requests(limits, card.default_max_tokens), []
+    failed: dict[str, str] = {}
+    with checked_input(path) as source:
+        for line, request, tokens in Prompter(card.tokenizer, card.context_length).read_file(source, failed):
+            try:  # A seed makes every iteration generate the same.
+                seeded = request.model_copy(update={"seed": line.number}) if request.seed is None else request
+                requests.append(maker.make(line.number, line.url, seeded, tokens, ""))
+            except RequestError as error:
+                failed[line.custom_id] = str(error)
+    for custom_id, message in failed.items():
+        fail(f"{quoted(custom_id)} cannot run: {message}")
+    return requests
+
+
+def _print(rows: dict[str, dict[str, Any]]) -> None:
+    def cell(key: str, value: float | None) -> str:
+        return "-" if value is None else f"{value:,.3f}" if key.endswith("seconds") else f"{value:,.0f}"
+
+    table = [
+        ["", *COLUMNS.values()],
+        *([name, *(cell(key, row[key]) for key in COLUMNS)] for name, row in rows.items()),
+    ]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for line in table:
+        typer.echo("  ".join(text.rjust(width) for text, width in zip(line, widths, strict=True)))

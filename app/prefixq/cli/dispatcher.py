@@ -1,0 +1,33 @@
+"""`prefixq dispatcher`"""
+
+import logging
+
+from prefixq.cli import options
+from prefixq.cli.failure import reporting_failures
+from prefixq.cli.metrics_port import MetricsPort
+
+log = logging.getLogger(__name__)
+
+
+@options.with_groups
+def dispatcher(
+    storage: options.Storage,
+    files: options.Files,
+    metrics: MetricsPort,
+    broker_url: options.BrokerUrl = options.DEFAULT_BROKER,
+    lease_seconds: options.LeaseSeconds = options.DEFAULT_LEASE_SECONDS,
+    retention: options.Retention = options.DEFAULT_RETENTION,
+    log_format: options.LogFormat = options.Logs.json,
+) -> None:
+    """Tokenise submissions, write result files, and take jobs back from silent workers. It needs no weights."""
+    from prefixq.store.models import SERVICE
+    from prefixq_worker.dispatcher import Dispatcher
+    from prefixq_worker.distributed.broker import Broker
+    from prefixq_worker.distributed.dispatching import run_dispatcher
+
+    with reporting_failures(log_format):
+        database = storage.open_database(lease_seconds=max(lease_seconds, 10))
+        broker, tasks = Broker(broker_url, database), Dispatcher(database, files.open(storage), SERVICE, retention)
+        metrics.open()
+    log.info("ready")
+    run_dispatcher(database, broker, tasks)

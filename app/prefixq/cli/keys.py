@@ -1,0 +1,54 @@
+"""`prefixq keys`"""
+
+import json
+import re
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from prefixq.cli import options
+from prefixq.cli.failure import fail, reporting_failures
+
+
+class Action(StrEnum):
+    list = "list"
+    create = "create"
+    revoke = "revoke"
+
+
+@options.with_groups
+def keys(
+    storage: options.Storage,
+    action: Annotated[Action, typer.Argument()] = Action.list,
+    key_id: Annotated[str, typer.Argument(metavar="[ID]", help="The key to revoke.", show_default=False)] = "",
+    tenant: Annotated[str, typer.Option("--tenant", help="Whose the new key is.")] = "default",
+    as_json: options.AsJson = False,
+) -> None:
+    """List, create or revoke API keys. Once one exists, every request needs one.
+
+    A tenant sees only its own jobs, files and cached prefixes. What was sent without a key is the tenant "default"'s.
+    """
+    from prefixq.cli.report import ago, print_table
+    from prefixq.store import keys as stored
+
+    if key_id and action != Action.revoke:
+        fail(f"only revoke takes an id; to name a tenant, write --tenant {key_id}")
+    if not re.fullmatch(r"[\w.-]{1,64}", tenant, re.ASCII):
+        fail("a tenant's name is 1 to 64 letters, digits, dots, dashes or underscores")
+    with reporting_failures(), storage.open_database().write() as connection:
+        created = stored.create(connection, tenant) if action == Action.create else None
+        if action == Action.revoke and not stored.revoke(connection, key_id):
+            fail("there is no key with that id; `prefixq keys list` shows them")
+        rows = stored.listed(connection)
+    if created:
+        typer.echo(f"Created {created[0]} for {tenant}. Only its hash is kept, so save it now.", err=True)
+        typer.echo(json.dumps({"id": created[0], "tenant": tenant, "key": created[1]}) if as_json else created[1])
+    elif as_json:
+        typer.echo(
+            json.dumps([{"id": row.id, "tenant": row.tenant, "created_at": int(row.created_at)} for row in rows])
+        )
+    elif rows:
+        print_table(("id", "tenant", "created"), [(row.id, row.tenant, ago(row.now - row.created_at)) for row in rows])
+    else:
+        typer.echo("There is no key. An API on loopback, or with --allow-unauthenticated, is open to all.")

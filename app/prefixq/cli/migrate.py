@@ -1,0 +1,14 @@
+"""`prefixq migrate`"""
+
+import typer
+
+from prefixq.cli import options
+from prefixq.cli.failure import reporting_failures
+
+
+@options.with_groups
+def migrate(storage: options.Storage) -> None:
+    """Create the database's tables, or bring them up to date. Stop all other processes first."""
+    with reporting_failures():
+        storage.open_database(migrate=True)
+    typer.echo("The schema is up to date.")

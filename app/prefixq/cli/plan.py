@@ -1,0 +1,96 @@
+"""`prefixq plan`"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from prefixq.cli import options
+from prefixq.cli.failure import fail, reporting_failures
+
+if TYPE_CHECKING:
+    from prefixq_engine.tokens import Tokens
+    from prefixq_worker.plan import Group, Plan
+
+
+@options.with_groups
+def plan(
+    input_file: options.BatchFile,
+    model: options.Model,
+    storage: options.Storage,
+    working: options.Working,
+    as_json: options.AsJson = False,
+    with_tokens: Annotated[bool, typer.Option("--tokens", help="Add each line's token ids to the JSON.")] = False,
+) -> None:
+    """Show a batch's prefix tree, the least that can be computed, and what breaks sharing. It loads no weights.
+
+    It takes the options of `run`, so that one command line serves both.
+    """
+    from prefixq.cli.local_batch import checked_input
+    from prefixq_engine.weights.gguf_file import read_gguf
+    from prefixq_engine.weights.source import resolve
+    from prefixq_worker.plan import make_plan
+    from prefixq_worker.prompter import Prompter
+
+    failed: dict[str, str] = {}
+    ids: dict[str, list[int]] = {}
+    with reporting_failures(), checked_input(input_file) as source:
+        file = read_gguf(resolve(model))
+        prompter = Prompter(file.metadata, working.context_length or file.require("context_length"))
+
+        def prompts() -> "Iterator[tuple[str | None, Tokens]]":
+            for line, request, tokens in prompter.read_file(source, failed):
+                if with_tokens:
+                    ids[line.custom_id] = tokens.tolist()
+                yield None if working.no_cache else request.salt(""), tokens
+
+        result = make_plan(prompter.tokenizer, prompts())
+    if as_json or with_tokens:
+        typer.echo(json.dumps(asdict(result) | {"failed": failed} | ({"tokens": ids} if with_tokens else {})))
+    elif not result.requests:
+        fail(f"no line can run: {next(iter(failed.values()))}")
+    else:
+        typer.echo("\n".join(_describe(result, failed)))
+
+
+def _describe(plan: "Plan", failed: dict[str, str]) -> Iterator[str]:
+    from prefixq.cli.report import printable
+
+    share = 1 - plan.optimum_tokens / plan.prompt_tokens
+    yield f"{plan.requests:,} requests, {plan.prompt_tokens:,} prompt tokens"
+    yield f"Optimum: {plan.optimum_tokens:,} tokens. Sharing saves {share:.1%}."
+    if plan.groups:
+        yield f"\n{'requests':>9} {'tokens':>8} {'saved':>12}  largest groups"
+        yield from _draw(plan.groups, plan.requests, "")
+    yield ""
+    for finding in plan.findings:
+        yield f"{finding.advice}\n  For example: {_excerpt(finding.example)}"
+    if plan.unshared_requests:
+        yield f"{plan.unshared_requests:,} requests share nothing, since caching is off for them."
+    if plan.salts > 1:
+        yield f"There are {plan.salts:,} values of cache_salt, and requests share only within one."
+    if not plan.findings:
+        yield "No long text is repeated behind a difference."
+    if failed:
+        custom_id, message = next(iter(failed.items()))
+        yield f"{len(failed):,} lines would fail, such as {_excerpt(custom_id)}: {printable(message[:300])}"
+
+
+def _draw(groups: "list[Group]", requests: int, indent: str) -> Iterator[str]:
+    rest = requests - sum(group.requests for group in groups)
+    for group in groups:
+        branch, below = ("└─ ", "   ") if group is groups[-1] and not rest else ("├─ ", "│  ")
+        counts = f"{group.requests:>9,} {group.tokens:>8,} {group.saved_tokens:>12,}"
+        yield f"{counts}  {indent}{branch}{_excerpt(group.text)}"
+        yield from _draw(group.groups, group.requests, indent + below)
+    if groups and rest:
+        yield f"{rest:>9,} {'':>22} {indent}└─ in smaller groups, or alone"
+
+
+def _excerpt(text: str) -> str:
+    from prefixq.cli.report import printable
+
+    text = printable(text.replace("\n", "\\n"))
+    return f'"{text[:60]}{"…" if len(text) > 60 else ""}"'

@@ -1,0 +1,49 @@
+"""`prefixq worker`"""
+
+import logging
+import os
+
+from prefixq.cli import options
+from prefixq.cli.failure import reporting_failures
+from prefixq.cli.metrics_port import MetricsPort
+
+log = logging.getLogger(__name__)
+
+
+@options.with_groups
+def worker(
+    model: options.NamedModel,
+    storage: options.Storage,
+    working: options.Working,
+    metrics: MetricsPort,
+    broker_url: options.BrokerUrl = options.DEFAULT_BROKER,
+    log_format: options.LogFormat = options.Logs.json,
+) -> None:
+    """Run one model's jobs. It needs only the database, the broker and its model.
+
+    Exit status 2: it could not start. 3: its device failed. 4: a step never ended.
+    """
+    from prefixq.store import models
+    from prefixq_worker.distributed.broker import Broker
+
+    with reporting_failures(log_format):
+        database = storage.open_database(lease_seconds=working.lease_seconds)
+        broker, settings = Broker(broker_url, database), working.settings(storage, log_format)
+        path, card = working.describe(model, named=True)
+
+        from prefixq_engine.weights.gguf_file import read_gguf
+        from prefixq_worker.distributed.working import run_worker
+        from prefixq_worker.drain import Drain, start_engine
+
+        engine = start_engine(read_gguf(path), settings)
+        with database.write() as connection:  # Only now: a model that cannot load must not replace one that runs.
+            model_pk = models.publish(connection, models.SERVICE, card, alone=False)
+        drain = Drain(database, engine, model_pk, settings, broker.wake_dispatcher)
+        try:
+            metrics.open(drain.metrics)
+        except BaseException:
+            drain.close()
+            raise
+    log.info("ready with %r; the cache holds %s tokens", card.name, f"{engine.capacity:,}")
+    run_worker(broker, drain, model_pk)
+    os._exit(0)  # All is committed, and a store that hangs must not keep the process.

@@ -1,0 +1,30 @@
+"""The log of every process. It names jobs and batches by their ids, and never holds their text."""
+
+import json
+import logging
+from datetime import UTC, datetime
+
+_EVENTS = logging.getLogger("prefixq.events")
+
+
+def event(message: str, **fields: object) -> None:
+    """A step in the life of a job or a batch. Only the JSON log has these."""
+    _EVENTS.info(message, extra={"fields": fields})
+
+
+def configure_logs(as_json: bool = False) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Json() if as_json else logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    for package in ("prefixq", "prefixq_worker", "prefixq_engine"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    _EVENTS.disabled = not as_json
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        entry = {"time": time, "level": record.levelname.lower(), "message": record.getMessage()}
+        entry |= {name: value for name, value in getattr(record, "fields", {}).items() if value is not None}
+        return json.dumps(entry | ({"exception": self.formatException(record.exc_info)} if record.exc_info else {}))

@@ -1,0 +1,29 @@
+"""Removes what ended long ago, a bounded amount at a time."""
+
+from sqlalchemy import Connection, delete, func, select, update
+
+from prefixq.store.columns import Now
+from prefixq.store.models import SERVICE
+from prefixq.store.tables import ENDED_BATCH, batches, files, jobs
+
+ROWS = 5000
+
+
+def remove_old(connection: Connection, seconds: float) -> bool:
+    """Returns whether more may be due."""
+    cutoff = Now() - seconds
+    old_files = (files.c.scope == SERVICE, files.c.created_at < cutoff)
+    # A file with an expiry of its own keeps it. The sweep deletes the contents once no open batch reads them.
+    connection.execute(update(files).where(*old_files, files.c.expires_at.is_(None)).values(expires_at=Now()))
+    connection.execute(delete(files).where(*old_files, files.c.purged))
+
+    due = select(jobs.c.pk).where(jobs.c.batch_pk.is_(None), jobs.c.finished_at < cutoff)
+    more = connection.execute(delete(jobs).where(jobs.c.pk.in_(due.limit(ROWS)))).rowcount == ROWS
+
+    ended_at = func.coalesce(*(batches.c[f"{status}_at"] for status in ENDED_BATCH))
+    batch_pk = connection.scalar(select(batches.c.pk).where(batches.c.scope == SERVICE, ended_at < cutoff).limit(1))
+    if batch_pk is not None:
+        lines = select(jobs.c.pk).where(jobs.c.batch_pk == batch_pk).limit(ROWS)
+        if connection.execute(delete(jobs).where(jobs.c.pk.in_(lines))).rowcount < ROWS:
+            connection.execute(delete(batches).where(batches.c.pk == batch_pk))
+    return more or batch_pk is not None

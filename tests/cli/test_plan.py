@@ -1,0 +1,69 @@
+import json
+import random
+import uuid
+
+import pytest
+
+from benchmarks.workloads import batch, prose
+from prefixq_engine.text.tokenizer import Tokenizer
+from prefixq_worker.plan import make_plan
+from tests.support.engines import SHARED, needs_shared, trie_size
+from tests.support.processes import jsonl, line, prefixq
+from tests.support.tiny_models import tokenizer_metadata
+
+RNG = random.Random(0)
+RUBRIC, DOCUMENTS = prose(RNG, 60), [prose(RNG, 40) for _ in range(50)]
+
+
+def plan(model, lines, tmp_path, *options):
+    (tmp_path / "in.jsonl").write_bytes(jsonl(lines))
+    result = prefixq("plan", tmp_path / "in.jsonl", "--model", model, *options)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout) if options else result.stdout
+
+
+def plan_of(texts):
+    tokenizer = Tokenizer(tokenizer_metadata())
+    return make_plan(tokenizer, [("", tokenizer.encode(text)) for text in texts])
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("name", "prompt", "optimum"),
+    [("classify", 184_175, 9791), ("docqa", 115_264, 16_172), ("agent", 81_872, 15_538), ("samples", 148_056, 6164)],
+)
+def test_the_reference_workloads_have_their_known_optimum(name, prompt, optimum, tmp_path):
+    result = plan(SHARED / "models/qwen35.gguf", batch(name), tmp_path, "--json")
+    assert (result["prompt_tokens"], result["optimum_tokens"]) == (prompt, optimum)
+
+
+def test_it_gives_the_tokens_the_groups_and_the_lines_that_would_fail(llama, tmp_path):
+    lines = [*batch("classify"), line("bad", temperature=9), line("\x1b[2J", "\x1b[2J", cache_prompt=False)]
+    result = plan(llama, lines, tmp_path, "--json", "--tokens")
+    unshared = result["tokens"].pop("\x1b[2J")
+    assert result["optimum_tokens"] == trie_size(result["tokens"].values()) + len(unshared)
+    assert [group["requests"] for group in result["groups"]] == [48, 48]
+    assert (list(result["failed"]), result["findings"]) == (["bad"], [])
+    drawn = plan(llama, [*lines, *(line(f"e{n}", "\x1b[2J" * 300) for n in range(9))], tmp_path)
+    assert all(part in drawn for part in ("├─ ", "Label by urgency", "1 lines would fail", "1 requests share nothing"))
+    assert "\x1b" not in drawn
+
+
+@pytest.mark.parametrize(
+    ("cause", "varying", "shared"),
+    [
+        ("a timestamp", lambda n: f"2030-01-02T10:{n // 60:02}:{n % 60:02}Z", lambda n: RUBRIC),
+        ("a timestamp", lambda n: f"2030-01-02T10:{n // 10:02}Z", lambda n: RUBRIC),
+        ("an id", lambda n: str(uuid.UUID(int=RNG.getrandbits(128))), lambda n: RUBRIC),
+        ("text that varies", lambda n: prose(RNG, 1), lambda n: DOCUMENTS[n % 50]),
+    ],
+)
+def test_it_names_what_breaks_sharing_and_what_moving_it_would_save(cause, varying, shared):
+    parts = [(varying(n), shared(n), prose(RNG, 2)) for n in range(600)]
+    broken = plan_of(f"You label tickets. {early}\n{common}\n{own}" for early, common, own in parts)
+    mended = plan_of(f"You label tickets.\n{common}\n{own} {early}" for early, common, own in parts)
+    (finding,) = broken.findings
+    assert (finding.cause, mended.findings) == (cause, [])
+    assert finding.position < 40
+    assert finding.saved_tokens == pytest.approx(broken.optimum_tokens - mended.optimum_tokens, rel=0.1)
+    assert f"then share {finding.shared_tokens:,} tokens: move it to the end to save" in finding.advice

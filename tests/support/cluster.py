@@ -1,0 +1,88 @@
+"""The service as separate processes, each with a data folder of its own."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import httpx
+import openai
+import psycopg
+
+from prefixq.store.database import Database
+from tests.support.processes import PREFIXQ, Server, prefixq, until
+from tests.support.servers import free_port
+
+
+class Process:
+    def __init__(self, command, environment, log):
+        self._command, self._environment, self.log = command, environment, log
+        self.start()
+
+    def start(self):
+        with self.log.open("w") as log:
+            self.popen = subprocess.Popen(self._command, env=self._environment, stdout=log, stderr=log)
+        return self
+
+    def ready(self):
+        until(lambda: self.popen.poll() is not None or any(word in self.text() for word in ('"ready', '"listening')))
+        assert self.popen.poll() is None, self.text()
+        return self
+
+    def kill(self):
+        self.popen.kill()
+        self.popen.wait()
+        return self
+
+    def text(self):
+        return self.log.read_text()
+
+    def events(self, message):
+        return [entry for entry in map(json.loads, self.text().split("\n")[:-1]) if entry["message"] == message]
+
+
+class Cluster(ExitStack):
+    def __init__(self, folder, postgres, redis, lease_seconds=3, api=(), dispatcher=()):
+        super().__init__()
+        self.folder, self.url, self.port, self.workers = folder, postgres.new_database(), free_port(), []
+        Database(self.url).migrate()
+        settings = {"DATABASE_URL": self.url, "BROKER_URL": redis.url, "LEASE_SECONDS": lease_seconds, "THREADS": 1}
+        self.environment = os.environ | {f"PREFIXQ_{name}": str(value) for name, value in settings.items()}
+        files = ("--files-url", folder / "files")
+        self.api = self.spawn("api", "api", "--port", self.port, *files, *api)
+        self.dispatcher = self.spawn("dispatcher", "dispatcher", *files, *dispatcher)
+
+    def spawn(self, name, *arguments, fault=None):
+        """`fault` is Python that runs first, in the same process."""
+        launcher = [sys.executable, "-c", f"{fault}\nfrom prefixq.cli.main import main\nmain()"] if fault else [PREFIXQ]
+        command = [*launcher, *map(str, arguments), "--data-dir", str(self.folder / name)]
+        process = Process(command, self.environment, self.folder / f"{name}.log")
+        self.callback(process.kill)
+        return process
+
+    def add_worker(self, model, *options, name="default", fault=None):
+        port = free_port()
+        arguments = ("worker", "--model", f"{name}={model}", "--metrics-port", port, *options)
+        self.workers.append(self.spawn(f"worker{len(self.workers)}", *arguments, fault=fault))
+        self.workers[-1].port = port
+        return self.workers[-1]
+
+    def ready(self):
+        for process in (self.api, self.dispatcher, *self.workers):
+            process.ready()
+        return self
+
+    def client(self, key="ignored", port=None):
+        url, headers = f"http://127.0.0.1:{port or self.port}", {"authorization": f"Bearer {key}"}
+        http = self.enter_context(httpx.Client(base_url=url, timeout=150, headers=headers, trust_env=False))
+        official = self.enter_context(openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=8))
+        return Server(self.api.popen, http, official, self.api.log)
+
+    def command(self, *arguments):
+        return prefixq(*arguments, env=self.environment)
+
+    def sql(self, query):
+        with psycopg.connect(self.url.replace("+psycopg", ""), autocommit=True) as connection:
+            cursor = connection.execute(query)
+            return cursor.fetchall() if cursor.description else None

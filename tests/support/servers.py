@@ -1,0 +1,96 @@
+"""Real, throwaway Postgres and Redis servers on free loopback ports."""
+
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import psycopg
+import redis
+
+from tests.support.processes import until
+from tests.support.programs import program
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class _Server:
+    def __enter__(self):
+        self.port, self.folder = free_port(), Path(tempfile.mkdtemp(prefix="prefixq-test-"))
+        self.prepare()
+        self.start()
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
+        shutil.rmtree(self.folder)
+
+    def prepare(self):
+        pass
+
+    def start(self):
+        with (self.folder / "log").open("a") as log:
+            self._process = subprocess.Popen(self.command(), stdout=log, stderr=log, cwd=self.folder, **self.user)
+        until(lambda: self._process.poll() is not None or self.answers())
+        assert self._process.poll() is None, (self.folder / "log").read_text()
+
+    def stop(self):
+        """As in a power cut: nothing is shut down in good order."""
+        self._process.send_signal(self.abrupt)
+        self._process.wait()
+
+
+class Postgres(_Server):
+    user = {"user": "nobody"} if os.geteuid() == 0 else {}  # It refuses to run as root.
+    abrupt = signal.SIGQUIT
+
+    def prepare(self):
+        if self.user:
+            shutil.chown(self.folder, "nobody")
+        command = [program("initdb"), "-D", "data", "-U", "prefixq", "-A", "trust", "-E", "UTF8", "--locale=C", "-N"]
+        subprocess.run(command, check=True, capture_output=True, cwd=self.folder, **self.user)
+
+    def command(self):
+        return [program("postgres"), "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", "", "-c", "fsync=off"]
+
+    def url(self, name="postgres"):
+        return f"postgresql://prefixq@127.0.0.1:{self.port}/{name}"
+
+    def answers(self):
+        with suppress(psycopg.OperationalError), psycopg.connect(self.url()):
+            return True
+
+    def new_database(self):
+        name = f"test_{secrets.token_hex(4)}"
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return self.url(name).replace("://", "+psycopg://")
+
+
+class Redis(_Server):
+    user = {}
+    abrupt = signal.SIGKILL
+
+    def command(self):
+        return [program("redis-server"), "--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
+
+    @property
+    def url(self):
+        return f"redis://127.0.0.1:{self.port}/0"
+
+    @property
+    def client(self):
+        return redis.Redis.from_url(self.url)
+
+    def answers(self):
+        with suppress(redis.ConnectionError):
+            return self.client.ping()

@@ -1,0 +1,123 @@
+"""Timed runs of the engine, each from a known state of the cache, with the token counts checked against that state."""
+
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from prefixq.store.database import Database, default_url
+from prefixq_engine.engine import Engine
+from prefixq_engine.planning.optimum import optimum_tokens
+from prefixq_engine.request import Completion, Failure, Request
+from prefixq_engine.tokens import as_tokens
+from prefixq_worker.checkpoint_store import CheckpointSettings, CheckpointStore
+
+NEVER = 1 << 30
+
+
+class BenchError(Exception):
+    """A run would not measure what its mode says."""
+
+
+@dataclass(frozen=True)
+class Iteration:
+    seconds: float
+    prefill_tokens: int
+    cached_tokens: int
+    restored_tokens: int
+    generated_tokens: int
+    prefill_tokens_per_second: float
+    decode_tokens_per_second: float | None
+    """A step that does both has its time divided by rows. An answer's first token comes from its prefill."""
+    first_token_seconds: float
+    """The median over the requests, which all arrive at the start."""
+
+
+def sample_requests(engine: Engine, context_length: int) -> list[Request]:
+    """Eight prompts of random tokens, which share 768 of their 800, with answers of 16."""
+    rng, tokenizer = random.Random(0), engine.tokenizer
+    ordinary = [token for token in range(min(len(tokenizer), 2000)) if tokenizer.visible(token)]
+    prefix = rng.choices(ordinary, k=max(0, min(768, min(context_length, engine.capacity) - 48)))
+    prompts = [[*prefix, ordinary[key], *rng.choices(ordinary, k=31)] for key in range(8)]
+    return [Request(key, as_tokens(prompt), 16, ignore_eos=True) for key, prompt in enumerate(prompts)]
+
+
+def iterations(
+    engine: Engine, requests: list[Request], mode: str, count: int, fingerprint: str, checkpoint_url: str | None
+) -> Iterator[Iteration]:
+    requests = [replace(request, salt=None) if mode == "cold" else request for request in requests]
+    optimum, prefills = optimum_tokens((request.salt, request.prompt) for request in requests), set()
+    with ExitStack() as stack:
+        if mode == "restored":
+            _fill(stack.enter_context(_own_store(checkpoint_url)), engine, requests, fingerprint)
+        for _ in range(count):
+            engine.reset()
+            iteration = _timed(engine, requests)
+            prefills.add(iteration.prefill_tokens)
+            if mode == "restored" and not iteration.restored_tokens:
+                raise BenchError("nothing was restored; give prompts of 64 tokens or more, and a store that works")
+            if mode != "restored" and (iteration.prefill_tokens < optimum or len(prefills) > 1):
+                raise BenchError(
+                    f"{iteration.prefill_tokens:,} tokens were prefilled, which doesn't fit an empty cache"
+                )
+            yield iteration
+
+
+@contextmanager
+def _own_store(url: str | None) -> Iterator[CheckpointStore]:
+    """It has a database of its own, and so a part of its own in any store."""
+    with tempfile.TemporaryDirectory() as folder:
+        database = Database(default_url(Path(folder)))
+        database.migrate()
+        store = CheckpointStore(database, CheckpointSettings(url or folder))
+        try:
+            yield store
+        finally:
+            store.remove([row.key for row in store.rows()])
+
+
+def _fill(store: CheckpointStore, engine: Engine, requests: list[Request], fingerprint: str) -> None:
+    """With what a worker would persist. If that is nothing, with the whole prompts."""
+    twice = [replace(request, key=key) for key, request in enumerate(requests * 2)]
+    for batch, least_tokens in ((requests, 512), (twice, 32)):
+        if not store.rows():
+            engine.use_store(store, fingerprint, least_tokens)
+            _timed(engine, [replace(request, max_tokens=1) for request in batch])
+            engine.flush()
+    engine.use_store(store, fingerprint, NEVER)
+
+
+def _timed(engine: Engine, requests: list[Request]) -> Iteration:
+    done: list[Completion] = []
+    prefill_seconds = decode_seconds = 0.0
+    rows_before, discarded_before, start = engine.computed_tokens, engine.discarded_tokens, time.monotonic()
+    engine.submit(requests)
+    while len(engine):
+        rows, decoded, began = engine.computed_tokens, engine.decoded_tokens, time.monotonic()
+        for outcome in engine.step():
+            if isinstance(outcome, Failure):
+                raise BenchError(outcome.message)
+            done.append(outcome)
+        if rows := engine.computed_tokens - rows:
+            seconds, share = time.monotonic() - began, (engine.decoded_tokens - decoded) / rows
+            prefill_seconds, decode_seconds = prefill_seconds + seconds * (1 - share), decode_seconds + seconds * share
+    seconds = time.monotonic() - start
+
+    cached, generated = sum(each.cached_tokens for each in done), sum(len(each.tokens) for each in done)
+    prefill, decoded = sum(len(request.prompt) for request in requests) - cached, generated - len(done)
+    if engine.computed_tokens - rows_before != prefill + decoded + engine.discarded_tokens - discarded_before:
+        raise BenchError("the token counts are not those that the model ran")
+    return Iteration(
+        seconds,
+        prefill,
+        cached,
+        sum(each.restored_tokens for each in done),
+        generated,
+        prefill / prefill_seconds,
+        decoded / decode_seconds if decode_seconds else None,
+        statistics.median(each.first_token_at for each in done) - start,
+    )

@@ -1,0 +1,89 @@
+"""Celery's set-up. A message only says "there is work", so losing one, or all, costs time and never a job."""
+
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from celery import Celery, signals
+
+from prefixq.store import checkpoints
+from prefixq.store.database import Database, StoreError
+from prefixq.store.folder import without_password
+from prefixq_worker.distributed.hearing import ECHO, hearing_check
+
+log = logging.getLogger(__name__)
+
+PREPARE_JOBS, ADVANCE_BATCHES, DRAIN = "prefixq.prepare_jobs", "prefixq.advance_batches", "prefixq.drain"
+WARN_EVERY_SECONDS = 30
+
+
+class Broker:
+    def __init__(self, url: str, database: Database) -> None:
+        if not url.startswith(("redis://", "rediss://", "redis+socket://")):
+            raise StoreError(f"--broker-url is {without_password(url)!r}; give one like redis://localhost:6379/0")
+        with database.read() as connection:
+            self._prefix = f"prefixq.{checkpoints.installation_id(connection)}"
+        self.app = Celery("prefixq", broker=url, set_as_current=False)
+        self.app.conf.update(
+            # Acknowledged early, a long drain is not delivered again when the visibility timeout passes.
+            task_acks_late=False,
+            task_ignore_result=True,
+            task_publish_retry=False,
+            worker_cancel_long_running_tasks_on_connection_loss=True,  # None is acknowledged late. It spares a warning.
+            worker_prefetch_multiplier=1,
+            worker_enable_remote_control=False,
+            broker_connection_retry_on_startup=True,
+            broker_connection_max_retries=None,
+            broker_channel_error_retry=True,
+            broker_transport_options={"socket_timeout": 5, "socket_connect_timeout": 5, "socket_keepalive": True},
+        )
+        self._due: dict[tuple[str, str], int] = {}
+        self._changed = threading.Condition()
+        threading.Thread(target=self._publish, daemon=True).start()
+
+    @property
+    def dispatcher_queue(self) -> str:
+        return f"{self._prefix}.dispatcher"
+
+    def model_queue(self, model_pk: int) -> str:
+        return f"{self._prefix}.model.{model_pk}"
+
+    def wake_dispatcher(self, *tasks: str) -> None:
+        for task in tasks or (PREPARE_JOBS, ADVANCE_BATCHES):
+            self._ring(task, self.dispatcher_queue, 1)
+
+    def wake_workers(self, model_pk: int, count: int) -> None:
+        self._ring(DRAIN, self.model_queue(model_pk), count)
+
+    def consume(self, queue: str, stop: threading.Event, when_idle: Callable[[], None], **options: Any) -> None:
+        """Run the queue's tasks until SIGTERM or SIGINT, which set `stop`. Calls `when_idle` every few seconds."""
+        own_queue = f"{self._prefix}.echo.{secrets.token_hex(6)}"
+        self.app.steps["consumer"].add(hearing_check(self.app, lambda: self._ring(ECHO, own_queue, 1), when_idle))
+        signals.setup_logging.connect(lambda **_: None, weak=False)  # Celery leaves logging alone if anyone listens.
+        signals.worker_shutting_down.connect(lambda **_: stop.set(), weak=False)
+        silent = {"quiet": True, "without_gossip": True, "without_mingle": True, "without_heartbeat": True}
+        self.app.Worker(queues=[queue, own_queue], redirect_stdouts=False, **silent, **options).start()
+
+    def _ring(self, task: str, queue: str, count: int) -> None:
+        """Call after the commit. Returns at once, however Redis fares; equal messages that pile up meanwhile merge."""
+        with self._changed:
+            self._due[task, queue] = count
+            self._changed.notify()
+
+    def _publish(self) -> None:
+        quiet_until = 0.0
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._due)
+                due, self._due = self._due, {}
+            try:
+                for (task, queue), count in due.items():
+                    for _ in range(count):
+                        self.app.send_task(task, queue=queue)
+            except Exception as error:  # The sweep sends them again.
+                if time.monotonic() > quiet_until:
+                    quiet_until = time.monotonic() + WARN_EVERY_SECONDS
+                    log.warning("the broker cannot be reached (%s); jobs are kept, and wait", error)

@@ -1,0 +1,48 @@
+"""`prefixq dispatcher`: runs the tasks that need no weights when Celery calls for them, and sweeps."""
+
+import threading
+from collections.abc import Callable
+
+from prefixq.store import batches, jobs, overview
+from prefixq.store.database import Database
+from prefixq.store.models import SERVICE
+from prefixq_worker.dispatcher import Dispatcher
+from prefixq_worker.distributed.broker import ADVANCE_BATCHES, PREPARE_JOBS, Broker
+from prefixq_worker.poller import Poller, attempt
+
+
+def run_dispatcher(database: Database, broker: Broker, dispatcher: Dispatcher) -> None:
+    stop = threading.Event()
+
+    def wake_workers() -> bool:
+        with database.read() as connection:
+            for model_pk, idle in overview.idle_workers(connection):
+                broker.wake_workers(model_pk, idle)
+        return False
+
+    def resend() -> bool:
+        """Makes up for every message that was lost."""
+        with database.read() as connection:
+            if jobs.received(connection, SERVICE, limit=1):
+                broker.wake_dispatcher(PREPARE_JOBS)
+            if batches.unfinished(connection, SERVICE):
+                broker.wake_dispatcher(ADVANCE_BATCHES)
+        return wake_workers()
+
+    def register(name: str, step: Callable[[], bool]) -> None:
+        # One call runs and one waits. Any further one has nothing to add.
+        places, turn = threading.Semaphore(2), threading.Lock()
+
+        def task() -> None:
+            if places.acquire(blocking=False):
+                with turn:
+                    while not stop.is_set() and attempt(step):
+                        attempt(wake_workers)
+                places.release()
+
+        broker.app.task(name=name, lazy=False)(task)
+
+    register(PREPARE_JOBS, dispatcher.prepare_jobs)
+    register(ADVANCE_BATCHES, dispatcher.advance_batches)
+    Poller(dispatcher.sweep, dispatcher.tidy, resend).start()
+    broker.consume(broker.dispatcher_queue, stop, when_idle=lambda: None, pool_cls="threads", concurrency=6)

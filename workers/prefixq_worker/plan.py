@@ -1,0 +1,126 @@
+"""What a batch shares, and what keeps it from sharing more, from its tokens alone."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from prefixq_engine.planning.prompt_trie import Entry, PromptTrie
+from prefixq_engine.planning.repeats import Repeat, find_repeats
+from prefixq_engine.text.tokenizer import Tokenizer
+from prefixq_engine.tokens import Tokens
+
+BRANCHES = 5
+DEPTH = 4
+LEAST_TOKENS = 16
+"""A shorter stretch between two forks is a chance match, and is shown as part of what follows it."""
+LEAST_SAVING = 0.002
+CAUSES = {
+    "a timestamp": r"\d{4}-\d\d-\d\d|\d{1,2}:\d\d|\b1\d{9}(\d{3})?\b",
+    "an id": r"[0-9a-f]{8}-[0-9a-f]{4}|\b(?=\w*\d)(?=\w*[a-z])\w{8,}",
+    "a number": r"^\W*\d",
+}
+
+
+@dataclass(frozen=True)
+class Group:
+    """Prompts that have their first `prefix_tokens` in common."""
+
+    requests: int
+    prefix_tokens: int
+    tokens: int
+    """Those of them that the group above doesn't have."""
+    text: str
+    saved_tokens: int
+    """By this stretch, and by all groups inside."""
+    groups: "list[Group]"
+
+
+@dataclass(frozen=True)
+class Finding:
+    position: int
+    cause: str
+    example: str
+    shared_tokens: int
+    saved_tokens: int
+    advice: str
+
+
+@dataclass
+class Plan:
+    requests: int = 0
+    prompt_tokens: int = 0
+    optimum_tokens: int = 0
+    groups: list[Group] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    unshared_requests: int = 0
+    """Those with `cache_prompt: false`."""
+    salts: int = 0
+
+
+def make_plan(tokenizer: Tokenizer, prompts: Iterable[tuple[str | None, Tokens]]) -> Plan:
+    """Takes each prompt with its salt."""
+    plan, trie = Plan(), PromptTrie()
+    for salt, tokens in prompts:
+        plan.requests += 1
+        plan.prompt_tokens += len(tokens)
+        if salt is None:
+            plan.unshared_requests += 1
+            plan.optimum_tokens += len(tokens)
+        else:
+            trie.add(salt, tokens)
+    plan.optimum_tokens += trie.size
+
+    saved: dict[Entry, int] = {}
+    for node in reversed(list(trie.entries())):
+        saved[node] = len(node.tokens) * (node.passing - 1) + sum(saved[child] for child in node.children.values())
+
+    def groups(nodes: Iterable[Entry], start: int, depth: int) -> list[Group]:
+        largest = sorted(_forks_below(nodes, start), key=lambda pair: -saved[pair[0]])[: BRANCHES if depth else 0]
+        return [
+            Group(
+                node.passing,
+                stop,
+                stop - start,
+                _text(tokenizer, node.prefix()[start:][:60]),
+                saved[node],
+                groups(node.children.values(), stop, depth - 1),
+            )
+            for node, stop in largest
+            if saved[node] >= LEAST_SAVING * plan.prompt_tokens
+        ]
+
+    roots = [node for node in saved if node.parent is None]
+    plan.salts, plan.groups = len(roots), groups(roots, 0, DEPTH)
+    plan.findings = [_finding(tokenizer, repeat, plan.optimum_tokens) for repeat in find_repeats(trie)[:3]]
+    return plan
+
+
+def _forks_below(nodes: Iterable[Entry], start: int) -> Iterator[tuple[Entry, int]]:
+    """The first shared nodes that end far enough beyond `start`, each with its end."""
+    pending = [(node, start) for node in nodes]
+    while pending:
+        node, position = pending.pop()
+        if node.passing > 1 and (stop := position + len(node.tokens)) >= start + LEAST_TOKENS:
+            yield node, stop
+        elif node.passing > 1:
+            pending += [(child, stop) for child in node.children.values()]
+
+
+def _finding(tokenizer: Tokenizer, repeat: Repeat, optimum: int) -> Finding:
+    # Prompts part inside a timestamp or an id, so the example starts at the beginning of that word.
+    before = _text(tokenizer, repeat.example[max(0, repeat.position - 24) : repeat.position])
+    varying = _text(tokenizer, repeat.example[repeat.position : repeat.rejoins + 3][:40])
+    example = re.split(r"[^\w:.-]", before)[-1] + varying
+    short = repeat.rejoins - repeat.position <= 40
+    cause = next(
+        (name for name, pattern in CAUSES.items() if short and re.search(pattern, example)), "text that varies"
+    )
+    advice = (
+        f"The prompts differ at token {repeat.position:,} ({cause}), then share {repeat.shared:,} tokens: "
+        f"move it to the end to save {min(repeat.saving / optimum, 0.99):.0%}."
+    )
+    return Finding(repeat.position, cause, example, repeat.shared, min(repeat.saving, optimum), advice)
+
+
+def _text(tokenizer: Tokenizer, tokens: Tokens) -> str:
+    return b"".join(map(tokenizer.spelling, tokens.tolist())).decode(errors="replace")

@@ -1,0 +1,15 @@
+"""How a worker is to run. Imports no torch."""
+
+from dataclasses import dataclass
+
+from prefixq_engine.settings import EngineSettings
+from prefixq_worker.checkpoint_store import CheckpointSettings
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    engine: EngineSettings
+    checkpoints: CheckpointSettings | None
+    lease_seconds: float
+    stall_seconds: float
+    json_logs: bool = False

@@ -1,0 +1,99 @@
+"""Keeps an engine supplied with claimed jobs, and takes from it those that the worker no longer holds."""
+
+import logging
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from prefixq.protocol.errors import RequestError
+from prefixq.protocol.requests import Options
+from prefixq.store import claims, leases
+from prefixq.store.claims import ClaimedJob, Prompt
+from prefixq.store.columns import Record
+from prefixq.store.database import Database
+from prefixq.store.results import Result
+from prefixq_engine.engine import Engine
+from prefixq_engine.request import Request
+from prefixq_worker.lease import Lease
+from prefixq_worker.lengths import LengthLimit
+from prefixq_worker.requests import Requests
+
+log = logging.getLogger(__name__)
+
+CLAIM_JOBS = 256
+CONTENDED_CLAIM_JOBS = 32
+"""While several tenants wait, turns are short."""
+LOW_WATER = 1 / 4
+"""Claim again when less than this much of a claim waits in the engine, so that it never runs dry."""
+
+
+class Held(NamedTuple):
+    job: ClaimedJob
+    request: Request
+    submitted_at: float
+    """By this process's monotonic clock."""
+
+
+class Supply:
+    def __init__(self, database: Database, engine: Engine, model: Record, lease_seconds: float) -> None:
+        self._database, self._engine, self._model, self._lease_seconds = database, engine, model, lease_seconds
+        limits = (LengthLimit.of_context(model.context_length), LengthLimit.of_cache(engine.capacity))
+        self._requests = Requests(limits, model.default_max_tokens)
+        self.lease = Lease(database, model.pk, lease_seconds)
+        self.jobs: dict[int, Held] = {}
+        self._crashed = False
+
+    def crashed(self) -> None:
+        """The engine has lost all its jobs to an error, which one of them may have caused."""
+        self.jobs.clear()
+        self._crashed = True
+
+    def top_up(self) -> list[tuple[ClaimedJob, Result]]:
+        """Call when all results are committed. Returns the jobs that were claimed and cannot run here."""
+        if self.lease.lost or self._crashed:
+            if self.lease.lost:
+                log.warning("the lease expired while this worker was paused or cut off; taking a new one")
+            self.lease.end(crashed=self._crashed)
+            self.lease, self._crashed = Lease(self._database, self._model.pk, self._lease_seconds), False
+        with self._database.read() as connection:
+            held, front = leases.held_jobs(connection, self.lease.pk), claims.front(connection, self._model.pk)
+        self._drop(self.jobs.keys() - held)
+        tenants = {held.job.tenant for held in self.jobs.values() if front and held.job.priority == front.priority}
+        size = CONTENDED_CLAIM_JOBS if front and len({*tenants, *front.tenants}) > 1 else CLAIM_JOBS
+        waiting = self._engine.waiting_at(front.priority) if front else []
+        if size == CONTENDED_CLAIM_JOBS and len(waiting) > 3 * size:  # They were claimed before the others came.
+            self._drop(set(waiting[size:]))
+        # This also frees the jobs of a claim whose answer was lost with the connection.
+        if unwanted := held - self.jobs.keys():
+            with self._database.write() as connection:
+                leases.give_back(connection, self.lease.pk, unwanted)
+        if front is None or len(waiting) >= size * LOW_WATER or any(held.job.suspect for held in self.jobs.values()):
+            return []
+        return self._claim(size)
+
+    def _drop(self, pks: set[int]) -> None:
+        self._engine.cancel(pks)
+        for pk in pks:
+            del self.jobs[pk]
+
+    def _claim(self, size: int) -> list[tuple[ClaimedJob, Result]]:
+        with self._database.write() as connection:
+            claim = claims.claim(connection, self.lease.pk, self._model.pk, size, idle=not self.jobs)
+        requests, refused = [], []
+        for job in claim.jobs:
+            try:
+                prompt = np.frombuffer(job.tokens, "<i4")
+                requests.append(
+                    self._requests.make(job.pk, job.url, Options(**job.options), prompt, job.tenant, job.priority)
+                )
+                self.jobs[job.pk] = Held(job, requests[-1], time.monotonic() - job.age)
+            except RequestError as error:
+                refused.append((job, Result.failed(error)))
+        queued = [(_salt(prompt) or "", np.frombuffer(prompt.tokens, "<i4")) for prompt in claim.relatives]
+        self._engine.submit(requests, queued)
+        return refused
+
+
+def _salt(prompt: Prompt) -> str | None:
+    return Options(**prompt.options).salt(prompt.tenant)
