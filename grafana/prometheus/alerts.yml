@@ -1,0 +1,98 @@
+# Every API replica reports the same queue, so its metrics are taken by `max`. Those of workers are summed.
+groups:
+  - name: prefixq
+    rules:
+      - alert: PrefixqDown
+        expr: absent(prefixq_database_up == 1)
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: No API answers, or none reaches the database.
+          runbook: docs/runbook.md#prefixqdown
+
+      - alert: PrefixqNoDispatcher
+        expr: min(prefixq_dispatcher_silence_seconds) > 60
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: No dispatcher is sweeping, so nothing new is queued.
+          runbook: docs/runbook.md#prefixqnodispatcher
+
+      - alert: PrefixqNoWorker
+        expr: max by (model) (prefixq_workers) == 0 and max by (model) (prefixq_queue_jobs) > 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: Jobs wait for {{ $labels.model }}, which has no worker.
+          runbook: docs/runbook.md#prefixqnoworker
+
+      - alert: PrefixqQueueStuck
+        expr: >
+          max by (model) (prefixq_queue_oldest_age_seconds) > 900
+          and max by (model) (prefixq_workers) > 0
+          unless max by (model) (rate(prefixq_jobs_total[15m])) > 0
+          unless sum by (model) (rate(prefixq_step_tokens_sum[15m])) > 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.model }} has jobs and workers, and nothing is being computed."
+          runbook: docs/runbook.md#prefixqqueuestuck
+
+      - alert: PrefixqJobsFailing
+        expr: >
+          max by (model) (increase(prefixq_jobs_total{outcome="failed"}[15m])) > 5
+          and max by (model) (rate(prefixq_jobs_total{outcome="failed"}[15m]))
+          > 0.05 * sum by (model) (max by (model, outcome) (rate(prefixq_jobs_total[15m])))
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: More than 5% of the jobs for {{ $labels.model }} fail.
+          runbook: docs/runbook.md#prefixqjobsfailing
+
+      - alert: PrefixqDeadlineAtRisk
+        expr: >
+          min by (model) (prefixq_queue_deadline_seconds) < 4 * 3600
+          and sum by (model) (max by (model, state) (prefixq_queue_jobs))
+          / max by (model) (rate(prefixq_jobs_total{outcome="completed"}[15m]))
+          > min by (model) (prefixq_queue_deadline_seconds)
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: At this rate the queue of {{ $labels.model }} outlasts a batch's completion window.
+          runbook: docs/runbook.md#prefixqdeadlineatrisk
+
+      - record: model:prefixq_prefill_tokens:rate15m
+        expr: sum by (model) (rate(prefixq_prefill_tokens_total[15m]))
+      - record: model:prefixq_cached_tokens:rate15m
+        expr: sum by (model) (rate(prefixq_cached_tokens_total[15m]))
+      - record: model:prefixq_cached_share:rate15m
+        expr: >
+          model:prefixq_cached_tokens:rate15m
+          / (model:prefixq_cached_tokens:rate15m + model:prefixq_prefill_tokens:rate15m > 1)
+
+      - alert: PrefixqReuseCollapsed
+        expr: >
+          sum by (model) (rate(prefixq_recomputed_tokens_total[15m])) > 0.25 * (model:prefixq_prefill_tokens:rate15m > 1)
+          or model:prefixq_cached_share:rate15m < 0.5 * (avg_over_time(model:prefixq_cached_share:rate15m[1d]) > 0.5)
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.model }} reuses far less than it could, or than it did."
+          runbook: docs/runbook.md#prefixqreusecollapsed
+
+      - alert: PrefixqCheckpointsRejected
+        expr: sum by (model) (increase(prefixq_checkpoint_reads_total{outcome!="ok"}[30m])) > 2
+        labels: { severity: warning }
+        annotations:
+          summary: Checkpoints of {{ $labels.model }} are damaged, gone or out of reach.
+          runbook: docs/runbook.md#prefixqcheckpointsrejected
+
+      - alert: PrefixqCheckpointsNotWritten
+        expr: >
+          sum by (model) (increase(prefixq_checkpoint_writes_total{outcome!="ok"}[30m]))
+          > sum by (model) (increase(prefixq_checkpoint_writes_total{outcome="ok"}[30m]))
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: Most checkpoints of {{ $labels.model }} are not written.
+          runbook: docs/runbook.md#prefixqcheckpointsnotwritten
