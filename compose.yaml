@@ -9,8 +9,8 @@ x-environment: &environment
   PREFIXQ_METRICS_PORT: "9100"
 
 x-service: &service
-  image: prefixq:cpu
-  build: .
+  image: prefixq:cpu # Built under `migrate`.
+  pull_policy: never
   init: true
   restart: unless-stopped
   environment: *environment

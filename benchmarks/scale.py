@@ -62,7 +62,9 @@ def whole_service(url: str, broker_url: str, model: Path, tickets: Path, count: 
     shared = ["--database-url", url, "--broker-url", broker_url, "--data-dir", str(tickets.parent / "data")]
     with ExitStack() as stack:
         for role in (["dispatcher"], ["worker", "--model", f"default={model}", "--threads", "1"]):
-            process = stack.enter_context(subprocess.Popen([*prefixq, *role, *shared], stderr=subprocess.DEVNULL))
+            process = stack.enter_context(
+                subprocess.Popen([*prefixq, *role, *shared], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+            )
             stack.callback(process.terminate)
         client = stack.enter_context(serving([*prefixq, "api", *shared], "/v1/models/default", tickets.parent / "log"))
         empty, start, first = scalar(database, size), time.monotonic(), 0.0

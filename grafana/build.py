@@ -62,7 +62,7 @@ def graph(title: str, description: str, unit: str, queries: dict[str, str], *, s
 
 def overview() -> list[Panel]:
     cached, prefilled = (rate(f"{name}_tokens_total", over="$__range") for name in ("cached", "prefill"))
-    finishing = shared("jobs_total", rate_over="5m", where=', outcome=~"completed|failed"')
+    finishing = shared("jobs_total", "model", rate_over="5m", where=', outcome=~"completed|failed"')
     return [
         number(
             "Cached",
@@ -70,13 +70,13 @@ def overview() -> list[Panel]:
             "percentunit",
             f"{cached} / ({cached} + {prefilled} > 0)",
         ),
-        number("Jobs a second", "Completed or failed, over the last five minutes.", "short", finishing),
+        number("Jobs a second", "Completed or failed, over the last five minutes.", "short", f"sum({finishing})"),
         number("Open jobs", "Queued and running.", "short", shared("queue_jobs")),
         number(
             "Queue empty in",
-            "Open jobs over the recent rate. Blank while nothing finishes.",
+            "Open jobs over the recent rate, for the model that takes longest. Blank while nothing finishes.",
             "dtdurations",
-            f"{shared('queue_jobs')} / ({finishing} > 0)",
+            f"max({shared('queue_jobs', 'model')} / ({finishing} > 0))",
         ),
         number("Workers", "Those with a current lease.", "short", shared("workers"), "zero"),
         number(

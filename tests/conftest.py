@@ -2,6 +2,7 @@ import os
 from functools import cache
 
 import pytest
+import torch
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -19,6 +20,11 @@ def _own_folders(tmp_path_factory):
             patch.setenv(name, str(tmp_path_factory.mktemp(name.lower())))
         for name in [name for name in os.environ if name.startswith("PREFIXQ_")]:
             patch.delenv(name)
+        # The tests run side by side, and threads that spin while they wait would slow them all.
+        patch.setenv("PREFIXQ_THREADS", "1")
+        torch.set_num_threads(1)
+        # Hundreds of processes are started, which should not each compile the project.
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         yield
 
 

@@ -18,12 +18,20 @@ groups:
           summary: No dispatcher is sweeping, so nothing new is queued.
           runbook: docs/runbook.md#prefixqnodispatcher
 
+      - alert: PrefixqDispatcherStuck
+        expr: min(prefixq_dispatcher_backlog_seconds) > 3600 and min(prefixq_dispatcher_silence_seconds) <= 60
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: A dispatcher runs, but something has waited an hour to be tokenised or finalized.
+          runbook: docs/runbook.md#prefixqdispatcherstuck
+
       - alert: PrefixqNoWorker
-        expr: max by (model) (prefixq_workers) == 0 and max by (model) (prefixq_queue_jobs) > 0
+        expr: max by (model) (prefixq_stranded_jobs) > 0
         for: 5m
         labels: { severity: critical }
         annotations:
-          summary: Jobs wait for {{ $labels.model }}, which has no worker.
+          summary: Jobs wait for a version of {{ $labels.model }} that has no worker.
           runbook: docs/runbook.md#prefixqnoworker
 
       - alert: PrefixqQueueStuck
@@ -90,7 +98,7 @@ groups:
       - alert: PrefixqCheckpointsNotWritten
         expr: >
           sum by (model) (increase(prefixq_checkpoint_writes_total{outcome!="ok"}[30m]))
-          > sum by (model) (increase(prefixq_checkpoint_writes_total{outcome="ok"}[30m]))
+          > 2 + sum by (model) (increase(prefixq_checkpoint_writes_total{outcome="ok"}[30m]))
         for: 15m
         labels: { severity: warning }
         annotations:

@@ -32,6 +32,7 @@ def upgrade() -> None:
     op.create_index("ix_jobs_urgency", "jobs", urgency, **where("status = 'queued'"))  # type: ignore[arg-type]
     op.drop_index("ix_jobs_alone")
     op.create_index("ix_jobs_alone", "jobs", ["tenant", "pk"], **where("batch_pk IS NULL"))
+    op.create_index("ix_jobs_received", "jobs", [sa.text("priority DESC"), "pk"], **where("status = 'received'"))
     op.create_index("ix_jobs_retention", "jobs", ["finished_at"], **where("batch_pk IS NULL"))
 
     op.create_table(

@@ -42,7 +42,9 @@ def test_a_shuffled_workload_computes_each_prefix_once_and_the_books_agree(serve
 
 
 def test_a_batch_that_spans_many_claims_and_slices_computes_its_rubric_once(server):
-    lines = [line(str(at), [9] * 400 + [10 + at % 40, 10 + at // 40], max_tokens=1) for at in range(1300)]
+    lines = [
+        line(str(at), [9] * 400 + [10 + at % 40, 10 + at // 40], max_tokens=1, cache_salt="own") for at in range(1300)
+    ]
     batch = server.finish(server.submit(lines, COMPLETIONS))
     assert batch.usage.input_tokens - batch.usage.input_tokens_details.cached_tokens == 400 + 40 + 1300
     assert batch.optimum_tokens == 400 + 40 + 1300

@@ -53,7 +53,7 @@ def test_it_gives_the_tokens_the_groups_and_the_lines_that_would_fail(llama, tmp
     ("cause", "varying", "shared"),
     [
         ("a timestamp", lambda n: f"2030-01-02T10:{n // 60:02}:{n % 60:02}Z", lambda n: RUBRIC),
-        ("a timestamp", lambda n: f"2030-01-02T10:{n // 10:02}Z", lambda n: RUBRIC),
+        ("a timestamp", lambda n: f"{n // 100}:{n // 10 % 10}0", lambda n: RUBRIC),
         ("an id", lambda n: str(uuid.UUID(int=RNG.getrandbits(128))), lambda n: RUBRIC),
         ("text that varies", lambda n: prose(RNG, 1), lambda n: DOCUMENTS[n % 50]),
     ],
@@ -67,3 +67,17 @@ def test_it_names_what_breaks_sharing_and_what_moving_it_would_save(cause, varyi
     assert finding.position < 40
     assert finding.saved_tokens == pytest.approx(broken.optimum_tokens - mended.optimum_tokens, rel=0.1)
     assert f"then share {finding.shared_tokens:,} tokens: move it to the end to save" in finding.advice
+
+
+def test_it_finds_a_few_copies_of_a_long_text_among_many_lines_and_a_short_one_before_long_ones():
+    manual = prose(RNG, 200)
+    texts = [f"Customer {n % 8}\n{manual}\n{n} {uuid.UUID(int=RNG.getrandbits(128))} {n**9}" for n in range(3000)]
+    assert plan_of(texts).findings[0].shared_tokens > 3000
+    noise = [" ".join(str(RNG.random()) for _ in range(150)) for _ in range(50)]
+    assert plan_of(f"{n} {RUBRIC[:900]} {text}" for n, text in enumerate(noise)).findings[0].position < 5
+
+
+def test_it_promises_only_what_the_first_move_saves_and_names_the_next_difference():
+    plan = plan_of(f"{n:04} {RUBRIC[:600]} {n:04} {RUBRIC[600:]}" for n in range(200))
+    assert plan.findings[0].saved_tokens < 0.2 * plan.optimum_tokens
+    assert "They differ again at token" in plan.findings[0].advice

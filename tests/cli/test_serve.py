@@ -7,7 +7,7 @@ import pytest
 from tests.support.processes import CHAT, COMPLETIONS, line, prefixq, serve, until
 from tests.support.tiny_models import END_OF_TEXT, IM_END, hf_tokenizer, write_parrot
 
-LINES = [line(str(at), f"Question {at}", max_tokens=1 + 8 * at) for at in range(40)]
+LINES = [line(str(at), f"Question {at}", max_tokens=1 + 5 * at) for at in range(40)]
 
 
 def in_mid_run(server, batch, beyond=0):

@@ -14,8 +14,8 @@ def test_a_batch_that_spans_many_claims_behind_a_long_system_prompt_and_a_miss_t
         return rng.choices(range(9, VOCABULARY), k=length)
 
     system = text(4200)
-    documents = [system + text(300) for _ in range(3)]
-    prompts = [document + text(6) for document in documents for _ in range(270)]
+    documents = [system + text(300) for _ in range(4)]
+    prompts = [document + text(6) for document in documents for _ in range(150)]
     rng.shuffle(prompts)
     with serve(model, tmp_path / "data") as server:
         lines = [line(str(at), prompt, max_tokens=1) for at, prompt in enumerate(prompts)]

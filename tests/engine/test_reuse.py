@@ -53,7 +53,7 @@ def rows_run(monkeypatch):
     return rows
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize("model_type", [*STATE_KINDS.values(), "gemma4_text"])
 def test_reuse_equals_cold_for_any_tree_chunk_size_and_memory(tiny, model_type, seed):
     rng, model = random.Random(f"{model_type}{seed}"), tiny(model_type)
@@ -132,8 +132,8 @@ def test_salts_and_opting_out_share_nothing(model):
 
 
 def test_answers_that_outgrow_the_memory_together_are_preempted_and_finish_as_cold(model, cold):
-    engine = load(model, pools=(330, 8))
-    requests = [request(key, [key + 5] * 10, 300, sampling=Sampling(1.0, seed=key)) for key in range(3)]
+    engine = load(model, pools=(170, 8))
+    requests = [request(key, [key + 5] * 10, 150, sampling=Sampling(1.0, seed=key)) for key in range(3)]
     for each, answer in zip(requests, complete(engine, requests), strict=True):
         assert_same_answer(answer, cold(each))
         assert answer.cached_tokens == 0

@@ -38,7 +38,9 @@ def test_no_password_is_built_in(pytestconfig):
 def test_services_are_checked_unprivileged_and_on_localhost(services, pytestconfig):
     assert {port["host_ip"] for service in services.values() for port in service.get("ports", [])} == {"127.0.0.1"}
     assert [name for name, service in services.items() if "healthcheck" not in service] == ["migrate"]
-    assert all("build" in service or service["user"] not in ("root", "0") for service in services.values())
+    assert all(
+        service["image"].startswith("prefixq:") or service["user"] not in ("root", "0") for service in services.values()
+    )
     assert "\nUSER prefixq\n" in (pytestconfig.rootpath / "Dockerfile").read_text()
 
 

@@ -192,5 +192,10 @@ def test_a_worker_with_a_broken_device_ends_and_fails_no_job(stack, llama, name,
         lambda: stack.sql("SELECT status, count(*) FROM jobs WHERE finished_at IS NULL GROUP BY 1") == [("queued", 12)]
     )
     assert stack.sql("SELECT max(crashes) FROM jobs WHERE finished_at IS NULL") == [(int(name == "hangs"),)]
+    if name == "hangs":  # Restarted, it must not go on to fail the jobs that it has made suspects of.
+        stack.sql("UPDATE jobs SET crashes = 5 WHERE finished_at IS NULL")
+        assert worker.start().popen.wait(60) == status
+        assert stack.sql("SELECT DISTINCT status, crashes FROM jobs WHERE finished_at IS NULL") == [("queued", 5)]
+        stack.sql("DELETE FROM leases WHERE model_pk != 1")
     client.openai.batches.cancel(batch.id)
     client.finish(batch)

@@ -29,7 +29,7 @@ from prefixq_engine.state.step import ModelState, Step
 from prefixq_engine.text.answer import Answer
 from prefixq_engine.text.messages import MessageStarts
 from prefixq_engine.text.tokenizer import Tokenizer
-from prefixq_engine.tokens import Tokens
+from prefixq_engine.tokens import Tokens, as_tokens
 from prefixq_engine.weights.gguf_file import GGUFFile
 
 if TYPE_CHECKING:
@@ -129,6 +129,19 @@ class Engine:
     def healthy(self) -> bool:
         """Whether the model answers a fixed prompt with numbers, and with the same as the first time."""
         return self._probe.passes()
+
+    def rehearse(self) -> bool:
+        """Whether an idle engine gets through steps of full size, with made-up requests."""
+        before, length = self.computed_tokens, min(300, self.capacity // 2)
+        prompts = [as_tokens(token % 7 + key for token in range(length)) for key in range(2)]
+        self.submit(
+            [Request(key, prompt, min(3, length), ignore_eos=True, salt=None) for key, prompt in enumerate(prompts)]
+        )
+        outcomes = []
+        while self._jobs:
+            outcomes += self.step()
+        self.discarded_tokens += self.computed_tokens - before
+        return not any(isinstance(outcome, Failure) for outcome in outcomes)
 
     def reset(self) -> None:
         """Forget all requests, and all that is cached."""

@@ -47,20 +47,23 @@ def sample_requests(engine: Engine, context_length: int) -> list[Request]:
 
 
 def iterations(
-    engine: Engine, requests: list[Request], mode: str, count: int, fingerprint: str, checkpoint_url: str | None
+    engine: Engine, requests: list[Request], mode: str, count: int, fingerprint: str, store: CheckpointSettings | None
 ) -> Iterator[Iteration]:
+    """Without a URL, the `store` is in a temporary folder."""
+    store = store or CheckpointSettings("")
     requests = [replace(request, salt=None) if mode == "cold" else request for request in requests]
     optimum, prefills = optimum_tokens((request.salt, request.prompt) for request in requests), set()
     with ExitStack() as stack:
         if mode == "restored":
-            _fill(stack.enter_context(_own_store(checkpoint_url)), engine, requests, fingerprint)
+            _fill(stack.enter_context(_own_store(store)), engine, requests, fingerprint, store.least_tokens)
         for _ in range(count):
             engine.reset()
             iteration = _timed(engine, requests)
+            _check_store(engine)
             prefills.add(iteration.prefill_tokens)
             if mode == "restored" and not iteration.restored_tokens:
                 raise BenchError("nothing was restored; give prompts of 64 tokens or more, and a store that works")
-            if mode != "restored" and (iteration.prefill_tokens < optimum or len(prefills) > 1):
+            if mode != "restored" and (iteration.prefill_tokens < (optimum or 0) or len(prefills) > 1):
                 raise BenchError(
                     f"{iteration.prefill_tokens:,} tokens were prefilled, which doesn't fit an empty cache"
                 )
@@ -68,27 +71,34 @@ def iterations(
 
 
 @contextmanager
-def _own_store(url: str | None) -> Iterator[CheckpointStore]:
+def _own_store(settings: CheckpointSettings) -> Iterator[CheckpointStore]:
     """It has a database of its own, and so a part of its own in any store."""
     with tempfile.TemporaryDirectory() as folder:
         database = Database(default_url(Path(folder)))
         database.migrate()
-        store = CheckpointStore(database, CheckpointSettings(url or folder))
+        store = CheckpointStore(database, replace(settings, url=settings.url or folder))
         try:
             yield store
         finally:
-            store.remove([row.key for row in store.rows()])
+            store.destroy()
 
 
-def _fill(store: CheckpointStore, engine: Engine, requests: list[Request], fingerprint: str) -> None:
+def _fill(store: CheckpointStore, engine: Engine, requests: list[Request], fingerprint: str, least: int) -> None:
     """With what a worker would persist. If that is nothing, with the whole prompts."""
     twice = [replace(request, key=key) for key, request in enumerate(requests * 2)]
-    for batch, least_tokens in ((requests, 512), (twice, 32)):
+    for batch, least_tokens in ((requests, least), (twice, 32)):
         if not store.rows():
             engine.use_store(store, fingerprint, least_tokens)
             _timed(engine, [replace(request, max_tokens=1) for request in batch])
             engine.flush()
+            _check_store(engine)
     engine.use_store(store, fingerprint, NEVER)
+
+
+def _check_store(engine: Engine) -> None:
+    for (direction, outcome), count in engine.checkpoints.tally.outcomes.items() if engine.checkpoints else ():
+        if count and outcome != "ok":
+            raise BenchError(f"a checkpoint {direction} ended as {outcome!r}, so not all would be restored; see above")
 
 
 def _timed(engine: Engine, requests: list[Request]) -> Iteration:

@@ -95,6 +95,10 @@ class CheckpointStore:
             checkpoints.remove(connection, self._id, keys)
         self.sweep()
 
+    def destroy(self) -> None:
+        self.remove([row.key for row in self.rows()])
+        self._folder.delete(MARKER)
+
     def sweep(self) -> None:
         """Remove what is too old or over the budget, and whatever a crash has left."""
         if not (store := self._identify()):

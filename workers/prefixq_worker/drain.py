@@ -72,16 +72,18 @@ class Drain:
             in_touch = self._exchange(claiming=True)
             if len(self._engine):
                 self._step()
+            elif self._supply.needs_proof:
+                self._prove()
             elif until_idle and in_touch:
                 return
             else:
                 stop.wait(POLL_SECONDS)
 
-    def close(self, alive: Callable[[], None] = lambda: None) -> None:
-        """Hand the open jobs back at no cost to them, and wait for pending checkpoints."""
+    def close(self, alive: Callable[[], None] = lambda: None, *, crashed: bool = False) -> None:
+        """Hand the open jobs back, at no cost to them unless `crashed`, and wait for pending checkpoints."""
         self._next_try = 0.0
         if self._exchange(claiming=False):
-            self._supply.lease.end(crashed=False)
+            self._supply.lease.end(crashed=crashed)
         self._engine.flush(alive)
 
     def _exchange(self, *, claiming: bool) -> bool:
@@ -113,6 +115,15 @@ class Drain:
             self._check_device()
         self._unsaved += map(self._result, outcomes)
 
+    def _prove(self) -> None:
+        try:
+            with self._watchdog:
+                self._supply.proven, self._supply.needs_proof = self._engine.rehearse(), False
+        except Exception:
+            log.exception("a rehearsal failed")
+        if not self._supply.proven:
+            raise BrokenDevice("the model fails on made-up requests; check the device and the memory")
+
     def _check_device(self) -> None:
         with self._watchdog:
             if not self._engine.healthy():
@@ -122,6 +133,7 @@ class Drain:
         job, request, submitted_at = self._supply.jobs.pop(outcome.key)
         if isinstance(outcome, Failure):
             return job, Result.failed(RequestError(outcome.message, code="model_error", status=500))
+        self._supply.proven = True
         self.metrics.count_completion(outcome, submitted_at)
         if sum(outcome.missed.values()) >= LOGGED_MISS:
             reasons = ", ".join(f"{reason} {count:,}" for reason, count in outcome.missed.items())

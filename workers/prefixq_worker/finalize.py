@@ -22,6 +22,8 @@ def finalize(database: Database, contents: Folder, batch: Record) -> None:
     with database.write() as connection:
         batches.move(connection, batch.pk, "in_progress", "finalizing")
         batch = batches.by_key(connection, batch.pk)
+    if batch.status not in ("finalizing", "cancelling"):  # Another dispatcher was faster.
+        return
     outcome: dict[str, Any] = {}
     sizes = {}
     with database.read() as connection:
@@ -29,7 +31,7 @@ def finalize(database: Database, contents: Folder, batch: Record) -> None:
             (Options(**options).salt(batch.tenant), np.frombuffer(tokens, "<i4"))
             for options, tokens in jobs.completed_prompts(connection, batch.pk)
         )
-        expired = jobs.any_expired(connection, batch.pk)
+        expired = jobs.any_expired(connection, batch.pk) or batch.errors
         for kind, count in (("output", batch.completed), ("error", batch.failed)):
             if count and batch.scope == SERVICE:  # `prefixq run` writes its one file itself.
                 file_id = outcome[f"{kind}_file_id"] = f"file-{batch.id.removeprefix('batch_')}-{kind}"

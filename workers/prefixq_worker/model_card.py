@@ -7,7 +7,7 @@ from prefixq_engine.errors import ModelError
 from prefixq_engine.models.registry import check_supported
 from prefixq_engine.text.tokenizer import Tokenizer
 from prefixq_engine.weights.fingerprint import fingerprint
-from prefixq_engine.weights.gguf_file import read_gguf
+from prefixq_engine.weights.gguf_file import GGUFFile, read_gguf
 from prefixq_engine.weights.source import cache_folder, default_name, resolve
 
 
@@ -19,9 +19,16 @@ def describe(
     check_supported(file)
     tokenizer = {key: value for key, value in file.metadata.items() if key.startswith("tokenizer.")}
     Tokenizer(tokenizer)  # Refuses an unsupported one now, before any job depends on it.
-    trained = file.require("context_length")
-    if context_length and context_length > trained:
-        raise ModelError(f"--context-length is {context_length:,}, but {spelling} supports {trained:,} tokens at most")
+    context_length = context_of(file, context_length)
     identity = fingerprint(file.paths, cache_folder())
     name = name or default_name(spelling)
-    return path, ModelCard(name, identity, context_length or trained, default_max_tokens, tokenizer)
+    return path, ModelCard(name, identity, context_length, default_max_tokens, tokenizer)
+
+
+def context_of(file: GGUFFile, wanted: int | None) -> int:
+    trained = int(file.require("context_length"))
+    if wanted and wanted > trained:
+        raise ModelError(
+            f"--context-length is {wanted:,}, but {file.paths[0].name} supports {trained:,} tokens at most"
+        )
+    return wanted or trained

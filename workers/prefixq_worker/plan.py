@@ -117,9 +117,14 @@ def _finding(tokenizer: Tokenizer, repeat: Repeat, optimum: int) -> Finding:
     )
     advice = (
         f"The prompts differ at token {repeat.position:,} ({cause}), then share {repeat.shared:,} tokens: "
-        f"move it to the end to save {min(repeat.saving / optimum, 0.99):.0%}."
+        f"move it to the end to save {min(max(repeat.saving, 0) / optimum, 0.99):.0%}."
     )
-    return Finding(repeat.position, cause, example, repeat.shared, min(repeat.saving, optimum), advice)
+    if repeat.whole_saving - repeat.saving >= 0.05 * optimum:
+        advice += (
+            f" They differ again at token {repeat.again:,}. With all that they share first, and in one order, "
+            f"you save {min(repeat.whole_saving / optimum, 0.99):.0%}."
+        )
+    return Finding(repeat.position, cause, example, repeat.shared, round(min(max(repeat.saving, 0), optimum)), advice)
 
 
 def _text(tokenizer: Tokenizer, tokens: Tokens) -> str:

@@ -57,7 +57,9 @@ class Prompter:
             return Prepared(prompt, options.model_dump(exclude_defaults=True))
         except RequestError as error:
             return Result.failed(error)
-        except Exception:
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException:  # A panic in the tokenizers library is no Exception.
             log.exception("a request could not be prepared")
             return Result.failed(RequestError("The request could not be prepared. The log has the cause.", status=500))
 

@@ -43,11 +43,14 @@ class Supply:
         self.lease = Lease(database, model.pk, lease_seconds)
         self.jobs: dict[int, Held] = {}
         self._crashed = False
+        self.proven = False
+        """Only a worker that is known to get jobs done takes suspects, so that a sick one fails no good job."""
+        self.needs_proof = False
 
     def crashed(self) -> None:
         """The engine has lost all its jobs to an error, which one of them may have caused."""
         self.jobs.clear()
-        self._crashed = True
+        self._crashed, self.proven = True, False
 
     def top_up(self) -> list[tuple[ClaimedJob, Result]]:
         """Call when all results are committed. Returns the jobs that were claimed and cannot run here."""
@@ -79,7 +82,8 @@ class Supply:
 
     def _claim(self, size: int) -> list[tuple[ClaimedJob, Result]]:
         with self._database.write() as connection:
-            claim = claims.claim(connection, self.lease.pk, self._model.pk, size, idle=not self.jobs)
+            claim = claims.claim(connection, self.lease.pk, self._model.pk, size, idle=self.proven and not self.jobs)
+        self.needs_proof = claim.passed_over_suspects and not self.proven and not self.jobs
         requests, refused = [], []
         for job in claim.jobs:
             try:

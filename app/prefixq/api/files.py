@@ -1,5 +1,6 @@
 """OpenAI's Files API."""
 
+import codecs
 from collections.abc import Iterator
 from typing import IO, Annotated, Literal
 
@@ -100,11 +101,13 @@ def _store(service: Service, tenant: str, form: FormData) -> Json:
 
 
 def _count_lines(file: IO[bytes]) -> int:
-    lines, last = 0, b"\n"
-    for part in read_parts(file):
-        lines, last = lines + part.count(b"\n"), part.rstrip(b"\0")[-1:]
+    wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     file.seek(0)
-    return lines + (last != b"\n")
+    lines, last = 0, "\n"
+    for part in codecs.iterdecode(read_parts(file), "utf-16" if wide else "latin-1", "replace"):
+        lines, last = lines + part.count("\n"), part[-1:]
+    file.seek(0)
+    return lines + (last != "\n")
 
 
 def _closing(content: IO[bytes]) -> Iterator[bytes]:

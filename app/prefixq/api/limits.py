@@ -9,6 +9,7 @@ from prefixq.protocol.errors import RequestError
 from prefixq.store import overview
 
 RECOUNT_SECONDS = 1.0
+COUNTED_A_SECOND = 100_000
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,13 @@ class Limits:
     _backlogs: dict[str, tuple[int, float]] = field(default_factory=dict)
 
     def admit(self, connection: Connection, tenant: str, jobs: int) -> None:
-        """Counting a long queue takes a while, so far from the limit a recent count will do."""
+        """Counting a long queue takes a while, so a recent count will do."""
         backlog, counted_at = self._backlogs.get(tenant, (0, float("-inf")))
-        if backlog + jobs > self.queued_jobs / 2 or time.monotonic() > counted_at + RECOUNT_SECONDS:
+        age, slow = time.monotonic() - counted_at, backlog / COUNTED_A_SECOND
+        if age > (slow if backlog + jobs > self.queued_jobs else max(slow, RECOUNT_SECONDS)):
+            self._backlogs[tenant] = (backlog, time.monotonic())  # So that other requests don't count meanwhile.
             backlog, counted_at = overview.backlog_of(connection, tenant), time.monotonic()
+            self._backlogs[tenant] = (backlog, counted_at)
         if backlog + jobs > self.queued_jobs:
             fix = "Split the file." if jobs > self.queued_jobs else "Try again when some have finished."
             message = (

@@ -31,11 +31,13 @@ class QueueMetrics(Collector):
         with self._database.read() as connection:
             models, workers = overview.served_models(connection), overview.workers(connection)
             jobs, batches = overview.open_jobs(connection), overview.open_batches(connection)
-            since_sweep = overview.since_sweep(connection)
+            since_sweep, backlog = overview.since_sweep(connection), overview.longest_unprepared(connection)
         depth = GaugeMetricFamily("prefixq_queue_jobs", "Jobs that have not ended.", labels=["model", "state"])
         oldest = GaugeMetricFamily("prefixq_queue_oldest_age_seconds", "Of the oldest of them.", labels=["model"])
         deadline = GaugeMetricFamily("prefixq_queue_deadline_seconds", "Until a batch first expires.", labels=["model"])
         live = GaugeMetricFamily("prefixq_workers", "Workers with a current lease.", labels=["model"])
+        stranded = GaugeMetricFamily("prefixq_stranded_jobs", "Open jobs whose file no worker has.", labels=["model"])
+        served = {worker.model_pk for worker in workers}
         ended = CounterMetricFamily("prefixq_jobs", "Jobs that have ended.", labels=["model", "outcome"])
         lost = CounterMetricFamily("prefixq_lost_leases", "Workers that crashed or fell silent.", labels=["model"])
         for name in {model.name for model in models}:
@@ -51,12 +53,14 @@ class QueueMetrics(Collector):
             if deadlines := [row.deadline for row in own_batches if row.deadline is not None]:
                 deadline.add_metric([name], min(deadlines))
             live.add_metric([name], sum(worker.model_pk in pks for worker in workers))
+            stranded.add_metric([name], sum(row.jobs for row in own_jobs if row.model_pk not in served))
             for outcome in ENDED_JOB:
                 ended.add_metric([name, outcome], sum(getattr(model, outcome) for model in versions))
             lost.add_metric([name], sum(model.lost_leases for model in versions))
-        yield from (depth, oldest, deadline, live, ended, lost)
+        yield from (depth, oldest, deadline, live, stranded, ended, lost)
         silence = float("inf") if since_sweep is None else since_sweep
         yield GaugeMetricFamily("prefixq_dispatcher_silence_seconds", "Since a dispatcher last swept.", silence)
+        yield GaugeMetricFamily("prefixq_dispatcher_backlog_seconds", "The longest wait for a dispatcher.", backlog)
 
 
 class CountRequests:

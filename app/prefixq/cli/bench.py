@@ -2,7 +2,7 @@
 
 import json
 import statistics
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -62,10 +62,10 @@ def bench(
         requests = (
             _read(input_file, engine, card) if input_file else timing.sample_requests(engine, card.context_length)
         )
+        store = working.checkpoint_settings(storage)
+        store = store and replace(store, url=working.checkpoint_url or "")
         try:
-            runs = timing.iterations(
-                engine, requests, mode, warmup + iterations, card.fingerprint, working.checkpoint_url
-            )
+            runs = timing.iterations(engine, requests, mode, warmup + iterations, card.fingerprint, store)
             timed = [asdict(run) for run in runs][warmup:]
         except (timing.BenchError, ValueError) as error:
             fail(str(error))

@@ -31,26 +31,28 @@ def plan(
     from prefixq.cli.local_batch import checked_input
     from prefixq_engine.weights.gguf_file import read_gguf
     from prefixq_engine.weights.source import resolve
+    from prefixq_worker.model_card import context_of
     from prefixq_worker.plan import make_plan
     from prefixq_worker.prompter import Prompter
 
     failed: dict[str, str] = {}
-    ids: dict[str, list[int]] = {}
+    ids: dict[str, Tokens] = {}
     with reporting_failures(), checked_input(input_file) as source:
         file = read_gguf(resolve(model))
-        prompter = Prompter(file.metadata, working.context_length or file.require("context_length"))
+        prompter = Prompter(file.metadata, context_of(file, working.context_length))
 
         def prompts() -> "Iterator[tuple[str | None, Tokens]]":
             for line, request, tokens in prompter.read_file(source, failed):
                 if with_tokens:
-                    ids[line.custom_id] = tokens.tolist()
+                    ids[line.custom_id] = tokens
                 yield None if working.no_cache else request.salt(""), tokens
 
         result = make_plan(prompter.tokenizer, prompts())
-    if as_json or with_tokens:
-        typer.echo(json.dumps(asdict(result) | {"failed": failed} | ({"tokens": ids} if with_tokens else {})))
-    elif not result.requests:
+    if not result.requests:
         fail(f"no line can run: {next(iter(failed.values()))}")
+    if as_json or with_tokens:
+        whole = asdict(result) | {"failed": failed} | ({"tokens": ids} if with_tokens else {})
+        typer.echo(json.dumps(whole, default=lambda tokens: tokens.tolist()))
     else:
         typer.echo("\n".join(_describe(result, failed)))
 

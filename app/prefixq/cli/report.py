@@ -86,18 +86,20 @@ def print_table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
 def print_summary(batch: Record, seconds: float, failures: Iterable[Record], output: Path) -> None:
     lines = [f"{batch.completed:,} of {batch.total:,} requests succeeded in {seconds:.1f} s. Results: {output}"]
     if batch.completed:
-        prefilled = batch.prompt_tokens - batch.cached_tokens
+        prefilled, optimum = batch.prompt_tokens - batch.cached_tokens, batch.optimum_tokens or 0
         rows = (
             ("prompt", batch.prompt_tokens, ""),
             ("cached", batch.cached_tokens, f"  {batch.cached_tokens / batch.prompt_tokens:.1%} of the prompts"),
             ("restored", batch.restored_tokens, "  of those, read from checkpoints"),
-            ("prefilled", prefilled, f"  {prefilled / batch.optimum_tokens:.3f} x the optimum"),
-            ("optimum", batch.optimum_tokens, "  each shared prefix exactly once"),
+            ("prefilled", prefilled, f"  {prefilled / optimum:.3f} x the optimum" if optimum else ""),
+            ("optimum", optimum, "  each shared prefix exactly once"),
             ("generated", batch.generated_tokens, ""),
         )
         width = max(len(f"{count:,}") for _, count, _ in rows)
         lines += [
-            f"  {name:<10}{count:>{width},} tokens{note}" for name, count, note in rows if count or name != "restored"
+            f"  {name:<10}{count:>{width},} tokens{note}"
+            for name, count, note in rows
+            if count or name not in ("restored", "optimum")
         ]
     if batch.failed:
         lines.append(f"{batch.failed:,} failed{', among them' if batch.failed > FAILURES_SHOWN else ''}:")

@@ -38,6 +38,8 @@ def worker(
         engine = start_engine(read_gguf(path), settings)
         with database.write() as connection:  # Only now: a model that cannot load must not replace one that runs.
             model_pk = models.publish(connection, models.SERVICE, card, alone=False)
+            if not models.get(connection, model_pk).current:
+                log.warning("another file serves %r; this worker takes only the jobs pinned to its own", card.name)
         drain = Drain(database, engine, model_pk, settings, broker.wake_dispatcher)
         try:
             metrics.open(drain.metrics)

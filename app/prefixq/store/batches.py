@@ -95,6 +95,12 @@ def count_prepared(connection: Connection, pk: int, before: int, added: int) -> 
     return bool(connection.execute(query).rowcount)
 
 
+def forgo_unprepared(connection: Connection, pk: int) -> None:
+    """For a batch that has been cancelled or has expired, and whose file is gone."""
+    errors = [{"code": "file_not_found", "message": "The input file is gone, and its last lines were never read."}]
+    connection.execute(update(batches).where(batches.c.pk == pk).values(total=batches.c.prepared, errors=errors))
+
+
 def drop_chunks(connection: Connection, pk: int) -> None:
     connection.execute(delete(token_chunks).where(token_chunks.c.batch_pk == pk))
 

@@ -55,6 +55,7 @@ class Claim:
     jobs: list[ClaimedJob]
     relatives: list[Prompt]
     """Some jobs that stay queued: one for each place where any part from the claimed ones."""
+    passed_over_suspects: bool = False
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ def claim(connection: Connection, lease_pk: int, model_pk: int, size: int, *, id
     )
     if seeds and seeds[0].crashes >= leases.SUSPECT_CRASHES:
         alike = [seed.pk for seed in seeds if seed.crashes == seeds[0].crashes and idle]
-        return Claim(_take(connection, lease_pk, set(alike[: leases.group_size(seeds[0].crashes)])), [])
+        return Claim(_take(connection, lease_pk, set(alike[: leases.group_size(seeds[0].crashes)])), [], not idle)
 
     others = connection.execute(select(leases_table).where(leases_table.c.model_pk == model_pk)).all()
     room = min(size, _own_part(connection, model_pk, queue.priority, lease_pk, others, size))

@@ -113,8 +113,12 @@ class Database:
 
     def _configure_postgres(self, connection: Any, record: Any) -> None:
         connection.execute(f"SET idle_in_transaction_session_timeout = {round(self._lease_seconds * 500)}")
+        connection.execute(
+            f"SET tcp_user_timeout = {round(max(self._lease_seconds, 10) * 500)}"
+        )  # Or frozen in a read.
         # The queue fills and drains faster than its statistics follow, and each hot query has an index of its own.
-        connection.execute("SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off")
+        for setting in ("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit"):
+            connection.execute(f"SET {setting} = off")
         connection.commit()
 
     def close(self) -> None:

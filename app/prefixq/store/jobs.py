@@ -14,7 +14,7 @@ from prefixq.store.idempotency import Idempotency
 from prefixq.store.paging import read_page
 from prefixq.store.prompts import StoredPrompt
 from prefixq.store.results import Result
-from prefixq.store.tables import jobs, models
+from prefixq.store.tables import RECEIVED, jobs, models
 
 PAGE = 500
 _JOBS = select(*results.OUTPUT_COLUMNS, *jobs.c["pk", "tenant", "url", "priority", "created_at", "finished_at"])
@@ -45,8 +45,7 @@ def receive(
 
 def received(connection: Connection, scope: str, limit: int) -> Sequence[Record]:
     query = select(*jobs.c["pk", "tenant", "model_pk", "url", "body", "created_at"]).join_from(jobs, models)
-    query = query.where(jobs.c.batch_pk.is_(None), jobs.c.finished_at.is_(None), jobs.c.status == "received")
-    query = query.where(models.c.scope == scope).order_by(jobs.c.priority.desc(), jobs.c.pk)
+    query = query.where(RECEIVED, models.c.scope == scope).order_by(jobs.c.priority.desc(), jobs.c.pk)
     return connection.execute(query.limit(limit)).all()
 
 

@@ -6,7 +6,18 @@ from sqlalchemy import Connection, case, exists, func, select, update
 
 from prefixq.store.columns import Now, Record
 from prefixq.store.models import SERVICE
-from prefixq.store.tables import OPEN_BATCH, QUEUED, batches, files, installation, jobs, leases, models, totals
+from prefixq.store.tables import (
+    OPEN_BATCH,
+    QUEUED,
+    RECEIVED,
+    batches,
+    files,
+    installation,
+    jobs,
+    leases,
+    models,
+    totals,
+)
 
 _LIVE = leases.c.expires_at > Now()
 
@@ -35,6 +46,17 @@ def open_batches(connection: Connection) -> Sequence[Record]:
     unprepared = func.sum(batches.c.total - batches.c.prepared).label("unprepared")
     query = select(batches.c.model_pk, unprepared, (func.min(batches.c.expires_at) - Now()).label("deadline"))
     return connection.execute(query.where(batches.c.status == "in_progress").group_by(batches.c.model_pk)).all()
+
+
+def longest_unprepared(connection: Connection) -> float:
+    """The seconds for which a batch or a job has been waiting for the dispatcher, at most."""
+    since = func.coalesce(batches.c.cancelling_at, batches.c.finalizing_at, batches.c.created_at)
+    due = (batches.c.status != "in_progress") | (batches.c.prepared < batches.c.total)
+    of_batches = select(Now() - func.min(since)).where(
+        batches.c.status.in_(OPEN_BATCH), batches.c.scope == SERVICE, due
+    )
+    of_jobs = select(Now() - func.min(jobs.c.created_at)).where(RECEIVED)
+    return max(float(connection.scalar(query) or 0) for query in (of_batches, of_jobs))
 
 
 def idle_workers(connection: Connection) -> Sequence[Record]:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from sqlalchemy import Connection, insert, select
 
@@ -45,13 +46,21 @@ def sort_key(tokens: bytes, salt: str | None) -> bytes:
     """
     if salt is None:
         return b""
-    running = hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=HASH_BYTES)
-    key = bytearray()
-    for link in pieces(tokens[: MAX_KEY_BYTES // HASH_BYTES * LINK_BYTES], LINK_BYTES):
-        if len(link) == LINK_BYTES:
-            running.update(link)
-            key += running.digest()
+    state, key = _digest(salt.encode(errors="surrogatepass")), bytearray()
+    for chunk in pieces(tokens[: MAX_KEY_BYTES // HASH_BYTES * LINK_BYTES], CHUNK_BYTES):
+        state, hashes = _hash_on(state, chunk)
+        key += hashes
     return bytes(key)
+
+
+@lru_cache(maxsize=4096)
+def _hash_on(state: bytes, chunk: bytes) -> tuple[bytes, bytes]:
+    """Remembered, since most chunks of a batch follow the same ones as in the line before."""
+    hashes = b""
+    for link in pieces(chunk[: len(chunk) // LINK_BYTES * LINK_BYTES], LINK_BYTES):
+        state = hashlib.sha256(state + link).digest()
+        hashes += state[:HASH_BYTES]
+    return state, hashes
 
 
 def save_chunks(connection: Connection, batch_pk: int, prompts: Iterable[StoredPrompt]) -> None:

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, select, update
+from sqlalchemy import Connection, bindparam, select, text, update
 
 from prefixq.protocol.errors import RequestError
+from prefixq.protocol.json_text import to_json
 from prefixq.store.columns import Now, Record
 from prefixq.store.tables import batches, jobs, totals
 
@@ -51,6 +52,16 @@ _END_JOB = (
     .where(jobs.c.pk == bindparam("job_pk"))
     .values(finished_at=Now(), lease_pk=None, body=None, sort_key=None)
 )
+_END_JOBS = text("""
+    UPDATE jobs SET finished_at = extract(epoch FROM clock_timestamp()), lease_pk = NULL, body = NULL, sort_key = NULL,
+        result_number = new.number, status = new.status, status_code = new.code,
+        response = new.response, error = new.error
+    FROM unnest(
+        CAST(:job_pk AS bigint[]), CAST(:result_number AS integer[]), CAST(:status AS text[]),
+        CAST(:status_code AS integer[]), CAST(:response AS text[]), CAST(:error AS text[])
+    ) AS new (pk, number, status, code, response, error)
+    WHERE jobs.pk = new.pk AND jobs.pk = ANY(CAST(:job_pk AS bigint[]))
+""")
 
 
 @dataclass(frozen=True)
@@ -87,9 +98,15 @@ def commit(connection: Connection, results: Mapping[int, Result], lease_pk: int 
             number = owners[batch_pk].ended + counts["completed"] + counts["failed"]
         outcome = {name: getattr(result, name) for name in ("status", "status_code", "response", "error")}
         rows.append({"job_pk": pk, "result_number": number, **outcome})
-    # One by one: psycopg would pipeline them, and Postgres times out no client that freezes inside a pipeline.
-    for row in rows:
-        connection.execute(_END_JOB, row)
+    if rows and connection.dialect.name == "postgresql":
+        # psycopg would pipeline a statement for each, and Postgres times out no client that freezes in a pipeline.
+        texts = [{name: to_json(row[name]) for name in ("response", "error") if row[name] is not None} for row in rows]
+        lists = {name: [row[name] for row in rows] for name in ("job_pk", "result_number", "status", "status_code")}
+        connection.execute(
+            _END_JOBS, lists | {name: [each.get(name) for each in texts] for name in ("response", "error")}
+        )
+    elif rows:
+        connection.execute(_END_JOB, rows)
     for batch_pk, counts in added.items():
         sums = {name: batches.c[name] + count for name, count in counts.items()}
         connection.execute(update(batches).where(batches.c.pk == batch_pk).values(sums))

@@ -11,7 +11,7 @@ ROWS = 5000
 
 def remove_old(connection: Connection, seconds: float) -> bool:
     """Returns whether more may be due."""
-    cutoff = Now() - seconds
+    cutoff = connection.execute(select(Now())).scalar_one() - seconds  # A plain number can bound an index scan.
     old_files = (files.c.scope == SERVICE, files.c.created_at < cutoff)
     # A file with an expiry of its own keeps it. The sweep deletes the contents once no open batch reads them.
     connection.execute(update(files).where(*old_files, files.c.expires_at.is_(None)).values(expires_at=Now()))

@@ -170,6 +170,7 @@ jobs = Table(
     Index("ix_jobs_result", "batch_pk", "result_number", **_where("result_number IS NOT NULL")),
     Index("ix_jobs_open", "batch_pk", "status", **_where("finished_at IS NULL")),
     Index("ix_jobs_alone", "tenant", "pk", **_where("batch_pk IS NULL")),
+    Index("ix_jobs_received", text("priority DESC"), "pk", **_where("status = 'received'")),
     Index("ix_jobs_retention", "finished_at", **_where("batch_pk IS NULL")),
     Index("ix_jobs_urgency", "model_pk", text("priority DESC"), "tenant", "pk", **_where("status = 'queued'")),
     Index("ix_jobs_neighbours", "model_pk", "priority", "sort_key", "pk", **_where("status = 'queued'")),
@@ -180,6 +181,7 @@ jobs = Table(
 
 QUEUED = jobs.c.status == literal_column("'queued'")
 """A literal, because planners only use a partial index whose condition they can see."""
+RECEIVED = jobs.c.status == literal_column("'received'")
 
 installation = Table("installation", metadata, Column("id", String, primary_key=True), Column("swept_at", Double))
 

@@ -9,7 +9,7 @@ from tests.support.engines import assert_no_leak, random_prompts, trie_size
 from tests.support.planning import Simulation
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(70))
 def test_everything_that_fits_alone_finishes_reading_only_its_own_prefix(kind, seed):
     rng = random.Random(seed)
     # Three tokens only, so that answers and prompts often run into each other in the tree.

@@ -9,10 +9,11 @@ import numpy as np
 from prefixq_engine.tokens import Tokens, common_length
 
 BLOCK = 256
+MOST_BLOCKS = 500_000
 
 
-def optimum_tokens(prompts: Iterable[tuple[str | None, Tokens]]) -> int:
-    """Takes each prompt with its salt. Memory grows with the distinct text only, not with the repeats."""
+def optimum_tokens(prompts: Iterable[tuple[str | None, Tokens]]) -> int | None:
+    """Takes each prompt with its salt. Memory grows with the distinct text, so it gives up beyond `MOST_BLOCKS`."""
     # A trie of whole blocks first; the blocks that follow one prefix then share their beginnings.
     following: dict[Hashable, dict[bytes, int]] = defaultdict(dict)
     unshared = nodes = 0
@@ -22,8 +23,10 @@ def optimum_tokens(prompts: Iterable[tuple[str | None, Tokens]]) -> int:
             continue
         node: Hashable = salt
         for start in range(0, len(tokens), BLOCK):
-            nodes += 1
-            node = following[node].setdefault(tokens[start : start + BLOCK].tobytes(), nodes)
+            node = following[node].setdefault(tokens[start : start + BLOCK].tobytes(), nodes + 1)
+            nodes += node == nodes + 1
+        if nodes > MOST_BLOCKS:
+            return None
     total = unshared
     for blocks in following.values():
         ordered = [np.frombuffer(block, np.int32) for block in sorted(blocks)]

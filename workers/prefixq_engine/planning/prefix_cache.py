@@ -145,7 +145,8 @@ class PrefixCache:
         """The positions at which others, past or waiting, part from a running sequence."""
         assert sequence.node is not None
         expected = (fork.position for fork in self.expected.forks(sequence.salt, sequence.tokens))
-        return {sequence.shared, *expected, *(node.stop for node in sequence.node.upwards() if len(node.children) > 1)}
+        found = 0 if sequence.restored else sequence.shared
+        return {found, *expected, *(node.stop for node in sequence.node.upwards() if len(node.children) > 1)}
 
     def state_before(self, sequence: Sequence, position: int) -> PrefixState:
         """The longest prefix of a running sequence, up to `position`, whose whole state is in memory."""

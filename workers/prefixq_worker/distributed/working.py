@@ -5,7 +5,7 @@ import os
 import threading
 
 from prefixq_worker.distributed.broker import DRAIN, Broker
-from prefixq_worker.drain import Drain
+from prefixq_worker.drain import BrokenDevice, Drain
 
 log = logging.getLogger(__name__)
 
@@ -18,10 +18,10 @@ def run_worker(broker: Broker, drain: Drain, model_pk: int) -> None:
     def task() -> None:
         try:
             drain.run(stop, until_idle=True)
-        except Exception:  # Celery would log it and go on, with a worker that holds jobs and cannot run them.
+        except Exception as error:  # Celery would log it and go on, with a worker that holds jobs and cannot run them.
             log.exception("this worker cannot go on, and hands its jobs back")
             try:
-                drain.close()
+                drain.close(crashed=not isinstance(error, BrokenDevice))
             finally:
                 os._exit(BROKEN)
 
