@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from benchmarks.contenders import metric, prefixq_serving, run_batch
-from benchmarks.workloads import batch
+from benchmarks.workloads import WORKLOADS, batch
 
 PREFIX_TOKENS = 4000
 
@@ -44,6 +44,7 @@ def writing(model: Path, threads: int, workload: str, *options: str) -> tuple[fl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", type=Path, required=True, help="a .gguf file")
+    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=["classify", "docqa"])
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
@@ -53,7 +54,7 @@ def main() -> None:
     medians = {case: statistics.median(run[case] for run in runs) for case in runs[0]}
     for case, seconds in medians.items():
         print(f"{PREFIX_TOKENS:,} tokens {case}: {seconds:.2f} s, {medians['prefilled'] / seconds:.0f} x", flush=True)
-    for name in ("classify", "docqa"):
+    for name in arguments.workloads:
         pairs = [(writing(model, threads, name), writing(model, threads, name, "--no-checkpoints")) for _ in rounds]
         seconds, busy, size = map(statistics.median, zip(*(on for on, _ in pairs), strict=True))
         ratios = sorted(on[0] / off[0] - 1 for on, off in pairs)

@@ -1,5 +1,4 @@
 import json
-import os
 import subprocess
 import sys
 
@@ -19,10 +18,10 @@ def lines(*endings, **options):
 
 @pytest.fixture
 def run(tmp_path):
-    def run(model, batch, *options, **environment):
+    def run(model, batch, *options):
         (tmp_path / "in.jsonl").write_bytes(jsonl(batch))
         paths = (tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl", "--data-dir", tmp_path / "data")
-        result = prefixq("run", *paths, "--model", model, *options, env=os.environ | environment)
+        result = prefixq("run", *paths, "--model", model, *options)
         assert result.returncode == 0, result.stderr
         bodies = [each["response"]["body"] for each in parse_jsonl((tmp_path / "out.jsonl").read_text())]
         return sum(map(prefilled, bodies)), result.stderr
@@ -57,23 +56,26 @@ def test_tomorrows_run_and_a_server_start_from_todays_checkpoint(tiny, run, tmp_
     assert not list(data.rglob("*.safetensors"))
 
 
-def test_s3_and_a_store_that_cannot_be_reached(llama, run):
+def test_checkpoints_and_files_on_s3_and_a_store_that_cannot_be_reached(llama, run, tmp_path, monkeypatch):
     s3 = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     s3.start()
-    endpoint = "http://{}:{}".format(*s3.get_host_and_port())
-    keys = {"aws_access_key_id": "test", "aws_secret_access_key": "test"}
-    environment = {name.upper(): value for name, value in keys.items()}
-    environment |= {"AWS_ENDPOINT_URL": endpoint, "AWS_EC2_METADATA_DISABLED": "true", "AWS_MAX_ATTEMPTS": "1"}
-    environment["PREFIXQ_CHECKPOINT_URL"] = "s3://bucket/prefixes"
+    settings = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_EC2_METADATA_DISABLED": "true"}
+    settings |= {"AWS_ENDPOINT_URL": "http://{}:{}".format(*s3.get_host_and_port()), "AWS_MAX_ATTEMPTS": "1"}
+    for name, value in (settings | {"PREFIXQ_CHECKPOINT_URL": "s3://bucket/prefixes"}).items():
+        monkeypatch.setenv(name, value)
     try:
-        client = boto3.client("s3", "us-east-1", endpoint_url=endpoint, **keys)
+        client = boto3.client("s3", "us-east-1")
         client.create_bucket(Bucket="bucket")
-        assert run(llama, lines(1, 2), **environment)[0] == 1504
+        assert run(llama, lines(1, 2))[0] == 1504
         assert client.list_objects_v2(Bucket="bucket", Prefix="prefixes/")["KeyCount"] == 6 + 1
-        assert run(llama, lines(3), **environment)[0] == 2
+        with serve(llama, tmp_path / "data", "--files-url", "s3://bucket/files") as server:
+            # Long enough to be uploaded in parts.
+            batch = server.finish(server.submit(b" " * (20 << 20) + jsonl(lines(3)), COMPLETIONS))
+            assert [prefilled(each["response"]["body"]) for each in server.lines(batch.output_file_id)] == [2]
+        assert client.list_objects_v2(Bucket="bucket", Prefix="files/")["KeyCount"] == 2
     finally:
         s3.stop()
-    computed, log = run(llama, lines(4), **environment)
+    computed, log = run(llama, lines(4))
     assert (computed, "a checkpoint was not read" in log) == (1502, True)
 
 

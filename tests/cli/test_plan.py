@@ -45,7 +45,7 @@ def test_it_gives_the_tokens_the_groups_and_the_lines_that_would_fail(llama, tmp
     assert [group["requests"] for group in result["groups"]] == [48, 48]
     assert (list(result["failed"]), result["findings"]) == (["bad"], [])
     drawn = plan(llama, [*lines, *(line(f"e{n}", "\x1b[2J" * 300) for n in range(9))], tmp_path)
-    assert all(part in drawn for part in ("├─ ", "Label by urgency", "1 lines would fail", "1 requests share nothing"))
+    assert all(part in drawn for part in ("├─ ", "urgency", "1 lines would fail", "1 requests share nothing"))
     assert "\x1b" not in drawn
 
 

@@ -2,7 +2,6 @@ import json
 import math
 import re
 import subprocess
-import time
 
 import httpx
 import pytest
@@ -66,7 +65,10 @@ def test_a_real_prometheus_answers_every_panel_and_alert(service, tmp_path, pyte
         lines = [line(str(n), [*text(0, 600), n]) for n in range(10)]
         usage = client.finish(client.submit(lines, COMPLETIONS)).usage
         client.submit([line(str(n), [n], max_tokens=30_000) for n in range(3)], COMPLETIONS)
-        time.sleep(2)
+        until(
+            lambda: values("sum(rate(prefixq_job_run_seconds_count[1m])) * sum(rate(prefixq_jobs_total[1m])) > 0"), 30
+        )
+        until(lambda: values("prefixq_queue_deadline_seconds"), 30)
         queries = [(panel["title"], target["expr"]) for panel in PANELS for target in panel["targets"]]
         assert [title for title, query in queries if not values(query)] == []
         until(lambda: values(dict(reversed(queries))["Open jobs"]) == [3], 10)

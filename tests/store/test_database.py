@@ -43,7 +43,7 @@ def test_a_schema_from_a_later_version_is_refused(database):
 def test_an_empty_database_is_refused_until_it_is_migrated_even_by_several_at_once(empty_database):
     with pytest.raises(StoreError, match="prefixq migrate"):
         empty_database.check_schema()
-    command = [PREFIXQ, "migrate", "--database-url", empty_database.url]
+    command = [PREFIXQ, "migrate", "--database-url", empty_database.url, "--threads", "1", "--no-cache"]
     assert [process.wait() for process in [subprocess.Popen(command) for _ in range(2)]] == [0, 0]
     empty_database.check_schema()
 

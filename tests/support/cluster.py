@@ -39,7 +39,8 @@ class Process:
         return self.log.read_text()
 
     def events(self, message):
-        return [entry for entry in map(json.loads, self.text().split("\n")[:-1]) if entry["message"] == message]
+        entries = (json.loads(line) for line in self.text().split("\n")[:-1] if line.startswith("{"))
+        return [entry for entry in entries if entry["message"] == message]
 
 
 class Cluster(ExitStack):

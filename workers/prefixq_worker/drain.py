@@ -4,8 +4,9 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
-from sqlalchemy.exc import IntegrityError, InterfaceError, InternalError, OperationalError
+from sqlalchemy.exc import DBAPIError, IntegrityError, InterfaceError, InternalError, OperationalError
 
 from prefixq.logs import event
 from prefixq.protocol.errors import RequestError
@@ -83,7 +84,8 @@ class Drain:
         """Hand the open jobs back, at no cost to them unless `crashed`, and wait for pending checkpoints."""
         self._next_try = 0.0
         if self._exchange(claiming=False):
-            self._supply.lease.end(crashed=crashed)
+            with suppress(DBAPIError):  # The lease then expires.
+                self._supply.lease.end(crashed=crashed)
         self._engine.flush(alive)
 
     def _exchange(self, *, claiming: bool) -> bool:

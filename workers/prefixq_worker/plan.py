@@ -81,7 +81,7 @@ def make_plan(tokenizer: Tokenizer, prompts: Iterable[tuple[str | None, Tokens]]
                 node.passing,
                 stop,
                 stop - start,
-                _text(tokenizer, node.prefix()[start:][:60]),
+                _text(tokenizer, node.prefix()[-max(len(node.tokens), LEAST_TOKENS) :][:60]),
                 saved[node],
                 groups(node.children.values(), stop, depth - 1),
             )

@@ -5,10 +5,11 @@ import sys
 
 from prefixq.cli import options
 from prefixq.cli.failure import reporting_failures
+from prefixq.cli.groups import with_groups
 from prefixq.cli.listening import Listening
 
 
-@options.with_groups
+@with_groups
 def api(
     listening: Listening,
     storage: options.Storage,

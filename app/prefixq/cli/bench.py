@@ -11,6 +11,7 @@ import typer
 
 from prefixq.cli import options
 from prefixq.cli.failure import fail, reporting_failures
+from prefixq.cli.groups import with_groups
 
 if TYPE_CHECKING:
     from prefixq.store.models import ModelCard
@@ -36,7 +37,7 @@ class Mode(StrEnum):
     restored = "restored"
 
 
-@options.with_groups
+@with_groups
 def bench(
     model: options.Model,
     storage: options.Storage,

@@ -8,6 +8,7 @@ import typer
 
 from prefixq.cli import options
 from prefixq.cli.failure import reporting_failures
+from prefixq.cli.groups import with_groups
 
 if TYPE_CHECKING:
     from prefixq_worker.checkpoint_store import CheckpointStore
@@ -19,7 +20,7 @@ class Action(StrEnum):
     clear = "clear"
 
 
-@options.with_groups
+@with_groups
 def checkpoints(
     storage: options.Storage,
     store: options.CheckpointPlace,

@@ -4,12 +4,13 @@ import logging
 
 from prefixq.cli import options
 from prefixq.cli.failure import reporting_failures
+from prefixq.cli.groups import with_groups
 from prefixq.cli.metrics_port import MetricsPort
 
 log = logging.getLogger(__name__)
 
 
-@options.with_groups
+@with_groups
 def dispatcher(
     storage: options.Storage,
     files: options.Files,

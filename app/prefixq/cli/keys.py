@@ -9,6 +9,7 @@ import typer
 
 from prefixq.cli import options
 from prefixq.cli.failure import fail, reporting_failures
+from prefixq.cli.groups import with_groups
 
 
 class Action(StrEnum):
@@ -17,7 +18,7 @@ class Action(StrEnum):
     revoke = "revoke"
 
 
-@options.with_groups
+@with_groups
 def keys(
     storage: options.Storage,
     action: Annotated[Action, typer.Argument()] = Action.list,

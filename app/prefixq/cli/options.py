@@ -1,12 +1,9 @@
 """The options that commands share, in groups. Each is also a PREFIXQ_* variable."""
 
-import inspect
 import os
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from enum import StrEnum
-from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -67,24 +64,6 @@ def size_option(flag: str, meaning: str) -> Any:
 
 def duration_option(flag: str, meaning: str) -> Any:
     return option(flag, meaning, parser=parse_duration, metavar="DURATION", show_default=False)
-
-
-def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Lets a command take a dataclass of options as one parameter. Typer sees its fields in the parameter's place."""
-    own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)}
-    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
-
-    @wraps(command)
-    def flattened(**given: Any) -> None:
-        built = {name: groups[name](**{field: given.pop(field) for field in fields[name]}) for name in groups}
-        command(**given, **built)
-
-    flat = [each for name, each in own.items() if name not in groups]
-    flat += [each for parameters in fields.values() for each in parameters.values()]
-    flattened.__signature__ = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in flat])  # type: ignore[attr-defined]
-    flattened.__annotations__ = {each.name: each.annotation for each in flat}
-    return flattened
 
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

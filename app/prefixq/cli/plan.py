@@ -9,13 +9,14 @@ import typer
 
 from prefixq.cli import options
 from prefixq.cli.failure import fail, reporting_failures
+from prefixq.cli.groups import with_groups
 
 if TYPE_CHECKING:
     from prefixq_engine.tokens import Tokens
     from prefixq_worker.plan import Group, Plan
 
 
-@options.with_groups
+@with_groups
 def plan(
     input_file: options.BatchFile,
     model: options.Model,

@@ -8,9 +8,10 @@ import typer
 
 from prefixq.cli import options
 from prefixq.cli.failure import reporting_failures
+from prefixq.cli.groups import with_groups
 
 
-@options.with_groups
+@with_groups
 def run(
     input_file: options.BatchFile,
     output: Annotated[Path, typer.Option("--output", "-o", help="Gets a line per request, in input order.")],

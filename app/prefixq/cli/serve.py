@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from prefixq.cli import options
 from prefixq.cli.failure import fail, reporting_failures
+from prefixq.cli.groups import with_groups
 from prefixq.cli.listening import Listening
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-@options.with_groups
+@with_groups
 def serve(
     model: options.NamedModel,
     listening: Listening,

@@ -5,12 +5,13 @@ import os
 
 from prefixq.cli import options
 from prefixq.cli.failure import reporting_failures
+from prefixq.cli.groups import with_groups
 from prefixq.cli.metrics_port import MetricsPort
 
 log = logging.getLogger(__name__)
 
 
-@options.with_groups
+@with_groups
 def worker(
     model: options.NamedModel,
     storage: options.Storage,

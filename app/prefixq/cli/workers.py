@@ -7,9 +7,10 @@ import typer
 
 from prefixq.cli import options
 from prefixq.cli.failure import fail, reporting_failures
+from prefixq.cli.groups import with_groups
 
 
-@options.with_groups
+@with_groups
 def workers(
     storage: options.Storage,
     retire: Annotated[

@@ -70,27 +70,28 @@ class Read(_Transfer):
     """Fills slots that are reserved for it and that nothing else can reach, so a failure leaves no trace."""
 
     def start(self, threads: Executor) -> None:
-        self._lock = threading.Lock()
+        self._copying = {part: threading.Lock() for part in self.parts}
         self._abandoned = False
         self.loaded: set[Part] = set()
         self.futures = [threads.submit(self._load, part) for part in self.parts]
 
     def abandon(self) -> None:
         """Once this returns, no thread writes to the slots."""
-        with self._lock:
-            self._abandoned = True
+        self._abandoned = True
+        for lock in self._copying.values():
+            with lock:
+                pass
 
     def _load(self, part: Part) -> None:
         if self._abandoned:
             return
         content = self.store.read(part)
         arrays = decode(content, part, self._shapes(part))
-        with self._lock:
+        with self._copying[part]:
             if self._abandoned:
                 return
             for name, view, slots in self._views(part):
                 # The first positions may be in the tree already, where others read them.
                 view.restore(slots, arrays[name], skip=0 if view.rolls else max(0, self.prefix.cached - part.start))
+            self.bytes, self.progressed = self.bytes + len(content), time.monotonic()
             self.loaded.add(part)
-            self.bytes += len(content)
-            self.progressed = time.monotonic()
