@@ -6,13 +6,14 @@ import shutil
 from functools import cache
 from pathlib import Path
 
+import pytest
+
 TOOLS = Path(__file__).parents[2] / ".tools"
 PACKAGES = {
     "initdb": "postgresql",
     "postgres": "postgresql",
     "redis-server": "redis-server",
     "prometheus": "prometheus",
-    "promtool": "prometheus",
     "docker-compose": "docker-compose",
 }
 
@@ -20,8 +21,10 @@ PACKAGES = {
 @cache
 def program(name):
     debian = sorted(Path("/usr/lib/postgresql").glob(f"*/bin/{name}"))
-    if found := (debian and debian[-1]) or shutil.which(name):
+    if found := (debian and debian[-1]) or shutil.which(name) or shutil.which(name, path=TOOLS / name / "usr/bin"):
         return str(found)
+    if name not in PACKAGES:
+        pytest.skip(f"{name} is not installed, and conda-forge lacks it; .ci/run takes it from Debian")
     prefix = TOOLS / PACKAGES[name]
     TOOLS.mkdir(exist_ok=True)
     with (TOOLS / "lock").open("w") as lock:
