@@ -33,9 +33,7 @@ TEXTS = ["".join(_random.choices(FRAGMENTS, k=_random.randint(1, 14))) for _ in 
 FAMILIES = list({splitting: name for name, splitting in reversed(SPLITTINGS.items())}.values())
 # With these characters llama.cpp departs from the model's own pattern, and we don't. It takes no combining mark for
 # part of a word there, and knows the case of ASCII letters only.
-APPROXIMATED = dict.fromkeys(
-    ("tekken", "gpt-4o", "tiny_aya"), lambda each: unicodedata.category(each)[0] == "M" or each == "é"
-)
+APPROXIMATED = dict.fromkeys(("tekken", "gpt-4o"), lambda each: unicodedata.category(each)[0] == "M" or each == "é")
 APPROXIMATED["deepseek-coder"] = "\u3000".__eq__
 
 TEMPLATES = [

@@ -44,7 +44,6 @@ _FAMILIES = {
     ),
     "tekken": Splitting((_cased_words("", DIGIT),), whole_words=True, adds_bos=True),
     "gpt-4o llama4": Splitting((_cased_words(f"{_CONTRACTION}?", r"\p{N}{1,3}"),)),
-    "tiny_aya": Splitting((r"\d{1,3}(?=(?:\d{3})*\b)", _cased_words(f"{_CONTRACTION}?", r"\p{N}{1,3}"))),
     "deepseek-coder": Splitting(
         (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", DIGIT)
     ),
