@@ -1,12 +1,16 @@
 import os
 from functools import cache
 
+import hypothesis
 import pytest
 import torch
 
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import processes, servers, tiny_models  # noqa: E402
+
+hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,9 +10,19 @@ MESSAGES = [{"role": "user", "content": "Hi"}]
     ("options", "named"),
     [
         ({"stream": True}, "stream"),
-        ({"n": 2}, "'n'"),
-        ({"repetition_penalty": 1.1}, "repetition_penalty"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"n": 129}, "'n'"),
+        ({"best_of": 2}, "best_of"),
+        ({"echo": True}, "echo"),
+        ({"repetition_penalty": 0}, "repetition_penalty"),
+        ({"logit_bias": {"yes": 5}}, "logit_bias"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.*json_schema"),
+        ({"structured_outputs": {"grammar": "root ::= x"}}, "grammar"),
+        ({"structured_outputs": {"choice": []}}, "choice"),
+        ({"structured_outputs": {"regex": "a"}, "response_format": {"type": "json_object"}}, "not both"),
+        ({"tool_choice": "required"}, "needs 'tools'"),
+        ({"tool_choice": "any"}, "'tool_choice'.*required"),
+        ({"tools": [{"type": "web_search"}]}, "tools"),
+        ({"grammar": "start: x"}, "grammar"),
         ({"temprature": 0}, "temprature"),
         ({"temperature": 3}, "temperature"),
         ({"temperature": float("nan")}, "temperature"),
@@ -33,6 +43,7 @@ def test_an_option_that_is_wrong_or_unsupported_is_refused_by_name(options, name
 
 def test_nulls_neutral_values_and_harmless_fields_change_nothing():
     extras = {"n": 1, "stream": False, "presence_penalty": 0.0, "user": "u", "seed": None, "tools": None, "audio": None}
+    extras |= {"store": True, "metadata": {"a": "b"}, "service_tier": "flex", "tool_choice": "none", "echo": False}
     assert parse_request(CHAT, {"messages": MESSAGES} | extras).options() == Options()
 
 

@@ -2,6 +2,7 @@
 
 import json
 from functools import cache
+from itertools import chain, pairwise
 
 import gguf
 import numpy as np
@@ -139,8 +140,27 @@ def write_gguf(path, metadata, tensors, **writer_options):
 def write_parrot(path, follows):
     """A model that answers each token with a chosen next one, to test what happens when it says certain things."""
     metadata, tensors = gguf_parts(hf_model("llama", num_hidden_layers=1))
+    return write_gguf(path, metadata, _parrot(tensors, follows))
+
+
+def write_speaker(path, scripts, template):
+    """A parrot whose vocabulary also has each phrase of the `scripts`, and which says the rest of one after its first.
+
+    A phrase has one successor, so scripts that share one go on alike. Every script ends with <|im_end|>.
+    """
+    fields = tokenizer_metadata()
+    tokens, types = fields["tokenizer.ggml.tokens"], fields["tokenizer.ggml.token_type"]
+    added = [phrase for phrase in dict.fromkeys(chain(*scripts)) if phrase not in tokens]
+    tokens, types = tokens + added, types + [4] * len(added)
+    metadata, tensors = gguf_parts(hf_model("llama", num_hidden_layers=1, vocab_size=len(tokens)))
+    metadata |= tokenizer_metadata(tokens=tokens, token_type=types) | {"tokenizer.chat_template": template}
+    pairs = (pairwise(map(tokens.index, [*script, "<|im_end|>"])) for script in scripts)
+    return write_gguf(path, metadata, _parrot(tensors, dict(chain.from_iterable(pairs))))
+
+
+def _parrot(tensors, follows):
     tensors = {name: np.ones_like(value) if "norm" in name else np.zeros_like(value) for name, value in tensors.items()}
     for dimension, (token, following) in enumerate(follows.items()):
         tensors["token_embd.weight"][token, dimension] = 1
         tensors["output.weight"][following, dimension] = 10
-    return write_gguf(path, metadata, tensors)
+    return tensors

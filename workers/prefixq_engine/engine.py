@@ -1,10 +1,11 @@
 """The engine's one loop: plan a step, run the model, sample, and hand back what has finished."""
 
 import logging
+import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from prefixq_engine import machine
 from prefixq_engine.checkpoints.store import Store
-from prefixq_engine.errors import ModelError
+from prefixq_engine.errors import ModelError, PromptError
+from prefixq_engine.generation import Generation
 from prefixq_engine.models.registry import load_model, weight_bytes
 from prefixq_engine.planning import sequence as planned
 from prefixq_engine.planning.budget import Budget
@@ -22,11 +24,10 @@ from prefixq_engine.planning.scheduler import Scheduler
 from prefixq_engine.planning.snapshots import MOST_SNAPSHOTS
 from prefixq_engine.probe import Probe
 from prefixq_engine.request import Completion, Failure, Request, TokenLogprobs
-from prefixq_engine.sampler import Sampler, choose, token_logprobs
+from prefixq_engine.sampler import choose, rows_logprobs
 from prefixq_engine.settings import EngineSettings
 from prefixq_engine.state.kinds import total_needs
 from prefixq_engine.state.step import ModelState, Step
-from prefixq_engine.text.answer import Answer
 from prefixq_engine.text.messages import MessageStarts
 from prefixq_engine.text.tokenizer import Tokenizer
 from prefixq_engine.tokens import Tokens, as_tokens
@@ -34,23 +35,15 @@ from prefixq_engine.weights.gguf_file import GGUFFile
 
 if TYPE_CHECKING:
     from prefixq_engine.checkpoints.checkpoints import Checkpoints
+    from prefixq_engine.text.constraint import Constraints
 
 log = logging.getLogger(__name__)
 
 LIKELY_ANSWER = 256
+SCORED_ROWS = 64
+"""Logits are large, so a prompt's are computed a few at a time."""
 REMEMBERED_LENGTHS = 1024
 """The cache stays divided for a very long job until so many others have come."""
-
-
-@dataclass
-class _Job:
-    request: Request
-    sequence: planned.Sequence
-    sampler: Sampler
-    answer: Answer
-    logprobs: list[TokenLogprobs] = field(default_factory=list)
-    started_at: float = 0.0
-    first_token_at: float = 0.0
 
 
 class Engine:
@@ -82,7 +75,7 @@ class Engine:
         self._state = ModelState(self._model.state_kinds, self._sizes)
         self.cache = PrefixCache(needs, self._sizes)
         self._scheduler = Scheduler(self.cache, settings.limits)
-        self._jobs: dict[int, _Job] = {}
+        self._jobs: dict[int, Generation] = {}
         self._probe = Probe(self._model, needs)
         self.checkpoints: Checkpoints | None = None
 
@@ -111,6 +104,11 @@ class Engine:
     @property
     def running(self) -> int:
         return len(self._scheduler.running)
+
+    @property
+    def started(self) -> list[int]:
+        """The keys of the answers that have been in a step."""
+        return [key for key, job in self._jobs.items() if job.started_at]
 
     def waiting_at(self, priority: int) -> list[int]:
         """The keys of the requests that would start before a new one of this priority, in their order."""
@@ -156,30 +154,30 @@ class Engine:
         `queued` are salts and prompts of related jobs that will come later, so that their forks get snapshots now.
         """
         for request in requests:
-            if not (len(request.prompt) and 0 < request.max_tokens <= self.capacity - len(request.prompt)):
+            least = 0 if request.score_prompt else 1
+            if not (len(request.prompt) and least <= request.max_tokens <= self.capacity - len(request.prompt)):
                 raise ValueError(f"request {request.key} is empty, or exceeds {self.capacity} tokens")
-        for request in requests:
-            salt = request.salt if self._reuse else None
-            self._jobs[request.key] = _Job(
-                request,
-                planned.Sequence(request.key, request.prompt, request.max_tokens, request.priority, salt),
-                Sampler(request.sampling),
-                Answer(self.tokenizer, request.max_tokens, request.stop, request.ignore_eos),
-            )
-        sequences = [self._jobs[request.key].sequence for request in requests]
+        generations = [self._generation(request, self._sequence(request)) for request in requests]
+        self._jobs |= {generation.sequence.key: generation for generation in generations}
+        sequences = [generation.sequence for generation in generations]
         for sequence in sequences:
             sequence.messages = self._message_starts(sequence.tokens)
         self._scheduler.add(sequences)
         if self.checkpoints:
-            self.checkpoints.add(sequences)
+            self.checkpoints.add(job.sequence for job in generations if self._shares(job.request))
         if sequences:
             self._scheduler.announce(queued, until=sequences)
         self._make_room_for(sequences)
 
     def cancel(self, keys: Iterable[int]) -> None:
-        for key in keys:
+        """Keys of answers that have ended, or have not yet forked, are passed over."""
+        for key in self._jobs.keys() & keys:
             job = self._remove(key)
             self.discarded_tokens += job.sequence.prefilled + max(0, job.sequence.furthest - job.sequence.prompt_length)
+
+    def discard(self, request: Request, completion: Completion) -> None:
+        """Count an answer that nobody will get as work in vain."""
+        self.discarded_tokens += len(request.prompt) - completion.cached_tokens + max(0, len(completion.tokens) - 1)
 
     @torch.inference_mode()
     def step(self) -> list[Completion | Failure]:
@@ -192,7 +190,7 @@ class Engine:
         self.decoded_tokens += sum(piece.rows == 1 and piece.start >= piece.sequence.prompt_length for piece in pieces)
         try:
             step = Step(self._state, pieces)
-            logits = self._model(step)
+            logits = self._forward(step)
         except (MemoryError, RuntimeError) as error:
             if not (_out_of_memory(error) and self._scheduler.shrink()):
                 raise
@@ -203,13 +201,87 @@ class Engine:
         for sequence in step.sampled_sequences:
             if self.checkpoints and len(sequence.tokens) == sequence.prompt_length:
                 self.checkpoints.persisting.consider(self._state, sequence)
-        jobs = [self._jobs[sequence.key] for sequence in step.sampled_sequences]
+        return self._sample([self._jobs[sequence.key] for sequence in step.sampled_sequences], logits)
+
+    def check(self, request: Request) -> None:
+        """Raises PromptError if `submit` would."""
+        if request.grammar:
+            self._constraints.check(request.grammar)
+
+    @cached_property
+    def _constraints(self) -> "Constraints":
+        from prefixq_engine.text.constraint import Constraints  # Needs llguidance, which a bare host may lack.
+
+        return Constraints(self.tokenizer)
+
+    def _shares(self, request: Request) -> bool:
+        return self._reuse and request.salt is not None and not request.score_prompt
+
+    def _sequence(self, request: Request) -> planned.Sequence:
+        salt = request.salt if self._shares(request) else None
+        if salt is None and request.n > 1:  # Its answers find their prompt in a tree that nobody else can name.
+            salt = f"\0{secrets.token_hex(16)}"
+        sequence = planned.Sequence(request.key, request.prompt, max(1, request.max_tokens), request.priority, salt)
+        sequence.scored = 0 if request.score_prompt else None
+        return sequence
+
+    def _generation(self, request: Request, sequence: planned.Sequence) -> Generation:
+        return Generation(request, sequence, self.tokenizer, self._constraints if request.grammar else None)
+
+    def _forward(self, step: Step) -> Tensor:
+        """Scores what the step scores, and returns the logits of its sampled rows."""
+        if not step.scored:
+            return self._model(step)
+        hidden = self._model.hidden(step)
+        for piece, row in step.scored:
+            job, positions = self._jobs[piece.sequence.key], piece.scores
+            for start in range(0, len(positions), SCORED_ROWS):
+                some = positions[start : start + SCORED_ROWS]
+                logits = self._model.logits(hidden[row + start : row + start + len(some)])
+                following = piece.sequence.tokens[some.start + 1 : some.stop + 1].tolist()
+                job.prompt_logprobs += rows_logprobs(logits, following, job.request.logprobs or 0)
+                piece.sequence.scored = some.stop
+        return self._model.logits(hidden[step.sampled_rows])
+
+    def _sample(self, jobs: list[Generation], logits: Tensor) -> list[Completion | Failure]:
+        """Each job has a row of `logits`. One that is to have several answers forks here, and they share its row."""
+        forks = [(row, fork) for row, job in enumerate(jobs) for fork in self._forks(job)]
+        if forks:
+            logits = logits[[*range(len(jobs)), *(row for row, _ in forks)]]
+            jobs = jobs + [fork for _, fork in forks]
         if not jobs:
             return []
-        allowed = logits.index_fill(1, self._suppressed, -torch.inf) if len(self._suppressed) else logits
+        allowed, errors = logits, {}
+        if len(self._suppressed) or any(job.shapes_logits for job in jobs):
+            allowed = logits.index_fill(1, self._suppressed, -torch.inf)
+            for row, job in enumerate(jobs):
+                try:
+                    job.shape_(allowed[row])
+                except PromptError as error:
+                    errors[row] = error
         tokens = choose(allowed, [job.sampler for job in jobs])
-        ended = (self._append(job, token, row) for job, token, row in zip(jobs, tokens, logits, strict=True))
+        self._record_logprobs(jobs, logits, tokens)
+        ended = [self._append(job, errors.get(row) or tokens[row]) for row, job in enumerate(jobs)]
+        self._scheduler.add_forks([fork.sequence for _, fork in forks if fork.sequence.key in self._jobs])
         return [outcome for outcome in ended if outcome is not None]
+
+    def _forks(self, job: Generation) -> list[Generation]:
+        if job.request.n == 1 or job.answer.tokens:
+            return []
+        self.cache.keep_state(job.sequence)
+        forks = [self._generation(job.request, job.sequence.fork(key)) for key in job.request.keys[1:]]
+        for fork in forks:
+            fork.started_at, fork.prompt_logprobs = job.started_at, job.prompt_logprobs
+            self._jobs[fork.sequence.key] = fork
+        return forks
+
+    @staticmethod
+    def _record_logprobs(jobs: list[Generation], logits: Tensor, tokens: list[int | None]) -> None:
+        wanted = {row: count for row, job in enumerate(jobs) if (count := job.request.logprobs) is not None}
+        if wanted:
+            found = rows_logprobs(logits[list(wanted)], [tokens[row] or 0 for row in wanted], max(wanted.values()))
+            for (row, count), entry in zip(wanted.items(), found, strict=True):
+                jobs[row].logprobs.append(TokenLogprobs(entry.chosen, entry.top[:count]))
 
     def _plan(self) -> list[planned.Piece]:
         scheduler = self._scheduler
@@ -240,35 +312,24 @@ class Engine:
         self._state = ModelState(self._model.state_kinds, self._sizes)
         self.cache.reset(self._sizes)
 
-    def _append(self, job: _Job, token: int | None, logits: Tensor) -> Completion | Failure | None:
-        request = job.request
-        if token is None:
-            self.cancel([request.key])
-            return Failure(request.key, "The model's logits are not numbers. Its file may be damaged.")
-        if request.logprobs is not None:
-            job.logprobs.append(token_logprobs(logits, token, request.logprobs))
-        job.first_token_at = job.first_token_at or time.monotonic()
-        reason = job.answer.append(token)
+    def _append(self, job: Generation, token: int | PromptError | None) -> Completion | Failure | None:
+        key = job.sequence.key
+        try:
+            if not isinstance(token, int):
+                raise token or PromptError(
+                    "The model's logits are not numbers. Its file may be damaged.", "model_error"
+                )
+            reason = job.append(token)
+        except PromptError as error:
+            self.cancel([key])
+            return Failure(key, str(error), error.code)
         if reason is None:
             job.sequence.append(token)
             return None
-        self._remove(request.key)
-        cached = len(request.prompt) - job.sequence.prefilled
-        restored = min(cached, job.sequence.restored)
-        return Completion(
-            request.key,
-            job.answer.tokens,
-            job.answer.text,
-            reason,
-            job.logprobs,
-            cached,
-            restored,
-            job.sequence.missed,
-            job.started_at,
-            job.first_token_at,
-        )
+        self._remove(key)
+        return job.completion(reason)
 
-    def _remove(self, key: int) -> _Job:
+    def _remove(self, key: int) -> Generation:
         job = self._jobs.pop(key)
         self._scheduler.remove(job.sequence)
         if self.checkpoints:

@@ -58,9 +58,15 @@ def choose(logits: Tensor, samplers: Sequence[Sampler]) -> list[int | None]:
 
 
 def token_logprobs(logits: Tensor, token: int, alternatives: int) -> TokenLogprobs:
-    logprobs = logits.log_softmax(0).clamp_(min=-9999.0)  # JSON has no infinity; OpenAI writes -9999.0.
-    top = logprobs.topk(min(alternatives, len(logprobs)))
-    return TokenLogprobs(float(logprobs[token]), list(zip(top.indices.tolist(), top.values.tolist(), strict=True)))
+    return rows_logprobs(logits[None], [token], alternatives)[0]
+
+
+def rows_logprobs(logits: Tensor, tokens: Sequence[int], alternatives: int) -> list[TokenLogprobs]:
+    logprobs = logits.log_softmax(1).clamp_(min=-9999.0)  # JSON has no infinity; OpenAI writes -9999.0.
+    chosen = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None]).flatten().tolist()
+    top = logprobs.topk(min(alternatives, logprobs.shape[1]))
+    rows = zip(chosen, top.indices.tolist(), top.values.tolist(), strict=True)
+    return [TokenLogprobs(own, list(zip(others, values, strict=True))) for own, others, values in rows]
 
 
 def _nucleus_floor(weights: Tensor, top_p: float) -> float:

@@ -85,7 +85,7 @@ def _own_store(settings: CheckpointSettings) -> Iterator[CheckpointStore]:
 
 def _fill(store: CheckpointStore, engine: Engine, requests: list[Request], fingerprint: str, least: int) -> None:
     """With what a worker would persist. If that is nothing, with the whole prompts."""
-    twice = [replace(request, key=key) for key, request in enumerate(requests * 2)]
+    twice = [replace(request, key=key, n=1) for key, request in enumerate(requests * 2)]
     for batch, least_tokens in ((requests, least), (twice, 32)):
         if not store.rows():
             engine.use_store(store, fingerprint, least_tokens)
@@ -117,8 +117,10 @@ def _timed(engine: Engine, requests: list[Request]) -> Iteration:
             prefill_seconds, decode_seconds = prefill_seconds + seconds * (1 - share), decode_seconds + seconds * share
     seconds = time.monotonic() - start
 
-    cached, generated = sum(each.cached_tokens for each in done), sum(len(each.tokens) for each in done)
-    prefill, decoded = sum(len(request.prompt) for request in requests) - cached, generated - len(done)
+    keys, generated = {request.key for request in requests}, sum(len(each.tokens) for each in done)
+    cached = sum(each.cached_tokens for each in done if each.key in keys)  # A prompt counts for its first answer.
+    prefill = sum(len(request.prompt) for request in requests) - cached
+    decoded = generated - sum(bool(each.tokens) for each in done)
     if engine.computed_tokens - rows_before != prefill + decoded + engine.discarded_tokens - discarded_before:
         raise BenchError("the token counts are not those that the model ran")
     return Iteration(

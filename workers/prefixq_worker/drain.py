@@ -3,8 +3,10 @@
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from sqlalchemy.exc import DBAPIError, IntegrityError, InterfaceError, InternalError, OperationalError
 
@@ -20,7 +22,8 @@ from prefixq_engine.request import Completion, Failure
 from prefixq_engine.weights.gguf_file import GGUFFile
 from prefixq_worker.checkpoint_store import CheckpointStore
 from prefixq_worker.metrics import WorkerMetrics
-from prefixq_worker.responses import completed
+from prefixq_worker.requests import job_number
+from prefixq_worker.responses import answered
 from prefixq_worker.settings import WorkerSettings
 from prefixq_worker.supply import Supply
 from prefixq_worker.watchdog import Watchdog
@@ -113,9 +116,10 @@ class Drain:
             self._supply.crashed()
             return
         self.metrics.count_step()
-        if any(isinstance(outcome, Failure) for outcome in outcomes):
+        if any(isinstance(outcome, Failure) and outcome.code == Failure.code for outcome in outcomes):
             self._check_device()
-        self._unsaved += map(self._result, outcomes)
+        for outcome in outcomes:
+            self._collect(outcome)
 
     def _prove(self) -> None:
         try:
@@ -131,17 +135,29 @@ class Drain:
             if not self._engine.healthy():
                 raise BrokenDevice("the model no longer gives the answer that it gave at the start; check the device")
 
-    def _result(self, outcome: Completion | Failure) -> tuple[ClaimedJob, Result]:
-        job, request, submitted_at = self._supply.jobs.pop(outcome.key)
+    def _collect(self, outcome: Completion | Failure) -> None:
+        """A job ends with its last answer, or its first failure."""
+        if (held := self._supply.jobs.get(job_number(outcome.key))) is None:
+            return
+        job = held.job
         if isinstance(outcome, Failure):
-            return job, Result.failed(RequestError(outcome.message, code="model_error", status=500))
+            self._supply.drop({job.pk})
+            status = 500 if outcome.code == Failure.code else 400
+            self._unsaved.append((job, Result.failed(RequestError(outcome.message, code=outcome.code, status=status))))
+            return
+        held.completions[outcome.key] = outcome
+        if not held.answered:
+            return
+        del self._supply.jobs[job.pk]
         self._supply.proven = True
-        self.metrics.count_completion(outcome, submitted_at)
-        if sum(outcome.missed.values()) >= LOGGED_MISS:
-            reasons = ", ".join(f"{reason} {count:,}" for reason, count in outcome.missed.items())
-            fields = {"job": job.id, "batch": job.batch_id, "recomputed": outcome.missed}
+        missed = dict(sum((Counter(each.missed) for each in held.completions.values()), Counter()))
+        started_at = min(each.started_at for each in held.completions.values())
+        self.metrics.count_completion(replace(outcome, missed=missed, started_at=started_at), held.submitted_at)
+        if sum(missed.values()) >= LOGGED_MISS:
+            reasons = ", ".join(f"{reason} {count:,}" for reason, count in missed.items())
+            fields = {"job": job.id, "batch": job.batch_id, "recomputed": missed}
             log.info("%s computed tokens again: %s", job.id, reasons, extra={"fields": fields})
-        return job, completed(self._model, self._engine.tokenizer, job, request, outcome)
+        self._unsaved.append((job, answered(self._model, self._engine.tokenizer, job, held.requests, held.completions)))
 
     def _commit(self) -> None:
         if not self._unsaved:

@@ -27,9 +27,11 @@ def finalize(database: Database, contents: Folder, batch: Record) -> None:
     outcome: dict[str, Any] = {}
     sizes = {}
     with database.read() as connection:
+        stored = ((Options(**options), tokens) for options, tokens in jobs.completed_prompts(connection, batch.pk))
         outcome["optimum_tokens"] = optimum_tokens(
-            (Options(**options).salt(batch.tenant), np.frombuffer(tokens, "<i4"))
-            for options, tokens in jobs.completed_prompts(connection, batch.pk)
+            (options.salt(batch.tenant), np.frombuffer(tokens, "<i4")[span])
+            for options, tokens in stored
+            for span in options.prompt_spans()
         )
         expired = jobs.any_expired(connection, batch.pk) or batch.errors
         for kind, count in (("output", batch.completed), ("error", batch.failed)):

@@ -24,8 +24,9 @@ class LengthLimit:
 
     def room(self, prompt_tokens: int, max_tokens: int | None) -> int:
         """The tokens left for an answer. A request that asks for more is refused, not cut short."""
-        if prompt_tokens + (max_tokens or 1) > self.tokens:
-            raise self.exceeded(f"{prompt_tokens:,} in the prompt and {max_tokens or 1:,} for the answer")
+        answer = 1 if max_tokens is None else max_tokens
+        if prompt_tokens + answer > self.tokens:
+            raise self.exceeded(f"{prompt_tokens:,} in the prompt and {answer:,} for the answer")
         return self.tokens - prompt_tokens
 
     def exceeded(self, needed: str) -> RequestError:

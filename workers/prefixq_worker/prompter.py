@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import IO, Any
 
+import numpy as np
+
 from prefixq.protocol.batch_file import Line, read_lines
 from prefixq.protocol.errors import RequestError
 from prefixq.protocol.requests import ChatRequest, CompletionRequest, Options, parse_request
@@ -17,6 +19,7 @@ from prefixq_engine.errors import PromptError
 from prefixq_engine.text.chat_template import ChatTemplate
 from prefixq_engine.text.tokenizer import Tokenizer
 from prefixq_engine.tokens import Tokens, as_tokens
+from prefixq_worker.answer_form import AnswerForms
 from prefixq_worker.lengths import LengthLimit
 
 log = logging.getLogger(__name__)
@@ -26,17 +29,26 @@ class Prompter:
     def __init__(self, metadata: dict[str, Any], context_length: int) -> None:
         self.tokenizer = Tokenizer(metadata)
         self._template = ChatTemplate(metadata.get("tokenizer.chat_template"), self.tokenizer.marker_texts)
+        self._forms = AnswerForms(self.tokenizer, metadata.get("tokenizer.chat_template") or "")
         self._context = LengthLimit.of_context(context_length)
 
     def read(self, url: str, body: Any, submitted_at: float) -> tuple[Options, Tokens]:
-        """Raises RequestError."""
+        """Several prompts are laid end to end. Raises RequestError."""
         request = parse_request(url, body)
         try:
-            options, tokens = request.options(), self._tokens(request, submitted_at)
+            options, prompts = request.options(), self._prompts(request, submitted_at)
+            if not all(map(len, prompts)):
+                raise PromptError("The prompt is empty. Give at least one token.")
         except PromptError as error:
             raise RequestError(str(error), code=error.code) from None
-        self._context.room(len(tokens), options.max_tokens)
-        return options, tokens
+        self._context.room(max(map(len, prompts)), options.max_tokens)
+        if any(int(token) >= len(self.tokenizer) for token in options.logit_bias):
+            message = f"'logit_bias' has a token id outside this model's 0 to {len(self.tokenizer) - 1}."
+            raise RequestError(message, code="invalid_value", param="logit_bias")
+        form = self._forms.of(request, prompts)
+        if len(prompts) == 1:
+            return options.model_copy(update=form), prompts[0]
+        return options.model_copy(update=form | {"prompt_lengths": list(map(len, prompts))}), np.concatenate(prompts)
 
     def read_file(self, file: IO[bytes], failed: dict[str, str]) -> Iterator[tuple[Line, Options, Tokens]]:
         """The good lines of a valid batch file. The others' errors go into `failed`, by `custom_id`."""
@@ -63,20 +75,19 @@ class Prompter:
             log.exception("a request could not be prepared")
             return Result.failed(RequestError("The request could not be prepared. The log has the cause.", status=500))
 
-    def _tokens(self, request: ChatRequest | CompletionRequest, submitted_at: float) -> Tokens:
-        if isinstance(request, ChatRequest):
-            messages = [message.model_dump(exclude_unset=True) for message in request.messages]
-            now = datetime.fromtimestamp(submitted_at).astimezone()
-            tokens = self._encode(self._template.render(messages, now, request.chat_template_kwargs))
-        elif isinstance(request.prompt, str):
-            tokens = self._encode(request.prompt)
-        elif request.prompt and not 0 <= min(request.prompt) <= max(request.prompt) < len(self.tokenizer):
+    def _prompts(self, request: ChatRequest | CompletionRequest, submitted_at: float) -> list[Tokens]:
+        if isinstance(request, CompletionRequest):
+            return [self._encode(each) if isinstance(each, str) else self._as_given(each) for each in request.prompts]
+        self._forms.check_tools(request)
+        messages = [message.model_dump(exclude_unset=True) for message in request.messages]
+        tools = {"tools": [tool.model_dump(exclude_unset=True) for tool in request.tools]} if request.tools else {}
+        now = datetime.fromtimestamp(submitted_at).astimezone()
+        return [self._encode(self._template.render(messages, now, request.chat_template_kwargs | tools))]
+
+    def _as_given(self, ids: list[int]) -> Tokens:
+        if ids and not 0 <= min(ids) <= max(ids) < len(self.tokenizer):
             raise PromptError(f"The prompt has a token id outside this model's 0 to {len(self.tokenizer) - 1}.")
-        else:
-            tokens = as_tokens(request.prompt)
-        if not len(tokens):
-            raise PromptError("The prompt is empty. Give at least one token.")
-        return tokens
+        return as_tokens(ids)
 
     def _encode(self, text: str) -> Tokens:
         if (fewest := self.tokenizer.fewest_tokens(text)) > self._context.tokens:

@@ -1,89 +1,111 @@
-"""The engine's completion as OpenAI's response body."""
+"""The engine's completions as OpenAI's response body."""
 
-import codecs
 import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from prefixq.protocol.objects import system_fingerprint
-from prefixq.protocol.requests import CHAT
+from prefixq.protocol.requests import CHAT, Options
 from prefixq.store.claims import ClaimedJob
-from prefixq.store.columns import Record
+from prefixq.store.columns import Record, new_id
 from prefixq.store.results import Result
 from prefixq_engine.request import Completion, Request
+from prefixq_engine.text.thinking import Markers
 from prefixq_engine.text.tokenizer import Tokenizer
+from prefixq_engine.text.tool_calls import CallFormat, parse_calls
+from prefixq_worker import logprobs
 
 Json = dict[str, Any]
 
 
 def completed(model: Record, tokenizer: Tokenizer, job: ClaimedJob, request: Request, completion: Completion) -> Result:
-    chat = job.url == CHAT
-    choice: Json = {"index": 0, "finish_reason": completion.finish_reason, "logprobs": None}
-    if chat:
-        content = completion.text.removeprefix(" ") if tokenizer.space_prefix else completion.text
-        choice["message"] = {"role": "assistant", "content": content, "refusal": None}
-    else:
-        choice["text"] = completion.text
-    if request.logprobs is not None:
-        choice["logprobs"] = (_chat_logprobs if chat else _completion_logprobs)(tokenizer, completion)
-    if job.options.get("return_token_ids"):
-        choice["token_ids"] = completion.tokens
+    """For a job with one prompt and one answer."""
+    return answered(model, tokenizer, job, [request], {request.key: completion})
 
-    prompt_tokens, generated = len(request.prompt), len(completion.tokens)
-    details: Json = {"cached_tokens": completion.cached_tokens}
-    if completion.restored_tokens:
-        details["restored_tokens"] = completion.restored_tokens
-    if completion.missed:
-        details["recomputed_tokens"] = completion.missed
+
+def answered(
+    model: Record,
+    tokenizer: Tokenizer,
+    job: ClaimedJob,
+    requests: Sequence[Request],
+    completions: Mapping[int, Completion],
+) -> Result:
+    """A prompt counts once in the usage, however many answers it has."""
+    chat, options = job.url == CHAT, Options(**job.options)
+    choices: list[Json] = []
+    for index, request in enumerate(requests):
+        for completion in (completions[key] for key in request.keys):
+            if chat:
+                choice = _chat_choice(tokenizer, options, completion)
+            else:
+                choice = _text_choice(tokenizer, options, index, request, completion)
+            ids = {"token_ids": completion.tokens} if options.return_token_ids else {}
+            choices.append({"index": len(choices), "finish_reason": completion.finish_reason} | choice | ids)
+
+    firsts, answers = [completions[request.key] for request in requests], completions.values()
+    prompt_tokens, generated = sum(len(each.prompt) for each in requests), sum(len(each.tokens) for each in answers)
+    cached, restored = sum(each.cached_tokens for each in firsts), sum(each.restored_tokens for each in firsts)
+    reasoning = sum(each.reasoning_tokens for each in answers)
+    details: Json = {"cached_tokens": cached}
+    if restored:
+        details["restored_tokens"] = restored
+    if missed := sum((Counter(each.missed) for each in firsts), Counter()):
+        details["recomputed_tokens"] = dict(missed)
     body = {
         "id": f"{'chatcmpl' if chat else 'cmpl'}-{job.id.rpartition('_')[2]}",
         "object": "chat.completion" if chat else "text_completion",
         "created": int(time.time()),
         "model": model.name,
         "system_fingerprint": system_fingerprint(model.fingerprint),
-        "choices": [choice],
+        "choices": choices,
         "usage": {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": generated,
             "total_tokens": prompt_tokens + generated,
             "prompt_tokens_details": details,
+            "completion_tokens_details": {"reasoning_tokens": reasoning},
         },
     }
-    return Result(
-        "completed", 200, body, None, prompt_tokens, completion.cached_tokens, generated, completion.restored_tokens
+    wanted = [] if options.max_tokens == 0 else answers
+    cut_off, empty = (
+        sum(each.finish_reason == "length" for each in wanted),
+        sum(not each.text.strip() for each in wanted),
     )
+    return Result("completed", 200, body, None, prompt_tokens, cached, generated, restored, reasoning, cut_off, empty)
 
 
-def _chat_logprobs(tokenizer: Tokenizer, completion: Completion) -> Json:
-    def entry(token: int, logprob: float) -> Json:
-        spelling = tokenizer.spelling(token)
-        return {"token": _token_text(spelling), "logprob": logprob, "bytes": list(spelling)}
+def _chat_choice(tokenizer: Tokenizer, options: Options, completion: Completion) -> Json:
+    content = completion.text.removeprefix(" ") if tokenizer.space_prefix else completion.text
+    message: Json = {"role": "assistant", "content": content, "refusal": None}
+    choice = {"logprobs": None if options.top_logprobs is None else logprobs.of_chat(tokenizer, completion)}
+    if completion.reasoning is not None:
+        message["reasoning_content"] = completion.reasoning
+    if calling := options.calling:
+        whole = completion.finish_reason == "stop"
+        said, calls = parse_calls(content, CallFormat(calling.format), calling.tools, whole=whole)
+        if calls:
+            message["content"] = said or None
+            message["tool_calls"] = [
+                {"id": new_id("call_"), "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+                for c in (calls if calling.several else calls[:1])
+            ]
+            return choice | {"message": message, "finish_reason": "tool_calls" if whole else "length"}
+    return choice | {"message": message}
 
-    content = [
-        entry(token, logprobs.chosen) | {"top_logprobs": [entry(*other) for other in logprobs.top]}
-        for token, logprobs in zip(completion.tokens, completion.logprobs, strict=True)
-    ]
-    return {"content": content, "refusal": None}
 
-
-def _completion_logprobs(tokenizer: Tokenizer, completion: Completion) -> Json:
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    offsets = [0]
-    for token in completion.tokens[:-1]:
-        offsets.append(offsets[-1] + len(decoder.decode(tokenizer.visible(token))))
+def _text_choice(tokenizer: Tokenizer, options: Options, index: int, request: Request, completion: Completion) -> Json:
+    prompt = request.prompt.tolist() if options.echo else []
+    echoed = options.echo[index] if options.echo else ""
+    if echoed is None:
+        echoed = b"".join(map(tokenizer.spelling, prompt)).decode(errors="replace")
+    text = completion.text
+    if completion.reasoning_tokens and (markers := Markers.of(tokenizer)):  # Raw text has no field for thinking.
+        thought = completion.tokens[: completion.reasoning_tokens]
+        shown = (tokenizer.spelling(token) if token == markers.end else tokenizer.visible(token) for token in thought)
+        text = b"".join(shown).decode(errors="replace") + text
+    wanted = options.top_logprobs is not None
     return {
-        "tokens": [_token_text(tokenizer.spelling(token)) for token in completion.tokens],
-        "token_logprobs": [logprobs.chosen for logprobs in completion.logprobs],
-        "top_logprobs": [
-            {
-                _token_text(tokenizer.spelling(other)): value
-                for other, value in [*logprobs.top, (token, logprobs.chosen)]
-            }
-            for token, logprobs in zip(completion.tokens, completion.logprobs, strict=True)
-        ],
-        "text_offset": offsets,
+        "logprobs": logprobs.of_completion(tokenizer, completion, prompt, echoed) if wanted else None,
+        "text": echoed + text,
     }
-
-
-def _token_text(spelling: bytes) -> str:
-    """Parts of characters are escaped, so that two such tokens never look alike."""
-    return spelling.decode(errors="backslashreplace")

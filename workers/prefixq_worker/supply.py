@@ -14,10 +14,12 @@ from prefixq.store.columns import Record
 from prefixq.store.database import Database
 from prefixq.store.results import Result
 from prefixq_engine.engine import Engine
-from prefixq_engine.request import Request
+from prefixq_engine.errors import PromptError
+from prefixq_engine.request import Completion, Request
+from prefixq_engine.tokens import Tokens
 from prefixq_worker.lease import Lease
 from prefixq_worker.lengths import LengthLimit
-from prefixq_worker.requests import Requests
+from prefixq_worker.requests import Requests, job_number
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +32,15 @@ LOW_WATER = 1 / 4
 
 class Held(NamedTuple):
     job: ClaimedJob
-    request: Request
+    requests: list[Request]
     submitted_at: float
     """By this process's monotonic clock."""
+    completions: dict[int, Completion]
+    """Those of its answers that have ended, by key."""
+
+    @property
+    def answered(self) -> bool:
+        return len(self.completions) == len(self.requests) * self.requests[0].n
 
 
 class Supply:
@@ -61,12 +69,12 @@ class Supply:
             self.lease, self._crashed = Lease(self._database, self._model.pk, self._lease_seconds), False
         with self._database.read() as connection:
             held, front = leases.held_jobs(connection, self.lease.pk), claims.front(connection, self._model.pk)
-        self._drop(self.jobs.keys() - held)
+        self.drop(self.jobs.keys() - held)
         tenants = {held.job.tenant for held in self.jobs.values() if front and held.job.priority == front.priority}
         size = CONTENDED_CLAIM_JOBS if front and len({*tenants, *front.tenants}) > 1 else CLAIM_JOBS
-        waiting = self._engine.waiting_at(front.priority) if front else []
+        waiting = list(map(job_number, self._engine.waiting_at(front.priority))) if front else []
         if size == CONTENDED_CLAIM_JOBS and len(waiting) > 3 * size:  # They were claimed before the others came.
-            self._drop(set(waiting[size:]))
+            self.drop(set(waiting[size:]) - set(waiting[:size]) - self._started())
         # This also frees the jobs of a claim whose answer was lost with the connection.
         if unwanted := held - self.jobs.keys():
             with self._database.write() as connection:
@@ -75,29 +83,39 @@ class Supply:
             return []
         return self._claim(size)
 
-    def _drop(self, pks: set[int]) -> None:
-        self._engine.cancel(pks)
-        for pk in pks:
-            del self.jobs[pk]
+    def drop(self, pks: set[int]) -> None:
+        for held in map(self.jobs.pop, pks):
+            self._engine.cancel(key for request in held.requests for key in request.keys)
+            for request in held.requests:
+                for done in filter(None, map(held.completions.get, request.keys)):
+                    self._engine.discard(request, done)
+
+    def _started(self) -> set[int]:
+        """A job with several answers may have some waiting while others are far along."""
+        return {*map(job_number, self._engine.started), *(pk for pk, held in self.jobs.items() if held.completions)}
 
     def _claim(self, size: int) -> list[tuple[ClaimedJob, Result]]:
         with self._database.write() as connection:
             claim = claims.claim(connection, self.lease.pk, self._model.pk, size, idle=self.proven and not self.jobs)
         self.needs_proof = claim.passed_over_suspects and not self.proven and not self.jobs
-        requests, refused = [], []
+        requests: list[Request] = []
+        refused = []
         for job in claim.jobs:
             try:
-                prompt = np.frombuffer(job.tokens, "<i4")
-                requests.append(
-                    self._requests.make(job.pk, job.url, Options(**job.options), prompt, job.tenant, job.priority)
-                )
-                self.jobs[job.pk] = Held(job, requests[-1], time.monotonic() - job.age)
+                tokens = np.frombuffer(job.tokens, "<i4")
+                own = self._requests.of_job(job.pk, job.url, Options(**job.options), tokens, job.tenant, job.priority)
+                self._engine.check(own[0])
+                self.jobs[job.pk] = Held(job, own, time.monotonic() - job.age, {})
+                requests += own
+            except PromptError as error:
+                refused.append((job, Result.failed(RequestError(str(error), code=error.code))))
             except RequestError as error:
                 refused.append((job, Result.failed(error)))
-        queued = [(_salt(prompt) or "", np.frombuffer(prompt.tokens, "<i4")) for prompt in claim.relatives]
+        queued = map(_first_prompt, claim.relatives)
         self._engine.submit(requests, queued)
         return refused
 
 
-def _salt(prompt: Prompt) -> str | None:
-    return Options(**prompt.options).salt(prompt.tenant)
+def _first_prompt(prompt: Prompt) -> tuple[str, Tokens]:
+    options = Options(**prompt.options)
+    return options.salt(prompt.tenant) or "", np.frombuffer(prompt.tokens, "<i4")[options.prompt_spans()[0]]

@@ -1,10 +1,13 @@
 """The bodies of /v1/chat/completions and /v1/completions."""
 
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from itertools import accumulate, pairwise
+from typing import Annotated, Any, Literal, Self, TypeVar, cast, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from prefixq.protocol.errors import RequestError, invalid, quoted
+from prefixq.protocol.formats import NamedTool, ResponseFormat, StructuredOutputs, Tool
+from prefixq.protocol.shape import Shape as Shape
 
 Endpoint = Literal["/v1/chat/completions", "/v1/completions"]
 ENDPOINTS: tuple[str, ...] = get_args(Endpoint)
@@ -20,51 +23,39 @@ HARMLESS = frozenset(
         "prompt_cache_key",
         "prompt_cache_retention",
         "stream_options",
-        "parallel_tool_calls",
     }
 )
 """Options that cannot change an answer here."""
-NEUTRAL: dict[str, Any] = {
-    "stream": False,
-    "n": 1,
-    "best_of": 1,
-    "echo": False,
-    "suffix": "",
-    "presence_penalty": 0,
-    "frequency_penalty": 0,
-    "repetition_penalty": 1,
-    "logit_bias": {},
-    "tools": [],
-    "tool_choice": "none",
-    "modalities": ["text"],
-    "response_format": {"type": "text"},
+NEUTRAL: dict[str, list[Any]] = {"stream": [False], "best_of": [1], "suffix": [""], "modalities": [["text"]]}
+"""Unsupported options, with the values at which each does nothing. Clients often send these."""
+CHAT_NEUTRAL: dict[str, list[Any]] = {"echo": [False]}
+COMPLETION_NEUTRAL: dict[str, list[Any]] = {
+    "tools": [[]],
+    "tool_choice": ["none", "auto"],
+    "parallel_tool_calls": [True, False],
 }
-"""Unsupported options, with the one value at which each does nothing. Clients often send these."""
+
+MAX_N = 128
+MAX_CHOICES = 2048
+MAX_TOOLS = 128
 
 TokenCount = Annotated[int, Field(ge=1, lt=2**31)]
+TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 
 
-class Shape(BaseModel):
-    """Nothing is coerced or ignored, and null means the default."""
-
-    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, frozen=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
-
-
-class Options(Shape):
-    """All of a request but its prompt: what a job keeps once it is tokenised."""
-
-    max_tokens: TokenCount | None = None
+class _Generating(Shape):
+    max_tokens: int | None = Field(None, ge=0, lt=2**31)
+    n: int = Field(1, ge=1, le=MAX_N)
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1)
     min_p: float = Field(0.0, ge=0, le=1)
     seed: int | None = None
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=4096)
     stop: list[Annotated[str, Field(max_length=1024)]] = Field([], max_length=64)
     ignore_eos: bool = False
     return_token_ids: bool = False
@@ -77,9 +68,38 @@ class Options(Shape):
     def _one_stop(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
+
+class Calling(Shape):
+    """How to read tool calls from an answer."""
+
+    format: str
+    tools: dict[str, dict[str, bool]]
+    """For each tool: its parameters that can be strings, and whether each can be null too."""
+    several: bool
+
+
+class Options(_Generating):
+    """All of a request but its prompts' tokens: what a job keeps once it is tokenised."""
+
+    prompt_lengths: list[int] = []
+    """If there are several prompts, which are stored end to end."""
+    echo: list[str | None] = []
+    """If prompts are echoed: the text of each, or None where it came as tokens."""
+    grammar: str | None = None
+    thinking: str | None = None
+    calling: Calling | None = None
+    banned: list[int] = []
+
+    @property
+    def scores_prompt(self) -> bool:
+        return bool(self.echo) and (self.top_logprobs is not None or self.max_tokens == 0)
+
+    def prompt_spans(self) -> list[slice]:
+        return [slice(*span) for span in pairwise([0, *accumulate(self.prompt_lengths)])] or [slice(None)]
+
     def salt(self, tenant: str) -> str | None:
         """Only prompts with the same salt share prefixes. None shares nothing. No tenant's name has a colon."""
-        return f"{tenant}:{self.cache_salt}" if self.cache_prompt else None
+        return f"{tenant}:{self.cache_salt}" if self.cache_prompt and not self.scores_prompt else None
 
 
 class ToolCall(Shape):
@@ -116,42 +136,97 @@ class Message(Shape):
         return self
 
 
-class ChatRequest(Options):
+class _Request(_Generating):
     model: str | None = None
-    messages: list[Message] = Field(min_length=1)
     max_completion_tokens: TokenCount | None = None
-    logprobs: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
 
     @model_validator(mode="after")
-    def _logprobs_are_on(self) -> "ChatRequest":
+    def _one_structure(self) -> Self:
+        if self.structured_outputs and self.response_format and self.response_format.type != "text":
+            raise ValueError("give 'response_format' or 'structured_outputs', not both")
+        return self
+
+    def structure(self) -> StructuredOutputs | None:
+        return self.structured_outputs or (self.response_format.structure() if self.response_format else None)
+
+    def _options(self, **resolved: Any) -> Options:
+        given = {name: getattr(self, name) for name in _Generating.model_fields}
+        return Options.model_validate(given | {"max_tokens": self.max_completion_tokens or self.max_tokens} | resolved)
+
+
+class ChatRequest(_Request):
+    messages: list[Message] = Field(min_length=1)
+    logprobs: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+
+    @field_validator("tool_choice", mode="before")
+    @classmethod
+    def _one_message_for_the_union(cls, choice: Any) -> Any:
+        if choice in ("none", "auto", "required"):
+            return choice
+        try:
+            return NamedTool.model_validate(choice)
+        except ValidationError:
+            named = '{"type": "function", "function": {"name": NAME}}'
+            raise ValueError(f"write 'none', 'auto', 'required' or {named}") from None
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        names = {tool.function.name for tool in self.tools}
         if self.top_logprobs and not self.logprobs:
             raise ValueError("'top_logprobs' needs 'logprobs': true")
+        if self.max_tokens == 0:
+            raise ValueError("'max_tokens' must be at least 1")
+        if len(names) < len(self.tools):
+            raise ValueError("two 'tools' have the same name")
+        if self.tool_choice == "required" and not names:
+            raise ValueError("'tool_choice': 'required' needs 'tools'")
+        if isinstance(self.tool_choice, NamedTool) and self.tool_choice.function.name not in names:
+            raise ValueError(f"'tool_choice' names {quoted(self.tool_choice.function.name)}, which is not in 'tools'")
         return self
 
     def options(self) -> Options:
-        alternatives = (self.top_logprobs or 0) if self.logprobs else None
-        return _options(self, max_tokens=self.max_completion_tokens or self.max_tokens, top_logprobs=alternatives)
+        return self._options(top_logprobs=(self.top_logprobs or 0) if self.logprobs else None)
 
 
-class CompletionRequest(Options):
-    model: str | None = None
-    prompt: str | list[int]
-    max_completion_tokens: TokenCount | None = None
+class CompletionRequest(_Request):
+    prompt: str | list[int] | list[str | list[int]]
     logprobs: Alternatives | None = None
+    echo: bool = False
 
     @field_validator("prompt", mode="before")
     @classmethod
-    def _one_prompt(cls, prompt: Any) -> Any:
-        if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
-            prompt = prompt[0]
-        if isinstance(prompt, str) or (isinstance(prompt, list) and all(type(token) is int for token in prompt)):
-            return prompt
-        raise ValueError("give one string or one list of token ids, and a request for each prompt")
+    def _texts_or_tokens(cls, prompt: Any) -> Any:
+        def is_one(value: Any) -> bool:
+            return isinstance(value, str) or (isinstance(value, list) and all(type(token) is int for token in value))
+
+        if not is_one(prompt) and not (isinstance(prompt, list) and all(map(is_one, prompt))):
+            raise ValueError("give a string, a list of token ids, or a list of those")
+        return prompt[0] if not is_one(prompt) and len(prompt) == 1 else prompt
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.max_tokens == 0 and not self.echo:
+            raise ValueError("'max_tokens' must be at least 1, unless 'echo' is true")
+        if len(self.prompts) * self.n > MAX_CHOICES:
+            raise ValueError(f"the prompts times 'n' are more than {MAX_CHOICES:,}; split the request")
+        return self
+
+    @property
+    def prompts(self) -> list[str | list[int]]:
+        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        return cast("list[str | list[int]]", self.prompt if several else [self.prompt])
 
     def options(self) -> Options:
-        alternatives = self.logprobs if self.top_logprobs is None else self.top_logprobs
-        return _options(self, max_tokens=self.max_completion_tokens or self.max_tokens, top_logprobs=alternatives)
+        echoed = [prompt if isinstance(prompt, str) else None for prompt in self.prompts] if self.echo else []
+        return self._options(
+            top_logprobs=self.logprobs if self.top_logprobs is None else self.top_logprobs, echo=echoed
+        )
 
 
 AnyShape = TypeVar("AnyShape", bound=Shape)
@@ -167,14 +242,11 @@ def validated(shape: type[AnyShape], data: Any) -> AnyShape:
 def parse_request(url: str, body: Any) -> ChatRequest | CompletionRequest:
     if not isinstance(body, dict):
         raise RequestError("The request's body must be a JSON object.", code="invalid_value", param="body")
-    for name, neutral in NEUTRAL.items():
-        if body.get(name) not in (None, neutral):
+    neutral = NEUTRAL | (CHAT_NEUTRAL if url == CHAT else COMPLETION_NEUTRAL)
+    for name, values in neutral.items():
+        if body.get(name) not in (None, *values) and not (name == "best_of" and body[name] == body.get("n")):
             fix = " This is a batch service: it returns whole answers." if name == "stream" else ""
-            message = f"'{name}': {quoted(body[name])} is not supported. Remove it.{fix}"
+            message = f"'{name}': {quoted(body[name])} is not supported here. Remove it.{fix}"
             raise RequestError(message, code="unsupported_parameter", param=name)
-    body = {name: value for name, value in body.items() if name not in HARMLESS and name not in NEUTRAL}
+    body = {name: value for name, value in body.items() if name not in HARMLESS and name not in neutral}
     return validated(ChatRequest, body) if url == CHAT else validated(CompletionRequest, body)
-
-
-def _options(request: Options, **resolved: Any) -> Options:
-    return Options(**{name: getattr(request, name) for name in Options.model_fields} | resolved)

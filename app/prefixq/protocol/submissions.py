@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 
 from prefixq.protocol.batch_file import MAX_CUSTOM_ID
-from prefixq.protocol.requests import Endpoint, Shape
+from prefixq.protocol.requests import Endpoint
+from prefixq.protocol.shape import Shape
 
 MAX_PRIORITY = 100
 URGENT = MAX_PRIORITY + 1

@@ -162,4 +162,9 @@ def _take(connection: Connection, lease_pk: int, pks: set[int]) -> list[ClaimedJ
 def _work(claimed: list[ClaimedJob]) -> int:
     """Roughly the tokens that these will take: their prompts' distinct chunks, and their answers."""
     chunks = {chunk for job in claimed for chunk in prompts.pieces(job.tokens, prompts.CHUNK_BYTES)}
-    return sum(map(len, chunks)) // 4 + sum(job.options.get("max_tokens") or DEFAULT_ANSWER_TOKENS for job in claimed)
+    return sum(map(len, chunks)) // 4 + sum(_answer_tokens(job.options) for job in claimed)
+
+
+def _answer_tokens(options: dict[str, Any]) -> int:
+    answers = options.get("n", 1) * max(1, len(options.get("prompt_lengths", ())))
+    return int(answers * options.get("max_tokens", DEFAULT_ANSWER_TOKENS))

@@ -13,6 +13,7 @@ from prefixq.store.columns import Now, Record
 from prefixq.store.tables import batches, jobs, totals
 
 TOKEN_COUNTS = ("prompt_tokens", "cached_tokens", "generated_tokens", "restored_tokens")
+ANSWER_COUNTS = ("reasoning_tokens", "cut_off_answers", "empty_answers")
 OUTPUT_COLUMNS = (jobs.c.id, jobs.c.custom_id, jobs.c.status, jobs.c.status_code, jobs.c.response, jobs.c.error)
 
 
@@ -26,6 +27,9 @@ class Result:
     cached_tokens: int = 0
     generated_tokens: int = 0
     restored_tokens: int = 0
+    reasoning_tokens: int = 0
+    cut_off_answers: int = 0
+    empty_answers: int = 0
 
     def summary(self) -> dict[str, Any]:
         """For the log: nothing of the job's text."""
@@ -94,7 +98,7 @@ def commit(connection: Connection, results: Mapping[int, Result], lease_pk: int 
         if batch_pk is not None:
             counts = added[batch_pk]
             counts["completed" if result.status == "completed" else "failed"] += 1
-            counts.update({name: getattr(result, name) for name in TOKEN_COUNTS})
+            counts.update({name: getattr(result, name) for name in TOKEN_COUNTS + ANSWER_COUNTS})
             number = owners[batch_pk].ended + counts["completed"] + counts["failed"]
         outcome = {name: getattr(result, name) for name in ("status", "status_code", "response", "error")}
         rows.append({"job_pk": pk, "result_number": number, **outcome})
@@ -130,3 +134,8 @@ def since(connection: Connection, batch_pk: int, after: int, limit: int) -> Sequ
         jobs.c.batch_pk == batch_pk, jobs.c.result_number > after
     )
     return connection.execute(query.order_by(jobs.c.result_number).limit(limit)).all()
+
+
+def by_line(connection: Connection, batch_pk: int, after: int, limit: int) -> Sequence[Record]:
+    query = select(*OUTPUT_COLUMNS, jobs.c.line).where(jobs.c.batch_pk == batch_pk, jobs.c.line > after)
+    return connection.execute(query.where(jobs.c.finished_at.is_not(None)).order_by(jobs.c.line).limit(limit)).all()

@@ -111,6 +111,10 @@ batches = Table(
     *(Column(f"{status}_at", Double) for status in OPEN_BATCH[1:] + ENDED_BATCH),
     Column("restored_tokens", BigInteger, nullable=False, server_default="0"),
     _tenant(),
+    *(
+        Column(name, BigInteger, nullable=False, server_default="0")
+        for name in ("reasoning_tokens", "cut_off_answers", "empty_answers")
+    ),
     CheckConstraint(f"status IN {OPEN_BATCH + ENDED_BATCH}", "status"),
     CheckConstraint("completed + failed <= prepared AND prepared <= total", "counts"),
     Index("ix_batches_status", "status", "scope"),

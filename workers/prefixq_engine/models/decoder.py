@@ -73,18 +73,28 @@ class Decoder:
 
     def __call__(self, step: Step) -> Tensor:
         """The logits of `step.sampled_rows`."""
+        x = self.hidden(step)
+        return self.logits(x[step.sampled_rows] if step.scored else x)
+
+    def hidden(self, step: Step) -> Tensor:
+        """The last block's result: for all rows if the step scores any, and otherwise for the sampled ones."""
         x = self._embedding.index_select(0, step.tokens).mul_(self._input_scale)
         extras = self._extras(step.tokens, x) if self._extras else torch.empty(len(x), len(self._blocks), 0)
         last_writer = max(self.state_kinds)
         for layer, block in enumerate(self._blocks):
             mixed = block.mixer(block.norm(x), step)
-            if layer == last_writer:  # All state is written: only rows that are sampled matter from here on.
+            if layer == last_writer and not step.scored:  # All state is written: only sampled rows matter now.
                 x, mixed, extras = (tensor[step.sampled_rows] for tensor in (x, mixed, extras))
                 if not len(x):
                     return x
                 if block is not self._blocks[-1] and len(x) < len(step.tokens):
                     step = step.narrowed()
             x = block.finish(x, mixed, extras[:, layer])
+        return x
+
+    def logits(self, x: Tensor) -> Tensor:
+        if not len(x):
+            return x
         logits = self._output(self._output_norm(x))
         if self._logit_scale:
             logits *= self._logit_scale

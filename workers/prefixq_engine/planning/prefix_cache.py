@@ -95,6 +95,10 @@ class PrefixCache:
         assert sequence.node is not None
         return Piece(sequence, start, start + 1, sequence.slots[: start + 1], sequence.node.stop, stages)
 
+    def keep_state(self, sequence: Sequence) -> None:
+        """Others will go on from exactly where a running sequence stands."""
+        self._snapshot(sequence, Place(sequence.position))
+
     def settle(self) -> None:
         """Call when the planned pieces have run."""
         if self.rolling:

@@ -39,6 +39,12 @@ class Scheduler:
             self.waiting.append(sequence)
         self.waiting.sort(key=lambda sequence: -sequence.priority)
 
+    def add_forks(self, forks: list[Sequence]) -> None:
+        """They start next, while their prompt is still in memory."""
+        for sequence in forks:
+            self._expect(sequence)
+        self.waiting = sorted(forks + self.waiting, key=lambda sequence: -sequence.priority)
+
     def announce(self, prompts: Iterable[tuple[str, Tokens]], until: Iterable[Sequence]) -> None:
         """Prompts that are still queued elsewhere, with their salts. They count as waiting until those have ended."""
         entries = [self._cache.expected.add(salt, tokens[:-1]) for salt, tokens in prompts]
@@ -47,7 +53,8 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         """Call between steps, for a sequence that has finished or is cancelled."""
         if sequence.node is None:
-            self.waiting.remove(sequence)
+            if sequence in self.waiting:  # A fork may end with its first token, before it is added.
+                self.waiting.remove(sequence)
             self._forget(sequence)
         else:
             self.running.remove(sequence)

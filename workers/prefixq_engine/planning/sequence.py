@@ -26,6 +26,9 @@ class Sequence:
         self.messages: list[int] = []
         """The positions at which the prompt's messages start."""
 
+        self.scored: int | None = None
+        """If the prompt is scored: the positions before this have had their logits."""
+
         self.entry: Entry | None = None
         """Its place among the expected prompts while it waits."""
         self.node: Node | None = None
@@ -58,6 +61,12 @@ class Sequence:
     @property
     def decoding(self) -> bool:
         return self.position >= self.prompt_length and self.position == len(self.tokens) - 1
+
+    def fork(self, key: int) -> "Sequence":
+        """Another answer to the prompt that this one has just computed."""
+        other = Sequence(key, self.tokens, self.most_slots - self.prompt_length + 1, self.priority, self.salt)
+        other.furthest = self.prompt_length
+        return other
 
     def append(self, token: int) -> None:
         self.tokens = np.append(self.tokens, np.int32(token))
@@ -107,6 +116,14 @@ class Piece:
         window = self.window_slots() if self.stages else NO_SLOTS
         stages = [Stage(1, window[:-1], window[-1:])] if self.stages else []
         return Piece(self.sequence, self.stop - 1, self.stop, self.slots, self.stop, stages)
+
+    @property
+    def scores(self) -> range:
+        """The positions whose logits score the prompt's next token."""
+        sequence = self.sequence
+        if sequence.scored is None:
+            return range(0)
+        return range(max(self.start, sequence.scored), min(self.stop, sequence.prompt_length - 1))
 
     @property
     def samples(self) -> bool:

@@ -43,6 +43,8 @@ class Step:
         ends = dict(zip((p.sequence for p in pieces), accumulate(p.rows for p in pieces), strict=True))
         self.sampled_sequences = [piece.sequence for piece in pieces if piece.samples]
         self.sampled_rows = torch.tensor([ends[sequence] - 1 for sequence in self.sampled_sequences], dtype=torch.long)
+        self.scored = [(p, ends[p.sequence] - p.stop + p.scores.start) for p in pieces if p.scores]
+        """The pieces that score their prompts, each with the row of its first such position."""
 
         kinds, first_rows = set(state.kinds.values()), [(p, ends[p.sequence] - p.rows) for p in planned]
         self._attention: dict[StateKind, KeyValueStep] = {

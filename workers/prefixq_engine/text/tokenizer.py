@@ -36,6 +36,8 @@ END_MARKERS = frozenset(
     }
 )
 """These end generation wherever the vocabulary has them as control tokens, whatever it declares as its EOS."""
+ALWAYS_VISIBLE = ("<tool_call>", "</tool_call>")
+"""Some conversions make control tokens of these, and tool calls would vanish."""
 
 
 class _Encoding(Protocol):
@@ -52,8 +54,11 @@ class Tokenizer:
         if not fields.get("tokens"):
             raise ModelError("the model file has no vocabulary (tokenizer.ggml.tokens); convert it again")
         self._texts: list[str] = fields["tokens"]
-        self._types: list[int] = fields.get("token_type") or [TokenType.NORMAL] * len(self._texts)
+        self._types: list[int] = list(fields.get("token_type") or [TokenType.NORMAL] * len(self._texts))
         ids = {text: index for index, text in enumerate(self._texts)}
+        for text in ALWAYS_VISIBLE:
+            if text in ids and self._types[ids[text]] == TokenType.CONTROL:
+                self._types[ids[text]] = TokenType.USER_DEFINED
 
         self._encoding: _Encoding
         self.space_prefix = False
@@ -113,6 +118,15 @@ class Tokenizer:
         if add_bos and self._adds_bos and not (parts and parts[0][:1].tolist() == [self._bos]):
             parts.insert(0, np.array([self._bos], np.int32))
         return np.concatenate(parts) if parts else as_tokens([])
+
+    def encode_fragment(self, text: str) -> list[int]:
+        """Text in the middle of an answer: it gets no BOS, and no space before it."""
+        if not self.space_prefix:
+            return list(self.encode(text, add_bos=False).tolist())
+        return list(self.encode("\n" + text, add_bos=False).tolist()[len(self._encode_span("\n")) :])
+
+    def special(self, text: str) -> int | None:
+        return self._special.get(text)
 
     def fewest_tokens(self, text: str) -> int:
         """A bound that costs nothing, to refuse a huge prompt without tokenising it."""

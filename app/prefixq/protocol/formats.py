@@ -1,0 +1,82 @@
+"""How a request asks for the form of its answer: a schema, a list of choices, or calls of tools."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from prefixq.protocol.json_text import parse_json
+from prefixq.protocol.shape import Shape
+
+Schema = dict[str, Any]
+ToolName = Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
+
+
+class NamedSchema(Shape):
+    name: str = ""
+    description: str = ""
+    schema_: Schema = Field(alias="schema")
+    strict: bool = True
+    """The schema is enforced either way."""
+
+
+class ResponseFormat(Shape):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> "ResponseFormat":
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("the type 'json_schema' and the field 'json_schema' go together")
+        return self
+
+    def structure(self) -> "StructuredOutputs | None":
+        if self.type == "text":
+            return None
+        schema = self.json_schema.schema_ if self.json_schema else {"type": "object"}
+        return StructuredOutputs.model_validate({"json": schema})
+
+
+class StructuredOutputs(Shape):
+    """vLLM's spelling."""
+
+    choice: list[Annotated[str, Field(min_length=1, max_length=4096)]] | None = Field(
+        None, min_length=1, max_length=10_000
+    )
+    regex: str | None = Field(None, min_length=1, max_length=65_536)
+    json_: Schema | None = Field(None, alias="json")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _other_spellings(cls, data: Any) -> Any:
+        if isinstance(data, dict) and isinstance(data.get("json"), str):
+            return data | {"json": parse_json(data["json"])}
+        if isinstance(data, dict) and data.get("json_object") is True and data.get("json") is None:
+            return {key: value for key, value in data.items() if key != "json_object"} | {"json": {"type": "object"}}
+        return data
+
+    @model_validator(mode="after")
+    def _exactly_one(self) -> "StructuredOutputs":
+        if sum(value is not None for value in (self.choice, self.regex, self.json_)) != 1:
+            raise ValueError("give exactly one of 'choice', 'regex' and 'json'")
+        return self
+
+
+class Function(Shape):
+    name: ToolName
+    description: str = ""
+    parameters: Schema = {}
+    strict: bool = False
+
+
+class Tool(Shape):
+    type: Literal["function"]
+    function: Function
+
+
+class FunctionName(Shape):
+    name: ToolName
+
+
+class NamedTool(Shape):
+    type: Literal["function"]
+    function: FunctionName
