@@ -1,6 +1,9 @@
 """The FastAPI application."""
 
+from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
+from typing import Any
 
 from fastapi import Depends, FastAPI
 from prometheus_client import CollectorRegistry
@@ -11,6 +14,12 @@ from prefixq.api.bodies import AsciiJson
 from prefixq.api.errors import handle_errors
 from prefixq.api.metrics import CountRequests, QueueMetrics
 from prefixq.api.service import Service
+from prefixq.protocol import schemas
+
+FAILURES: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": schemas.Error, "description": "The request is refused."},
+    "5XX": {"model": schemas.Error, "description": "The server has failed, or its database is away."},
+}
 
 
 def create_app(service: Service) -> FastAPI:
@@ -22,6 +31,19 @@ def create_app(service: Service) -> FastAPI:
     handle_errors(app)
     for module in (files, batches, jobs, models):
         # Here and not only in the routes, so that no body is read before the key is checked.
-        app.include_router(module.router, dependencies=[Depends(authenticate)])
+        app.include_router(module.router, dependencies=[Depends(authenticate)], responses=FAILURES)
     app.include_router(status.router)
+    app.openapi = partial(_described, app.openapi)  # type: ignore[method-assign]
     return app
+
+
+def _described(generate: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """FastAPI adds the routes' return type, any object, to the schemas that they declare."""
+    page = generate()
+    for response in (
+        r for path in page["paths"].values() for each in path.values() for r in each["responses"].values()
+    ):
+        for content in response.get("content", {}).values():
+            if "$ref" in content.get("schema", {}):
+                content["schema"] = {"$ref": content["schema"]["$ref"]}
+    return page

@@ -4,11 +4,12 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Request
 from fastapi.responses import JSONResponse
+from pydantic import BaseModel
 from starlette.types import Message
 
 from prefixq.protocol.errors import RequestError
 from prefixq.protocol.json_text import MAX_REQUEST_BYTES, parse_json, to_json
-from prefixq.protocol.requests import Shape
+from prefixq.protocol.shape import Shape
 
 
 class AsciiJson(JSONResponse):
@@ -60,3 +61,8 @@ def documented(shape: type[Shape], example: dict[str, Any]) -> dict[str, Any]:
 
     content = {"application/json": {"schema": inline(schema), "example": example}}
     return {"requestBody": {"required": True, "content": content}}
+
+
+def answers(schema: type[BaseModel], status: int = 200) -> dict[int | str, dict[str, Any]]:
+    """The OpenAPI entry of a response that a route builds itself."""
+    return {status: {"model": schema}}

@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import IO, Annotated, Literal
 
 from fastapi import APIRouter, Query, Request
@@ -10,10 +11,12 @@ from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import FormData, UploadFile
 
 from prefixq.api.access import Tenant
-from prefixq.api.bodies import limited
+from prefixq.api.bodies import answers, limited
 from prefixq.api.service import Service, TheService
+from prefixq.protocol import schemas
 from prefixq.protocol.batch_file import MAX_LINES
 from prefixq.protocol.errors import RequestError, not_found, quoted
+from prefixq.protocol.file_text import BROKEN_GZIP, is_wide, start_of, unpacked
 from prefixq.protocol.objects import Json, file_object, page
 from prefixq.protocol.requests import validated
 from prefixq.protocol.submissions import Expiry
@@ -24,6 +27,7 @@ from prefixq.store.models import SERVICE
 
 router = APIRouter(prefix="/v1/files", tags=["Files"])
 
+CONTENT = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 UPLOAD_FORM = {
     "type": "object",
     "required": ["file", "purpose"],
@@ -31,13 +35,18 @@ UPLOAD_FORM = {
 }
 
 
-@router.post("", openapi_extra={"requestBody": {"content": {"multipart/form-data": {"schema": UPLOAD_FORM}}}})
+@router.post(
+    "",
+    openapi_extra={"requestBody": {"content": {"multipart/form-data": {"schema": UPLOAD_FORM}}}},
+    responses=answers(schemas.File),
+)
 async def upload_file(request: Request, service: TheService, tenant: Tenant) -> Json:
+    """JSON Lines with a request on each, plain or compressed with gzip."""
     async with limited(request, service.limits.file_bytes, "Split the file.").form(max_files=1, max_fields=8) as form:
         return await run_in_threadpool(_store, service, tenant, form)
 
 
-@router.get("")
+@router.get("", responses=answers(schemas.Page[schemas.File]))
 def list_files(
     service: TheService,
     tenant: Tenant,
@@ -52,13 +61,13 @@ def list_files(
         )
 
 
-@router.get("/{file_id}")
+@router.get("/{file_id}", responses=answers(schemas.File))
 def retrieve_file(file_id: str, service: TheService, tenant: Tenant) -> Json:
     with service.database.read() as connection:
         return file_object(files.get(connection, tenant, file_id))
 
 
-@router.get("/{file_id}/content")
+@router.get("/{file_id}/content", response_class=StreamingResponse, responses={200: {"content": CONTENT}})
 def download_file(file_id: str, service: TheService, tenant: Tenant) -> StreamingResponse:
     with service.database.read() as connection:
         file = files.get(connection, tenant, file_id)
@@ -70,7 +79,7 @@ def download_file(file_id: str, service: TheService, tenant: Tenant) -> Streamin
     return StreamingResponse(_closing(content), headers=headers, media_type="application/octet-stream")
 
 
-@router.delete("/{file_id}")
+@router.delete("/{file_id}", responses=answers(schemas.DeletedFile))
 def delete_file(file_id: str, service: TheService, tenant: Tenant) -> Json:
     """A batch that still reads the file is not affected."""
     with service.database.write() as connection:
@@ -91,21 +100,26 @@ def _store(service: Service, tenant: str, form: FormData) -> Json:
         number = int(seconds) if seconds.isdecimal() and len(seconds) < 20 else seconds
         lifetime = validated(Expiry, {"anchor": form.get("expires_after[anchor]"), "seconds": number}).seconds
     file_id = new_id("file-")
-    if (lines := _count_lines(upload.file)) > MAX_LINES:
-        message = f"The file has {lines:,} lines, and the limit is {MAX_LINES:,}. Split it."
-        raise RequestError(message, code="too_many_lines", param="file", status=413)
+    lines = _count_lines(upload.file, service.limits.file_bytes)
     size = service.contents.write(file_id, read_parts(upload.file))
     with service.database.write() as connection:
         row = {"filename": (upload.filename or "upload")[:255], "purpose": "batch", "bytes": size, "lines": lines}
         return file_object(files.add(connection, file_id, lifetime, scope=SERVICE, tenant=tenant, **row))
 
 
-def _count_lines(file: IO[bytes]) -> int:
-    wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    file.seek(0)
+def _count_lines(file: IO[bytes], most_bytes: int) -> int:
+    """The limits hold for a compressed file as it unpacks. A damaged one is explained when a batch reads it."""
     lines, last = 0, "\n"
-    for part in codecs.iterdecode(read_parts(file), "utf-16" if wide else "latin-1", "replace"):
-        lines, last = lines + part.count("\n"), part[-1:]
+    with suppress(*BROKEN_GZIP, UnicodeError):
+        text = unpacked(file)
+        for part in codecs.iterdecode(read_parts(text), "utf-16" if is_wide(start_of(text)) else "latin-1", "replace"):
+            lines, last = lines + part.count("\n"), part[-1:]
+            if lines + (last != "\n") > MAX_LINES:
+                message = f"The file has more lines than the limit of {MAX_LINES:,}. Split it."
+                raise RequestError(message, code="too_many_lines", param="file", status=413)
+            if text.tell() > most_bytes:
+                message = f"Unpacked, the file is over the limit of {most_bytes:,} bytes. Split it."
+                raise RequestError(message, code="too_large", param="file", status=413)
     file.seek(0)
     return lines + (last != "\n")
 

@@ -6,9 +6,10 @@ from fastapi import APIRouter, Header, Query, Request
 from starlette.concurrency import run_in_threadpool
 
 from prefixq.api.access import Tenant
-from prefixq.api.bodies import AsciiJson, JsonBody, documented
+from prefixq.api.bodies import AsciiJson, JsonBody, answers, documented
 from prefixq.api.service import Service, TheService
 from prefixq.logs import event
+from prefixq.protocol import schemas
 from prefixq.protocol.errors import RequestError
 from prefixq.protocol.objects import Json, job_object, page
 from prefixq.protocol.requests import CHAT, COMPLETIONS, ChatRequest, CompletionRequest, parse_request, validated
@@ -21,9 +22,15 @@ router = APIRouter(tags=["Jobs"])
 
 MAX_WAIT_SECONDS = 3600
 CHAT_EXAMPLE = {"messages": [{"role": "user", "content": "Name a colour."}], "max_tokens": 8}
+COMPLETION_EXAMPLE = {"prompt": "Once upon a time", "max_tokens": 8}
 
 
-@router.post("/v1/jobs", status_code=202, openapi_extra=documented(JobSubmission, {"url": CHAT, "body": CHAT_EXAMPLE}))
+@router.post(
+    "/v1/jobs",
+    status_code=202,
+    openapi_extra=documented(JobSubmission, {"url": CHAT, "body": CHAT_EXAMPLE}),
+    responses=answers(schemas.Job, 202),
+)
 def create_job(
     body: JsonBody, service: TheService, tenant: Tenant, idempotency_key: Annotated[str | None, Header()] = None
 ) -> Json:
@@ -32,7 +39,7 @@ def create_job(
     return job_object(_submit(service, tenant, job.url, job.body, idempotency, job.priority, job.custom_id))
 
 
-@router.get("/v1/jobs")
+@router.get("/v1/jobs", responses=answers(schemas.Page[schemas.Job]))
 def list_jobs(
     service: TheService, tenant: Tenant, after: str | None = None, limit: Annotated[int, Query(ge=1, le=1000)] = 100
 ) -> Json:
@@ -41,7 +48,7 @@ def list_jobs(
         return page([job_object(job) for job in jobs.page(connection, tenant, after, limit)], limit)
 
 
-@router.get("/v1/jobs/{job_id}")
+@router.get("/v1/jobs/{job_id}", responses=answers(schemas.Job))
 async def retrieve_job(
     job_id: str, service: TheService, tenant: Tenant, wait: Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS)] = 0
 ) -> Json:
@@ -52,19 +59,23 @@ async def retrieve_job(
     return job_object(job)
 
 
-@router.post("/v1/jobs/{job_id}/cancel")
+@router.post("/v1/jobs/{job_id}/cancel", responses=answers(schemas.Job))
 def cancel_job(job_id: str, service: TheService, tenant: Tenant) -> Json:
     with service.database.write() as connection:
         return job_object(jobs.cancel(connection, tenant, job_id))
 
 
-@router.post(CHAT, openapi_extra=documented(ChatRequest, CHAT_EXAMPLE))
+@router.post(CHAT, openapi_extra=documented(ChatRequest, CHAT_EXAMPLE), responses=answers(schemas.ChatCompletion))
 async def chat_completion(body: JsonBody, service: TheService, tenant: Tenant, request: Request) -> AsciiJson:
     """Queues one urgent job and waits for it."""
     return await _answer(service, tenant, request, CHAT, body)
 
 
-@router.post(COMPLETIONS, openapi_extra=documented(CompletionRequest, {"prompt": "Once upon a time"}))
+@router.post(
+    COMPLETIONS,
+    openapi_extra=documented(CompletionRequest, COMPLETION_EXAMPLE),
+    responses=answers(schemas.TextCompletion),
+)
 async def completion(body: JsonBody, service: TheService, tenant: Tenant, request: Request) -> AsciiJson:
     """Queues one urgent job and waits for it."""
     return await _answer(service, tenant, request, COMPLETIONS, body)

@@ -94,13 +94,14 @@ def _read(path: Path, engine: "Engine", card: "ModelCard") -> "list[Request]":
     from prefixq_worker.requests import Requests
 
     limits = (LengthLimit.of_context(card.context_length), LengthLimit.of_cache(engine.capacity))
-    maker, requests = Requests(limits, card.default_max_tokens), []
+    maker = Requests(limits, card.default_max_tokens)
+    requests: list[Request] = []
     failed: dict[str, str] = {}
     with checked_input(path) as source:
         for line, request, tokens in Prompter(card.tokenizer, card.context_length).read_file(source, failed):
             try:  # A seed makes every iteration generate the same.
                 seeded = request.model_copy(update={"seed": line.number}) if request.seed is None else request
-                requests.append(maker.make(line.number, line.url, seeded, tokens, ""))
+                requests += maker.of_job(line.number, line.url, seeded, tokens, "")
             except RequestError as error:
                 failed[line.custom_id] = str(error)
     for custom_id, message in failed.items():

@@ -1,9 +1,6 @@
 """A batch file's way through the embedded service, from the user's disk and back."""
 
 import hashlib
-import os
-import shutil
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,51 +9,32 @@ from typing import IO
 
 import typer
 
+from prefixq.cli.batch_input import batch_input
+from prefixq.cli.batch_output import BatchOutput, is_stream
+from prefixq.cli.batch_output import check_output as check_output
 from prefixq.cli.failure import fail
 from prefixq.cli.report import BatchProgress, print_summary
-from prefixq.protocol.batch_file import Survey
+from prefixq.cli.table_options import TableOptions
+from prefixq.protocol.objects import batch_object, output_line
 from prefixq.store import batches, files, jobs
 from prefixq.store.columns import Record
-from prefixq.store.folder import read_parts, write_atomically
+from prefixq.store.folder import read_parts
 from prefixq.store.models import ModelCard
 from prefixq.store.tables import DEFAULT_TENANT, ENDED_BATCH
 from prefixq_worker.embedded import Embedded
-from prefixq_worker.finalize import as_lines
-
-PROBLEMS_SHOWN = 10
 
 
 @contextmanager
 def checked_input(path: Path) -> Iterator[IO[bytes]]:
-    """The input, rewindable even if it is a pipe. A malformed file is refused before any model is fetched."""
-    with path.open("rb") as file, tempfile.TemporaryFile() as copy:
-        if not file.seekable():
-            shutil.copyfileobj(file, copy)
-            copy.seek(0)
-        source = file if file.seekable() else copy
-        if problems := Survey(source, endpoint=None).problems:
-            for problem in problems[:PROBLEMS_SHOWN]:
-                typer.echo(f"{path}{f', line {problem.line}' if problem.line else ''}: {problem.message}", err=True)
-            more = f" (only the first {PROBLEMS_SHOWN} problems are shown)" if len(problems) > PROBLEMS_SHOWN else ""
-            fail(f"{path} is not a valid batch file{more}; nothing was run")
-        yield source
-
-
-def check_output(input_file: Path, output: Path) -> None:
-    if output.is_dir():
-        fail(f"{output} is a folder; give -o a file name")
-    if output.is_file() and output.samefile(input_file):
-        fail(f"{output} is the input file; give -o another name")
-    if not _is_stream(output) and not (
-        output.resolve().parent.is_dir() and os.access(output.resolve().parent, os.W_OK)
-    ):
-        fail(f"cannot write {output}: its folder is missing or read-only")
+    """A batch file as it is."""
+    with batch_input(path, TableOptions()) as given:
+        yield given.file
 
 
 def run_scope(source: IO[bytes], output: Path, card: ModelCard) -> str:
     """Names a run by what decides its results. Threads or memory may change between attempts; the input may not."""
     source.seek(0)
-    destination = output if _is_stream(output) else output.resolve()
+    destination = output if is_stream(output) else output.resolve()
     digest = hashlib.sha256(
         ascii((str(destination), card.name, card.fingerprint, card.context_length, card.default_max_tokens)).encode()
     )
@@ -65,9 +43,9 @@ def run_scope(source: IO[bytes], output: Path, card: ModelCard) -> str:
     return f"run-{digest.hexdigest()[:32]}"
 
 
-def run_batch(embedded: Embedded, source: IO[bytes], output: Path) -> int:
+def run_batch(embedded: Embedded, source: IO[bytes], output: Path | BatchOutput) -> int:
     """Returns the number of lines that failed. The run is forgotten only when its output is safely written."""
-    started = time.monotonic()
+    started, output = time.monotonic(), BatchOutput(output) if isinstance(output, Path) else output
     batch = _resume_or_submit(embedded, source)
     with BatchProgress() as progress:
         while batch.status not in ENDED_BATCH:
@@ -76,16 +54,12 @@ def run_batch(embedded: Embedded, source: IO[bytes], output: Path) -> int:
                 fail(str(problem))
             with embedded.database.read() as connection:
                 batch = batches.by_key(connection, batch.pk)
-            progress.show(batch, model_loaded=embedded.supervisor.capacity is not None)
+            progress.show(batch_object(batch), model_loaded=embedded.supervisor.capacity is not None)
     if not batch.errors:
         with embedded.database.read() as connection:
-            lines = as_lines(jobs.outputs(connection, batch.pk))
-            if _is_stream(output):
-                with output.open("ab") as stream:
-                    stream.writelines(lines)
-            else:
-                write_atomically(output.resolve(), lines)
-            print_summary(batch, time.monotonic() - started, jobs.outputs(connection, batch.pk, False), output)
+            output.write(map(output_line, jobs.outputs(connection, batch.pk)))
+            failures = map(output_line, jobs.outputs(connection, batch.pk, False))
+            print_summary(batch_object(batch), time.monotonic() - started, failures, output.path)
     embedded.stop()
     with embedded.database.write() as connection:
         file_ids = batches.forget_scope(connection, embedded.scope)
@@ -111,8 +85,3 @@ def _resume_or_submit(embedded: Embedded, source: IO[bytes]) -> Record:
         batch = batches.create(connection, embedded.scope, file_id, model_pk=embedded.model_pk)
     embedded.wake()
     return batch
-
-
-def _is_stream(output: Path) -> bool:
-    """Such as /dev/stdout or a named pipe, which must be written to and never replaced."""
-    return output.exists() and (not output.is_file() or (output.parts[1:2] == ("dev",) and "shm" not in output.parts))

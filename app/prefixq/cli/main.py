@@ -13,13 +13,17 @@ from prefixq.cli.keys import keys
 from prefixq.cli.migrate import migrate
 from prefixq.cli.plan import plan
 from prefixq.cli.pull import pull
+from prefixq.cli.results import results
 from prefixq.cli.run import run
 from prefixq.cli.serve import serve
+from prefixq.cli.status import cancel, status
+from prefixq.cli.submit import retry, submit
 from prefixq.cli.worker import worker
 from prefixq.cli.workers import workers
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (run, serve, plan, bench, pull, migrate, api, dispatcher, worker, workers, keys, checkpoints):
+ALONE, CLIENT = (run, serve, plan, bench, pull), (submit, status, results, cancel, retry)
+for command in (*ALONE, *CLIENT, migrate, api, dispatcher, worker, workers, keys, checkpoints):
     app.command()(command)
 
 

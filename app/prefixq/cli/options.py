@@ -21,6 +21,7 @@ DEFAULT_MAX_TOKENS = 1024
 DEFAULT_LEASE_SECONDS = 60.0
 DEFAULT_RETENTION = 30 * 86400.0
 DEFAULT_BROKER = "redis://localhost:6379/0"
+OUTPUT = "Gets a line per request, in input order. For a table, a .csv or .tsv gets the table with its answers."
 MODEL_SPELLINGS = "A .gguf file, owner/repo:Q4_K_M, or a safetensors repository or folder of the Llama architecture."
 
 
@@ -67,7 +68,7 @@ def duration_option(flag: str, meaning: str) -> Any:
 
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-BatchFile = Annotated[Path, typer.Argument(metavar="IN.jsonl", help="An OpenAI batch file.")]
+BatchFile = Annotated[Path, typer.Argument(metavar="IN", help="An OpenAI batch file or, with --prompt, a table.")]
 Model = Annotated[str, option("--model", MODEL_SPELLINGS)]
 NamedModel = Annotated[str, option("--model", MODEL_SPELLINGS, metavar="[NAME=]MODEL")]
 BrokerUrl = Annotated[str, option("--broker-url", "Of Redis.")]

@@ -10,6 +10,7 @@ import typer
 from prefixq.cli import options
 from prefixq.cli.failure import fail, reporting_failures
 from prefixq.cli.groups import with_groups
+from prefixq.cli.table_options import TableOptions
 
 if TYPE_CHECKING:
     from prefixq_engine.tokens import Tokens
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 def plan(
     input_file: options.BatchFile,
     model: options.Model,
+    table: TableOptions,
     storage: options.Storage,
     working: options.Working,
     as_json: options.AsJson = False,
@@ -29,7 +31,7 @@ def plan(
 
     It takes the options of `run`, so that one command line serves both.
     """
-    from prefixq.cli.local_batch import checked_input
+    from prefixq.cli.batch_input import batch_input
     from prefixq_engine.weights.gguf_file import read_gguf
     from prefixq_engine.weights.source import resolve
     from prefixq_worker.model_card import context_of
@@ -37,16 +39,17 @@ def plan(
     from prefixq_worker.prompter import Prompter
 
     failed: dict[str, str] = {}
-    ids: dict[str, Tokens] = {}
-    with reporting_failures(), checked_input(input_file) as source:
+    ids: dict[str, Tokens | list[Tokens]] = {}
+    with reporting_failures(), batch_input(input_file, table) as given:
         file = read_gguf(resolve(model))
         prompter = Prompter(file.metadata, context_of(file, working.context_length))
 
         def prompts() -> "Iterator[tuple[str | None, Tokens]]":
-            for line, request, tokens in prompter.read_file(source, failed):
+            for line, request, tokens in prompter.read_file(given.file, failed):
+                own = [tokens[span] for span in request.prompt_spans()]
                 if with_tokens:
-                    ids[line.custom_id] = tokens
-                yield None if working.no_cache else request.salt(""), tokens
+                    ids[line.custom_id] = own if len(own) > 1 else tokens
+                yield from ((None if working.no_cache else request.salt(""), prompt) for prompt in own)
 
         result = make_plan(prompter.tokenizer, prompts())
     if not result.requests:

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from prefixq.protocol.errors import quoted
-from prefixq.store.columns import Record
+from prefixq.protocol.objects import Json
 
 LOG_EVERY_SECONDS = 15
 FAILURES_SHOWN = 5
@@ -43,23 +43,22 @@ class BatchProgress:
         if not self._bar.disable:
             self._bar.stop()
 
-    def show(self, batch: Record, *, model_loaded: bool) -> None:
-        now, done = time.monotonic(), batch.completed + batch.failed
+    def show(self, batch: Json, *, model_loaded: bool = True) -> None:
+        now, counts = time.monotonic(), batch["request_counts"]
+        total, completed, done = counts["total"], counts["completed"], counts["completed"] + counts["failed"]
         if model_loaded and self._start is None:
-            self._start = (now, batch.completed)
+            self._start = (now, completed)
         note = "ETA -:--:--"
         # Results come in bursts, a prefix at a time, so the rate over the whole run predicts best.
-        if self._start and batch.completed > self._start[1]:
-            seconds = (batch.total - done) * (now - self._start[0]) / (batch.completed - self._start[1])
-            cached = batch.cached_tokens / batch.prompt_tokens
+        if self._start and completed > self._start[1]:
+            seconds = (total - done) * (now - self._start[0]) / (completed - self._start[1])
+            cached = batch["usage"]["input_tokens_details"]["cached_tokens"] / batch["usage"]["input_tokens"]
             note = f"ETA {timedelta(seconds=round(seconds))}, {cached:.0%} of prompt tokens cached"
         stage = "Running" if model_loaded else "Loading the model"
-        self._bar.update(
-            self._task, description=stage, total=batch.total or None, completed=done, note=note, refresh=True
-        )
+        self._bar.update(self._task, description=stage, total=total or None, completed=done, note=note, refresh=True)
         if self._bar.disable and now > self._logged + LOG_EVERY_SECONDS:
             self._logged = now
-            typer.echo(f"{stage}: {done:,}/{batch.total:,}, {note}", err=True)
+            typer.echo(f"{stage}: {done:,}/{total:,}, {note}", err=True)
 
 
 def printable(text: str) -> str:
@@ -83,26 +82,45 @@ def print_table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
         )
 
 
-def print_summary(batch: Record, seconds: float, failures: Iterable[Record], output: Path) -> None:
-    lines = [f"{batch.completed:,} of {batch.total:,} requests succeeded in {seconds:.1f} s. Results: {output}"]
-    if batch.completed:
-        prefilled, optimum = batch.prompt_tokens - batch.cached_tokens, batch.optimum_tokens or 0
-        rows = (
-            ("prompt", batch.prompt_tokens, ""),
-            ("cached", batch.cached_tokens, f"  {batch.cached_tokens / batch.prompt_tokens:.1%} of the prompts"),
-            ("restored", batch.restored_tokens, "  of those, read from checkpoints"),
-            ("prefilled", prefilled, f"  {prefilled / optimum:.3f} x the optimum" if optimum else ""),
-            ("optimum", optimum, "  each shared prefix exactly once"),
-            ("generated", batch.generated_tokens, ""),
-        )
-        width = max(len(f"{count:,}") for _, count, _ in rows)
-        lines += [
-            f"  {name:<10}{count:>{width},} tokens{note}"
-            for name, count, note in rows
-            if count or name not in ("restored", "optimum")
-        ]
-    if batch.failed:
-        lines.append(f"{batch.failed:,} failed{', among them' if batch.failed > FAILURES_SHOWN else ''}:")
-        for job in islice(failures, FAILURES_SHOWN):
-            lines.append(f"  {quoted(job.custom_id)}: {printable(job.error['message'][:300])}")
+def print_summary(batch: Json, seconds: float, failures: Iterable[Json], output: Path | None) -> None:
+    counts, results = batch["request_counts"], f" Results: {output}" if output else ""
+    lines = [f"{counts['completed']:,} of {counts['total']:,} requests succeeded in {seconds:.1f} s.{results}"]
+    lines += token_lines(batch)
+    if failed := counts["failed"]:
+        lines.append(f"{failed:,} failed{', among them' if failed > FAILURES_SHOWN else ''}:")
+        for line in islice(failures, min(failed, FAILURES_SHOWN)):
+            lines.append(f"  {quoted(line['custom_id'])}: {printable(line['error']['message'][:300])}")
     typer.echo("\n".join(lines), err=True)
+
+
+def token_lines(batch: Json) -> list[str]:
+    """What the finished requests took and saved, and how many of their answers are of little use."""
+    usage, answers = batch["usage"], batch["answer_counts"]
+    prompt, cached = usage["input_tokens"], usage["input_tokens_details"]["cached_tokens"]
+    if not prompt:
+        return []
+    prefilled, optimum = prompt - cached, batch["optimum_tokens"] or 0
+    rows = (
+        ("prompt", prompt, ""),
+        ("cached", cached, f"  {cached / prompt:.1%} of the prompts saved"),
+        ("restored", batch["restored_tokens"], "  of those, read from checkpoints"),
+        ("prefilled", prefilled, f"  {prefilled / optimum:.3f} x the optimum" if optimum else ""),
+        ("optimum", optimum, "  each shared prefix exactly once"),
+        ("generated", usage["output_tokens"], ""),
+        ("thinking", usage["output_tokens_details"]["reasoning_tokens"], "  of those"),
+    )
+    lines = [
+        f"  {name:<10}{count:>{max(len(f'{row[1]:,}') for row in rows)},} tokens{note}"
+        for name, count, note in rows
+        if count or name not in ("restored", "optimum", "thinking")
+    ]
+    if answers["cut_off"]:
+        lines.append(f"{_answers(answers['cut_off'])} cut off by max_tokens or the context.")
+    if answers["empty"]:
+        thought = " Thinking counts towards max_tokens." if usage["output_tokens_details"]["reasoning_tokens"] else ""
+        lines.append(f"{_answers(answers['empty'])} empty.{thought}")
+    return lines
+
+
+def _answers(count: int) -> str:
+    return "1 answer was" if count == 1 else f"{count:,} answers were"

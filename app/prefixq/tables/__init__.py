@@ -1,0 +1,1 @@
+"""A user's table as a batch, and the answers as a table."""

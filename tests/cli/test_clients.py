@@ -1,0 +1,127 @@
+import csv
+import gzip
+import json
+import os
+import pty
+import re
+import signal
+import socket
+import subprocess
+from contextlib import suppress
+
+import psutil
+import pytest
+from typer.testing import CliRunner
+
+from prefixq.cli.main import app
+from tests.support.processes import PREFIXQ, jsonl, line, parse_jsonl, prefixq, until
+
+
+@pytest.fixture
+def client(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("PREFIXQ_URL", f"{server.http.base_url}/v1")
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.chdir(tmp_path)
+    return lambda *arguments: CliRunner().invoke(app, arguments, catch_exceptions=False)
+
+
+@pytest.fixture
+def paused(server):
+    worker = server.worker()
+    worker.suspend()
+    yield worker
+    with suppress(psutil.Error):
+        worker.resume()
+
+
+def test_a_spreadsheet_is_labelled_alike_by_submit_and_by_run(client, llama, tmp_path):
+    (tmp_path / "in.csv").write_bytes("key;text\r\nx;Café\r\ny;b\r\nz;c\r\n".encode("cp1252"))
+    options = ("in.csv", "--prompt", "Is {text} good?", "--choices", "yes,no", "--id-column", "key")
+    submitted = client("submit", *options, "-o", "served.csv")
+    assert submitted.exit_code == 0, submitted.stderr
+    rows = list(csv.DictReader((tmp_path / "served.csv").read_text("utf-8-sig").splitlines(), delimiter=";"))
+    assert [(row["text"], row["answer"] in ("yes", "no")) for row in rows] == [("Café", True), ("b", True), ("c", True)]
+
+    assert prefixq("run", *options, "-o", "local.csv", "--model", llama).returncode == 0
+    client("results", submitted.stdout.strip(), "--table", "in.csv", "--id-column", "key", "-o", "later.csv")
+    assert len({(tmp_path / f"{name}.csv").read_bytes() for name in ("served", "local", "later")}) == 1
+    assert json.loads(client("plan", *options, "--model", str(llama), "--json").stdout)["requests"] == 3
+    wrong = client("results", submitted.stdout.strip(), "--table", "in.csv", "-o", "later.csv")
+    assert (wrong.exit_code, "same --id-column" in wrong.stderr) == (2, True)
+
+
+def test_failed_lines_are_reported_and_retried_alone(client, tmp_path):
+    lines = [line("good", n=2), line("long", max_tokens=10**6), line("empty", max_tokens=1, logit_bias={"1": 100})]
+    (tmp_path / "in.jsonl.gz").write_bytes(gzip.compress(jsonl(lines)))
+    first = client("submit", "in.jsonl.gz", "--wait")
+    batch = first.stdout.strip()
+    assert first.exit_code == 1
+    assert re.search("3 answers were cut off.*\n1 answer was empty.\n1 failed:\n  'long'", first.stderr)
+    assert [each["custom_id"] for each in parse_jsonl(client("results", batch).stdout)] == ["good", "long", "empty"]
+    assert re.search("is completed: 2 of 3.*\n.*\n +cached .* saved", client("status", batch).stdout)
+    assert batch in client("status").stdout
+
+    second = client("retry", batch, "--body", '{"max_tokens": 2}', "-o", "again.jsonl")
+    assert second.exit_code == 0
+    assert [each["custom_id"] for each in parse_jsonl((tmp_path / "again.jsonl").read_text())] == ["long"]
+    assert "No line" in client("retry", second.stdout.strip()).stderr
+
+
+def test_results_and_an_eta_come_in_mid_run_and_a_cancelled_batch_can_be_retried(client, tmp_path):
+    (tmp_path / "in.jsonl").write_bytes(jsonl([line("slow", max_tokens=30_000), line("quick")]))
+    batch = client("submit", "in.jsonl").stdout.strip()
+    (early,) = until(lambda: parse_jsonl(client("results", batch).stdout))
+    assert early["custom_id"] == "quick"
+    assert re.search(r"in_progress: 1 of 2 .* ETA 0:00:\d\d", client("status", batch).stdout)
+    assert "wait until it has ended" in client("retry", batch).stderr
+    assert "cancel" in client("cancel", batch).stdout
+    assert client("results", batch, "--wait").exit_code == 1
+    assert "1 of 1 requests succeeded" in client("retry", batch, "--body", '{"max_tokens": 1}', "--wait").stderr
+
+
+def test_an_interrupted_submit_reattaches_and_draws_a_bar(client, paused, tmp_path):
+    (tmp_path / "in.jsonl").write_bytes(jsonl([line("a"), line("b")]))
+    command, (screen, terminal) = ("submit", "in.jsonl", "--wait", "-o", "out.jsonl"), pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
+    with subprocess.Popen([PREFIXQ, *command], stdout=subprocess.PIPE, stderr=terminal, env=environment) as process:
+        shown = bytearray()
+        until(lambda: shown.extend(os.read(screen, 4096)) or (b"0/2" in shown and "━".encode() in shown))
+        process.kill()
+        batch = process.stdout.read().decode()
+    paused.resume()
+    again = client(*command)
+    assert (again.exit_code, again.stdout, "Reattaching" in again.stderr) == (0, batch, True)
+    assert len(parse_jsonl((tmp_path / "out.jsonl").read_text())) == 2
+    assert client(*command).stdout != batch
+
+
+def test_a_batch_whose_window_ends_is_retried(client, paused, tmp_path):
+    (tmp_path / "in.jsonl").write_bytes(jsonl([line("late")]))
+    expired = client("submit", "in.jsonl", "--wait", "--completion-window", "1s")
+    assert (expired.exit_code, "completion window ended" in expired.stderr) == (1, True)
+    paused.resume()
+    assert client("retry", expired.stdout.strip(), "--wait").exit_code == 0
+
+
+def test_what_cannot_be_done_gets_one_line_and_status_2(client, tmp_path):
+    (tmp_path / "in.jsonl").write_bytes(jsonl([line("a")]))
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        cases = {
+            ("status", "--url", f"127.0.0.1:{unused.getsockname()[1]}"): "cannot reach.*--url",
+            ("status", "../files"): "no (batch|route)",
+            ("cancel", "batch_absent"): "no batch",
+            ("submit", "absent.jsonl"): "No such file",
+            ("submit", "in.jsonl", "--completion-window", "soon"): "completion_window",
+            ("submit", "in.jsonl", "--model", "other", "--wait"): "refused: Line 1.*'other'",
+        }
+        for arguments, message in cases.items():
+            result = client(*arguments)
+            assert result.exit_code == 2
+            assert re.fullmatch(f"error: .*{message}.*\n", result.stderr)
+
+
+def test_help_imports_nothing_heavy():
+    imported = prefixq("--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    assert "typer" in imported
+    assert not re.search(r"\| +(torch|numpy|sqlalchemy|fastapi|pydantic)\n", imported)
