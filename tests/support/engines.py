@@ -22,9 +22,11 @@ SHARED = Path(__file__).parents[3] / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="no reference files beside the checkout")
 
 
-def load(path, cache_memory=64 << 20, reuse=True, pools=None, **limits):
+def load(path, cache_memory=64 << 20, reuse=True, pools=None, dtype="float32", **limits):
     """`pools` overrules the budget, with room for so many tokens and so many snapshots or running sequences."""
-    engine = Engine(read_gguf(path), EngineSettings(cache_memory, threads=1, reuse=reuse, limits=StepLimits(**limits)))
+    engine = Engine(
+        read_gguf(path), EngineSettings(cache_memory, threads=1, reuse=reuse, limits=StepLimits(**limits), dtype=dtype)
+    )
     if pools:
         needs = needs_of(path)
         engine._budget.divide = lambda _: PoolSizes(pools[0], pools[1] * needs.reach if needs.rolling_bytes else 0)

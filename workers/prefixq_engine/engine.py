@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from prefixq_engine import machine
+from prefixq_engine.backends.choice import choose_backend
 from prefixq_engine.checkpoints.store import Store
 from prefixq_engine.errors import ModelError, PromptError
 from prefixq_engine.generation import Generation
-from prefixq_engine.models.registry import load_model, weight_bytes
+from prefixq_engine.models.registry import check_supported, load_model
 from prefixq_engine.planning import sequence as planned
 from prefixq_engine.planning.budget import Budget
 from prefixq_engine.planning.history import History
@@ -24,7 +25,7 @@ from prefixq_engine.planning.scheduler import Scheduler
 from prefixq_engine.planning.snapshots import MOST_SNAPSHOTS
 from prefixq_engine.probe import Probe
 from prefixq_engine.request import Completion, Failure, Request, TokenLogprobs
-from prefixq_engine.sampler import choose, rows_logprobs
+from prefixq_engine.sampler import rows_logprobs
 from prefixq_engine.settings import EngineSettings
 from prefixq_engine.state.kinds import total_needs
 from prefixq_engine.state.step import ModelState, Step
@@ -50,15 +51,16 @@ class Engine:
     """Not thread-safe. After `step` raises, the cache may name state that was never written: call `reset`."""
 
     def __init__(self, file: GGUFFile, settings: EngineSettings) -> None:
-        torch.set_num_threads(settings.threads or min(torch.get_num_threads(), machine.cpu_quota() or 1 << 16))
+        check_supported(file)
+        self.backend = choose_backend(file, settings)
         self.tokenizer = Tokenizer(file.metadata)
-        self._suppressed = torch.tensor(self.tokenizer.suppressed, dtype=torch.long)
+        self._suppressed = torch.tensor(self.tokenizer.suppressed, dtype=torch.long, device=self.backend.device)
         self._message_starts = MessageStarts(self.tokenizer)
-        self._model = load_model(file)
+        self._model = load_model(file, self.backend)
         self._reuse = settings.reuse
 
-        memory = settings.cache_memory or (machine.memory_bytes() - weight_bytes(file)) // 4
-        needs = self._needs = total_needs(self._model.state_kinds.values())
+        memory = settings.cache_memory or (machine.memory_bytes() - self.backend.weight_bytes) // 4
+        needs = self._needs = total_needs(self._model.state_kinds.values(), self.backend.memory.key_dtype.itemsize)
         self._budget = Budget(memory, needs, most_states=settings.limits.sequences + MOST_SNAPSHOTS)
         self.capacity = self._budget.capacity
         """The most tokens, prompt and answer together, that one request may have."""
@@ -72,7 +74,7 @@ class Engine:
             )
         self._sizes = self._budget.divide()
         self._recent_lengths: deque[int] = deque(maxlen=REMEMBERED_LENGTHS)
-        self._state = ModelState(self._model.state_kinds, self._sizes)
+        self._state = ModelState(self._model.state_kinds, self._sizes, self.backend)
         self.cache = PrefixCache(needs, self._sizes)
         self._scheduler = Scheduler(self.cache, settings.limits)
         self._jobs: dict[int, Generation] = {}
@@ -90,7 +92,8 @@ class Engine:
         """Keep checkpoints of the prefixes that save `least_tokens` or more. `fingerprint` is the model's."""
         from prefixq_engine.checkpoints.checkpoints import Checkpoints  # Needs xxhash, which a bare host may lack.
 
-        self.checkpoints = Checkpoints(store, self.cache, fingerprint, least_tokens)
+        dtype = str(self.backend.memory.key_dtype).removeprefix("torch.")
+        self.checkpoints = Checkpoints(store, self.cache, fingerprint, least_tokens, dtype)
         self._scheduler.ready = self.checkpoints.restoring.ready
 
     def flush(self, alive: Callable[[], None] = lambda: None) -> None:
@@ -259,7 +262,7 @@ class Engine:
                     job.shape_(allowed[row])
                 except PromptError as error:
                     errors[row] = error
-        tokens = choose(allowed, [job.sampler for job in jobs])
+        tokens = self.backend.choose(allowed, [job.sampler for job in jobs])
         self._record_logprobs(jobs, logits, tokens)
         ended = [self._append(job, errors.get(row) or tokens[row]) for row, job in enumerate(jobs)]
         self._scheduler.add_forks([fork.sequence for _, fork in forks if fork.sequence.key in self._jobs])
@@ -309,7 +312,7 @@ class Engine:
         if self.checkpoints:
             self.checkpoints.restoring.abandon()
         del self._state
-        self._state = ModelState(self._model.state_kinds, self._sizes)
+        self._state = ModelState(self._model.state_kinds, self._sizes, self.backend)
         self.cache.reset(self._sizes)
 
     def _append(self, job: Generation, token: int | PromptError | None) -> Completion | Failure | None:

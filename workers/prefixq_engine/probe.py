@@ -29,7 +29,9 @@ class Probe:
         scheduler = Scheduler(PrefixCache(self._needs, sizes), StepLimits())
         scheduler.add([Sequence(0, as_tokens(range(TOKENS)), 1, salt=None)])
         try:
-            logits = self._model(Step(ModelState(self._model.state_kinds, sizes), scheduler.plan()))
+            logits = self._model(
+                Step(ModelState(self._model.state_kinds, sizes, self._model.backend), scheduler.plan())
+            )
         except Exception:
             log.exception("the model fails on a fixed prompt")
             return False

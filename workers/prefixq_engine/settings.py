@@ -13,3 +13,5 @@ class EngineSettings:
     """By default, the physical cores, within a container's quota."""
     reuse: bool = True
     limits: StepLimits = field(default_factory=StepLimits)
+    dtype: str = "auto"
+    """Or "float32", for all arithmetic and state."""

@@ -173,7 +173,7 @@ class Compute:
     def engine_settings(self) -> "EngineSettings":
         from prefixq_engine.settings import EngineSettings
 
-        return EngineSettings(self.cache_memory, self.threads, reuse=not self.no_cache)
+        return EngineSettings(self.cache_memory, self.threads, reuse=not self.no_cache, dtype=self.dtype.value)
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from prefixq_engine.planning.sequence import Sequence
 
 
 class Checkpoints:
-    def __init__(self, store: Store, cache: PrefixCache, model: str, least_tokens: int) -> None:
+    def __init__(self, store: Store, cache: PrefixCache, model: str, least_tokens: int, dtype: str = "float32") -> None:
         """`model` is the fingerprint of its files. A checkpoint must save `least_tokens` beyond the nearest one."""
-        self._model = model
+        self._model, self._dtype = model, dtype
         self._known: dict[Sequence, Known] = {}
         self.tally = Tally()
         self.restoring = Restoring(store, cache, self._known, self.tally)
@@ -24,7 +24,9 @@ class Checkpoints:
         added = []
         for sequence in sequences:
             if sequence.salt is not None and sequence.prompt_length >= LEAST_GAIN:
-                known = self._known[sequence] = Known(Chain(self._model, sequence.salt, sequence.tokens))
+                known = self._known[sequence] = Known(Chain(self._model, sequence.salt, sequence.tokens, self._dtype))
+                if self._dtype != "float32":
+                    known.exact = Chain(self._model, sequence.salt, sequence.tokens)
                 self.persisting.introduce(known)
                 added.append(sequence)
         self.restoring.look_up(added)

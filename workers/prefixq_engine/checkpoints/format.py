@@ -15,8 +15,13 @@ from xxhash import xxh3_128
 from prefixq_engine.checkpoints.keys import FORMAT_VERSION
 from prefixq_engine.checkpoints.store import Content, Part
 
-Arrays = dict[str, NDArray[np.float32]]
+Arrays = dict[str, NDArray[Any]]
 Shapes = Mapping[str, tuple[int, ...]]
+Dtypes = Mapping[str, np.dtype[Any]]
+"""A tensor that is not named is float32."""
+
+FLOAT32 = np.dtype("<f4")
+DTYPE_NAMES: dict[np.dtype[Any], str] = {FLOAT32: "F32", np.dtype("<f2"): "F16", np.dtype("<u2"): "BF16"}
 
 
 class Damaged(Exception):
@@ -24,24 +29,27 @@ class Damaged(Exception):
 
 
 def encode(part: Part, arrays: Arrays) -> Content:
-    data = [np.ascontiguousarray(array, "<f4").reshape(-1).view(np.uint8).data for array in arrays.values()]
+    data = [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data for array in arrays.values()]
     checksum = xxh3_128()
     for each in data:
         checksum.update(each)
-    return [_header(part, {name: array.shape for name, array in arrays.items()}, checksum.hexdigest()), *data]
+    table = _table({name: a.shape for name, a in arrays.items()}, {name: a.dtype for name, a in arrays.items()})
+    return [_header(part, table, checksum.hexdigest()), *data]
 
 
-def encoded_size(part: Part, shapes: Shapes) -> int:
-    return len(_header(part, shapes, xxh3_128().hexdigest())) + sum(4 * math.prod(shape) for shape in shapes.values())
+def encoded_size(part: Part, shapes: Shapes, dtypes: Dtypes | None = None) -> int:
+    table = _table(shapes, dtypes or {})
+    data: int = max((entry["data_offsets"][1] for entry in table.values()), default=0)
+    return len(_header(part, table, xxh3_128().hexdigest())) + data
 
 
-def decode(content: bytes, part: Part, shapes: Shapes) -> Arrays:
+def decode(content: bytes, part: Part, shapes: Shapes, dtypes: Dtypes | None = None) -> Arrays:
     """The arrays are views of `content`."""
-    table, data = verify(content, part)
-    if table != _table(shapes):
+    (table, data), dtypes = verify(content, part), dtypes or {}
+    if table != _table(shapes, dtypes):
         raise Damaged("its tensors are not those of this model")
     return {
-        name: np.frombuffer(data[slice(*entry["data_offsets"])], "<f4").reshape(entry["shape"])
+        name: np.frombuffer(data[slice(*entry["data_offsets"])], dtypes.get(name, FLOAT32)).reshape(entry["shape"])
         for name, entry in table.items()
     }
 
@@ -65,8 +73,8 @@ def verify(content: bytes, part: Part) -> tuple[dict[str, Any], memoryview]:
     return table, data
 
 
-def _header(part: Part, shapes: Shapes, checksum: str) -> bytes:
-    text = json.dumps({"__metadata__": _metadata(part, checksum)} | _table(shapes), separators=(",", ":")).encode()
+def _header(part: Part, table: dict[str, Any], checksum: str) -> bytes:
+    text = json.dumps({"__metadata__": _metadata(part, checksum)} | table, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
 
@@ -76,10 +84,11 @@ def _metadata(part: Part, checksum: str) -> dict[str, str]:
     return {name: str(value) for name, value in fields.items()} | {"xxh3_128": checksum}
 
 
-def _table(shapes: Shapes) -> dict[str, Any]:
+def _table(shapes: Shapes, dtypes: Dtypes) -> dict[str, Any]:
     table, offset = {}, 0
     for name, shape in shapes.items():
-        size = 4 * math.prod(shape)
-        table[name] = {"dtype": "F32", "shape": list(shape), "data_offsets": [offset, offset + size]}
+        dtype = dtypes.get(name, FLOAT32)
+        size = dtype.itemsize * math.prod(shape)
+        table[name] = {"dtype": DTYPE_NAMES[dtype], "shape": list(shape), "data_offsets": [offset, offset + size]}
         offset += size
     return table

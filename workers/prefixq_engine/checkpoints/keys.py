@@ -16,10 +16,10 @@ BLOCK = 256
 class Chain:
     """The parts that the prefixes of one prompt would have."""
 
-    def __init__(self, model: str, salt: str, tokens: Tokens) -> None:
-        """`model` is its files' fingerprint."""
+    def __init__(self, model: str, salt: str, tokens: Tokens, dtype: str = "float32") -> None:
+        """`model` is its files' fingerprint, and `dtype` that of the keys and values."""
         self._tokens = tokens.astype("<i4", copy=False)
-        identity = json.dumps(["prefixq", FORMAT_VERSION, NUMERICS_VERSION, "float32", model, salt])
+        identity = json.dumps(["prefixq", FORMAT_VERSION, NUMERICS_VERSION, dtype, model, salt])
         running = hashlib.sha256(hashlib.sha256(identity.encode()).digest())
         self._hashes = [running.copy()]
         for stop in range(BLOCK, len(tokens) + 1, BLOCK):

@@ -37,6 +37,12 @@ class Known:
     """The last parts of the prefixes that the sequence could start behind, the longest last."""
     loaded: bool = False
     """It has had its one read. With more, a tight cache could evict and read a checkpoint for ever."""
+    exact: Chain | None = None
+    """That of float32, whose checkpoints a lower precision reads too."""
+
+    @property
+    def chains(self) -> list[Chain]:
+        return [self.exact, self.chain] if self.exact else [self.chain]
 
     @property
     def best(self) -> Part | None:
@@ -53,7 +59,7 @@ class Restoring:
         self._wanted: dict[Part, bool] = {}
 
     def look_up(self, sequences: list[Sequence]) -> None:
-        keys = {key for sequence in sequences for key in self._known[sequence].chain.edges}
+        keys = {key for sequence in sequences for chain in self._known[sequence].chains for key in chain.edges}
         if self._tally.paused:
             self._learn(sequences, [])
         elif keys:
@@ -131,13 +137,14 @@ class Restoring:
         for sequence in sequences:
             if (known := self._known.get(sequence)) is None:  # It was cancelled meanwhile.
                 continue
-            in_blocks, positions = known.chain.stored(children, blocks)
-            known.looked_up = True
-            known.checkpoints.update(positions)
-            # Rolling state cannot go back for the prompt's last token. Without any, blocks alone are a start.
-            limit = sequence.prompt_length - bool(self._cache.rolling)
-            choices = [known.chain.resume(position) for position in positions if position <= limit]
-            choices += [] if self._cache.rolling else known.chain.blocks(in_blocks)[-1:]
+            known.looked_up, choices = True, []
+            for chain in known.chains:
+                in_blocks, positions = chain.stored(children, blocks)
+                known.checkpoints.update(positions)
+                # Rolling state cannot go back for the prompt's last token. Without any, blocks alone are a start.
+                limit = sequence.prompt_length - bool(self._cache.rolling)
+                choices += [chain.resume(position) for position in positions if position <= limit]
+                choices += [] if self._cache.rolling else chain.blocks(in_blocks)[-1:]
             known.choices = sorted(choices, key=lambda part: part.stop)
             useful |= {part.key for part in choices}
         if useful:
@@ -148,8 +155,10 @@ class Restoring:
         gain = last.stop - self._cache.reach(prefix)
         if (reserved := self._cache.reserve(prefix, running, first=first)) is None:
             return False
-        parts = [part for part in self._known[job].chain.blocks(last.stop) if part.stop > reserved.cached]
-        read = Read(self._store, state, reserved, [*parts, last] if last.resumes else parts)
+        known = self._known[job]
+        chain = known.exact if known.exact and last.parent in known.exact.edges else known.chain
+        parts = [part for part in chain.blocks(last.stop) if part.stop > reserved.cached]
+        read = Read(self._store, state, reserved, [*parts, last] if last.resumes else parts, chain is known.exact)
         read.start(self._read_threads)
         self._reading, self._gain = (read, prefix, job), gain
         return True

@@ -27,11 +27,16 @@ class _Transfer:
     state: ModelState
     prefix: PrefixState
     parts: list[Part]
+    exact: bool = False
+    """The parts are in float32, whatever the pools are in."""
 
     def __post_init__(self) -> None:
         self.started = self.progressed = time.monotonic()
         self.bytes = 0
-        self._largest = max(encoded_size(part, self._shapes(part)) for part in (self.parts[0], self.parts[-1]))
+        self._dtypes = {} if self.exact else {name: view.dtype for name, view in self.state.views().items()}
+        self._largest = max(
+            encoded_size(part, self._shapes(part), self._dtypes) for part in (self.parts[0], self.parts[-1])
+        )
 
     @property
     def stalled(self) -> bool:
@@ -53,7 +58,7 @@ class Write(_Transfer):
         self.started = self.progressed = time.monotonic()
         # The resume object goes first, because rolling state is the first to be overwritten.
         parts = [self.parts[-1], *self.parts[:-1]]
-        self.store.write({part: encoded_size(part, self._shapes(part)) for part in parts}, self._content)
+        self.store.write({part: encoded_size(part, self._shapes(part), self._dtypes) for part in parts}, self._content)
         self.progressed = time.monotonic()
 
     def _content(self, part: Part) -> Content:
@@ -86,7 +91,7 @@ class Read(_Transfer):
         if self._abandoned:
             return
         content = self.store.read(part)
-        arrays = decode(content, part, self._shapes(part))
+        arrays = decode(content, part, self._shapes(part), self._dtypes)
         with self._copying[part]:
             if self._abandoned:
                 return

@@ -1,16 +1,19 @@
 """Grouped-query self-attention."""
 
+from itertools import accumulate, pairwise
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from prefixq_engine.errors import ModelError
-from prefixq_engine.kernels.linear import fastest_linear
-from prefixq_engine.layers.norm import RMSNorm, rms_epsilon
+from prefixq_engine.layers.norm import rms_epsilon
 from prefixq_engine.layers.rope import Rope
 from prefixq_engine.state.kinds import KeyValues
 from prefixq_engine.state.step import Step
 from prefixq_engine.weights.gguf_file import GGUFFile
 from prefixq_engine.weights.loader import Weights
+from prefixq_engine.weights.matrix import Matrix
 
 
 def read_key_values(file: GGUFFile, layer: int, window: int | None = None) -> KeyValues:
@@ -49,7 +52,7 @@ class Attention:
         """
         self._kind, self._rope, self._gated = kind, rope, gated
         self._writes, self._layer = borrows_from is None, layer if borrows_from is None else borrows_from
-        block, size = f"blk.{layer}", kind.head_size
+        block, size, backend = f"blk.{layer}", kind.head_size, weights.backend
         self._scale = scale or weights.file.get("attention.scale") or size**-0.5
         order = rope.order(size) if rope else torch.arange(size)
 
@@ -61,28 +64,27 @@ class Attention:
         elif normed_values and f"{block}.attn_v.weight" not in weights:
             del heads["v"]
         # One product gives queries, keys, values and gates, with queries and keys in the order that `Rope` needs.
-        parts = {
-            name: torch.unflatten(part, 0, (-1, size))
-            for name, part in _projections(weights, block, heads, size).items()
-        }
+        parts = _projections(weights, block, heads, size)
+        rows = {name: np.arange(count * size).reshape(count, size) for name, count in heads.items()}
         if gated:
-            parts["q"], parts["gate"] = parts["q"][::2], parts["q"][1::2]
-        joined = torch.cat([part[:, order] if name in ("q", "k") else part for name, part in parts.items()])
-        matrix, bias = joined.flatten(0, 1)[:, :-1].contiguous(), joined[..., -1].flatten().clone()
-        self._projection = fastest_linear(matrix, bias if bias.any() else None)
+            rows["q"], rows["gate"], parts["gate"] = rows["q"][::2], rows["q"][1::2], parts["q"]
+        rows = {name: own[:, order.numpy()] if name in ("q", "k") else own for name, own in rows.items()}
+        matrix = Matrix.joined([parts[name][0][own] for name, own in rows.items()])
+        bias = torch.cat([parts[name][1][own.ravel()] for name, own in rows.items()])
+        self._projection = backend.linear(matrix, bias if bias.any() else None)
         self._turned = kind.heads + kind.kv_heads * self._writes
-        self._values_from_keys = torch.argsort(order) if self._writes and "v" not in parts else None
+        self._values_from_keys = backend.place(torch.argsort(order)) if self._writes and "v" not in parts else None
         self.output = weights.linear(f"{block}.attn_output", weights.width, kind.heads * size)
 
         self._qk_norm = None
         if f"{block}.attn_q_norm.weight" in weights:
             gains = [
-                weights.tensor(f"{block}.attn_{name}_norm.weight", size)[order].expand(len(parts[name]), size)
+                weights.tensor(f"{block}.attn_{name}_norm.weight", size)[order].expand(len(rows[name]), size)
                 for name in ("q", "k")
                 if name in parts
             ]
-            self._qk_norm = RMSNorm(torch.cat(gains), rms_epsilon(weights))
-        self._value_norm = RMSNorm(torch.ones(size), rms_epsilon(weights)) if normed_values else None
+            self._qk_norm = backend.rms_norm(torch.cat(gains), rms_epsilon(weights))
+        self._value_norm = backend.rms_norm(torch.ones(size), rms_epsilon(weights)) if normed_values else None
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         """Returns the heads' results, [rows, heads * size]. The caller applies `output`, fused with its residual."""
@@ -103,15 +105,17 @@ class Attention:
         return (mixed * projected[:, -heads:].sigmoid() if self._gated else mixed).flatten(1)
 
 
-def _projections(weights: Weights, block: str, heads: dict[str, int], size: int) -> dict[str, Tensor]:
-    """Each part's matrix, with its bias as a last column. The file may hold them apart or fused."""
+def _projections(weights: Weights, block: str, heads: dict[str, int], size: int) -> dict[str, tuple[Matrix, Tensor]]:
+    """Each part's matrix and bias. The file may hold them apart or fused."""
 
-    def read(name: str, rows: int) -> Tensor:
+    def read(name: str, rows: int) -> tuple[Matrix, Tensor]:
         bias = weights.optional(f"{block}.attn_{name}.bias", rows)
-        matrix = weights.tensor(f"{block}.attn_{name}.weight", rows, weights.width)
-        return torch.column_stack([matrix, torch.zeros(rows) if bias is None else bias])
+        return weights.matrix(f"{block}.attn_{name}.weight", rows, weights.width), torch.zeros(
+            rows
+        ) if bias is None else bias
 
-    rows = [count * size for count in heads.values()]
-    if f"{block}.attn_qkv.weight" in weights:
-        return dict(zip(heads, torch.split(read("qkv", sum(rows)), rows), strict=True))
-    return {name: read(name, count) for name, count in zip(heads, rows, strict=True)}
+    if f"{block}.attn_qkv.weight" not in weights:
+        return {name: read(name, count * size) for name, count in heads.items()}
+    matrix, bias = read("qkv", sum(heads.values()) * size)
+    edges = pairwise([0, *accumulate(count * size for count in heads.values())])
+    return {name: (matrix[start:stop], bias[start:stop]) for name, (start, stop) in zip(heads, edges, strict=True)}

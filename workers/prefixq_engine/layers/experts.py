@@ -1,11 +1,11 @@
-"""A mixture of experts. Rows are grouped by expert, so each expert's weights are read once a step."""
+"""A mixture of experts."""
 
-import torch
 from torch import Tensor
 
-from prefixq_engine.kernels.linear import Activation, fastest_linear
+from prefixq_engine.kernels.linear import Activation
 from prefixq_engine.layers.feed_forward import FeedForward, read_feed_forward
 from prefixq_engine.weights.loader import Weights
+from prefixq_engine.weights.matrix import Matrix
 
 
 class Experts:
@@ -13,39 +13,38 @@ class Experts:
 
     def __init__(self, weights: Weights, layer: int, activation: Activation = "silu") -> None:
         block, width, count = f"blk.{layer}", weights.width, weights.file.require("expert_count")
-        self._used = weights.file.require("expert_used_count")
+        backend, self._used = weights.backend, weights.file.require("expert_used_count")
         self._router = weights.linear(f"{block}.ffn_gate_inp", count, width)
-        downs = weights.tensor(f"{block}.ffn_down_exps.weight", count, width, -1)
-        if (scales := weights.optional(f"{block}.ffn_down_exps.scale", count)) is not None:
-            downs = downs * scales[:, None, None]
-        inner = downs.shape[-1]
-        if (fused := weights.optional(f"{block}.ffn_gate_up_exps.weight", count, 2 * inner, width)) is not None:
-            gates, ups = fused[:, :inner], fused[:, inner:]
+        scales = weights.optional(f"{block}.ffn_down_exps.scale", count)
+        self._scales = None if scales is None else scales.to(backend.device)
+
+        def each(name: str, *shape: int) -> list[Matrix]:
+            stacked = weights.matrix(f"{block}.ffn_{name}_exps.weight", count, *shape)
+            return [stacked[expert * shape[0] : (expert + 1) * shape[0]] for expert in range(count)]
+
+        downs = each("down", width, -1)
+        inner = downs[0].inputs
+        if f"{block}.ffn_gate_up_exps.weight" in weights:
+            fused = each("gate_up", 2 * inner, width)
+            gates, ups = [both[:inner] for both in fused], [both[inner:] for both in fused]
         else:
-            gates, ups = (weights.tensor(f"{block}.ffn_{n}_exps.weight", count, inner, width) for n in ("gate", "up"))
-        self._experts = [
-            FeedForward(fastest_linear(gate), fastest_linear(up), fastest_linear(down), activation)
-            for gate, up, down in zip(gates, ups, downs, strict=True)
-        ]
+            gates, ups = each("gate", inner, width), each("up", inner, width)
+        self._mixture = backend.experts(gates, ups, downs, activation)
 
         self._shared = None
         if f"{block}.ffn_up_shexp.weight" in weights:
             name = f"{block}.ffn_gate_inp_shexp.weight"
             flat = name in weights and len(weights.file.tensors[name].shape) == 1
-            gate = weights.tensor(name, width)[None] if flat else weights.tensor(name, 1, width)
-            self._shared = (read_feed_forward(weights, layer, activation, "_shexp"), gate.T)
+            gate = weights.matrix(name, width) if flat else weights.matrix(name, 1, width)
+            self._shared = (read_feed_forward(weights, layer, activation, "_shexp"), backend.linear(gate))
 
     def __call__(self, x: Tensor, routed_by: Tensor) -> Tensor:
         top = self._router(routed_by).topk(self._used)
-        experts, order = top.indices.flatten().sort(stable=True)
-        chosen, counts = torch.unique_consecutive(experts, return_counts=True)
-        groups = torch.split(x.index_select(0, order // self._used), counts.tolist())
-        outputs = torch.cat([self._experts[n](group) for n, group in zip(chosen.tolist(), groups, strict=True)])
-        by_row = outputs.index_select(0, order.argsort()).view(len(x), self._used, -1)
-        mixed = (by_row * top.values.softmax(-1)[..., None]).sum(1)
+        shares = top.values.float().softmax(-1)
+        mixed = self._mixture(x, top.indices, shares if self._scales is None else shares * self._scales[top.indices])
         if self._shared:
             expert, gate = self._shared
-            mixed.addcmul_(expert(x), (x @ gate).sigmoid_())
+            mixed.addcmul_(expert(x), gate(x).sigmoid_())
         return mixed
 
     def plus(self, x: Tensor, residual: Tensor) -> Tensor:

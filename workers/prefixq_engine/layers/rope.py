@@ -1,20 +1,24 @@
-"""Rotary position embedding, as one complex multiplication."""
+"""Rotary position embedding."""
 
 import math
 
 import torch
 from torch import Tensor
 
+from prefixq_engine.backends.backend import Backend
 from prefixq_engine.errors import ModelError
 from prefixq_engine.weights.gguf_file import GGUFFile
 from prefixq_engine.weights.loader import Weights
 
 
 class Rope:
-    def __init__(self, frequencies: Tensor, halves: bool, magnitude: float = 1.0) -> None:
+    def __init__(
+        self, frequencies: Tensor, halves: bool, magnitude: float = 1.0, backend: Backend | None = None
+    ) -> None:
         """`frequencies` are radians per position, for each rotated pair. With `halves`, the file pairs dimension i
         with i + size / 2, and not with its neighbour."""
-        self._frequencies = frequencies
+        self._backend = backend or Backend()
+        self._frequencies = frequencies.to(self._backend.device)
         self._halves = halves
         self._magnitude = magnitude
         # The layers of a step all ask for the same positions.
@@ -31,9 +35,12 @@ class Rope:
     def rotate_(self, heads: Tensor, positions: Tensor) -> None:
         """Rotate [rows, heads, size], laid out by `order`, in place."""
         if positions is not self._positions:
-            angles = positions[:, None, None].float() * self._frequencies
-            self._positions, self._turns = positions, torch.polar(torch.full_like(angles, self._magnitude), angles)
-        torch.view_as_complex(torch.unflatten(heads[..., : 2 * len(self._frequencies)], -1, (-1, 2))).mul_(self._turns)
+            angles = positions[:, None].float() * self._frequencies
+            self._positions, self._turns = (
+                positions,
+                torch.stack([angles.cos(), angles.sin()], -1).mul_(self._magnitude),
+            )
+        self._backend.rotate_(heads, self._turns)
 
 
 def read_rope(weights: Weights, head_size: int, *, halves: bool) -> Rope:
@@ -51,13 +58,13 @@ def read_rope(weights: Weights, head_size: int, *, halves: bool) -> Rope:
         magnitude = file.get("rope.scaling.yarn_attn_factor") or 1 + 0.1 * math.log(max(factor, 1))
     elif scaling != "none":
         raise ModelError(f"{file.architecture}.rope.scaling.type is {scaling!r}; only linear and yarn are supported")
-    return Rope(frequencies, halves, magnitude * file.get("rope.scaling.attn_factor", 1.0))
+    return Rope(frequencies, halves, magnitude * file.get("rope.scaling.attn_factor", 1.0), weights.backend)
 
 
-def read_local_rope(file: GGUFFile, head_size: int) -> Rope:
+def read_local_rope(file: GGUFFile, head_size: int, backend: Backend | None = None) -> Rope:
     """Gemma's window layers have their own base, and are never scaled."""
     size, base = file.get("rope.dimension_count_swa", head_size), file.get("rope.freq_base_swa", 10000.0)
-    return Rope(_frequencies(size, base), halves=True)
+    return Rope(_frequencies(size, base), halves=True, backend=backend)
 
 
 def _frequencies(size: int, base: float) -> Tensor:

@@ -4,10 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
-from prefixq_engine.kernels.linear import Linear, fastest_linear
+from prefixq_engine.kernels.linear import Linear
 from prefixq_engine.state.kinds import StateKind
 from prefixq_engine.state.step import Step
 from prefixq_engine.weights.loader import Weights
@@ -65,9 +64,11 @@ class Decoder:
         self.state_kinds = state_kinds
         """For each layer that remembers anything."""
         self._blocks, self._output_norm, self._input_scale, self._extras = blocks, output_norm, input_scale, extras
-        self._embedding = weights.tensor("token_embd.weight", -1, weights.width)
-        tied = "output.weight" not in weights
-        self._output = fastest_linear(self._embedding) if tied else weights.linear("output", -1, weights.width)
+        self.backend, table = weights.backend, weights.matrix("token_embd.weight", -1, weights.width)
+        if "output.weight" in weights:
+            self._embedding, self._output = self.backend.embedding(table), weights.linear("output", -1, weights.width)
+        else:
+            self._embedding, self._output = self.backend.tied_embedding(table)
         self._logit_scale = weights.file.get("logit_scale")
         self._logit_cap = weights.file.get("final_logit_softcapping")
 
@@ -78,8 +79,8 @@ class Decoder:
 
     def hidden(self, step: Step) -> Tensor:
         """The last block's result: for all rows if the step scores any, and otherwise for the sampled ones."""
-        x = self._embedding.index_select(0, step.tokens).mul_(self._input_scale)
-        extras = self._extras(step.tokens, x) if self._extras else torch.empty(len(x), len(self._blocks), 0)
+        x = self._embedding(step.tokens).mul_(self._input_scale)
+        extras = self._extras(step.tokens, x) if self._extras else x.new_empty(len(x), len(self._blocks), 0)
         last_writer = max(self.state_kinds)
         for layer, block in enumerate(self._blocks):
             mixed = block.mixer(block.norm(x), step)
@@ -95,7 +96,7 @@ class Decoder:
     def logits(self, x: Tensor) -> Tensor:
         if not len(x):
             return x
-        logits = self._output(self._output_norm(x))
+        logits = self._output(self._output_norm(x)).float()
         if self._logit_scale:
             logits *= self._logit_scale
         return logits.div_(self._logit_cap).tanh_().mul_(self._logit_cap) if self._logit_cap else logits

@@ -9,7 +9,7 @@ from prefixq_engine.errors import ModelError
 from prefixq_engine.layers.attention import Attention, read_key_values, read_window
 from prefixq_engine.layers.experts import Experts
 from prefixq_engine.layers.feed_forward import read_feed_forward
-from prefixq_engine.layers.norm import RMSNorm, read_rms_norm, rms_epsilon
+from prefixq_engine.layers.norm import read_rms_norm, rms_epsilon
 from prefixq_engine.layers.rope import read_local_rope, read_rope
 from prefixq_engine.models.decoder import Decoder
 from prefixq_engine.weights.loader import Weights
@@ -27,7 +27,8 @@ class _Block:
         self._dense = read_feed_forward(weights, layer, "gelu")
         self._with_experts = _with_experts(weights, layer) if f"{block}.ffn_gate_inp.weight" in weights else None
         self._extra = _extra_input(weights, block, extra_size) if extra_size else None
-        self._scale = weights.optional(f"{block}.layer_output_scale.weight", 1)
+        scale = weights.optional(f"{block}.layer_output_scale.weight", 1)
+        self._scale = None if scale is None else float(scale)
 
     def finish(self, x: Tensor, mixed: Tensor, extra: Tensor) -> Tensor:
         x = self._after_mixer(self.mixer.output(mixed)).add_(x)
@@ -45,7 +46,9 @@ def _with_experts(weights: Weights, layer: int) -> Callable[[Tensor, Tensor], Te
         read_rms_norm(weights, f"blk.{layer}.{name}")
         for name in ("post_ffw_norm_1", "pre_ffw_norm_2", "post_ffw_norm_2")
     )
-    routing = RMSNorm(weights.tensor(f"blk.{layer}.ffn_gate_inp.scale", width) * width**-0.5, rms_epsilon(weights))
+    routing = weights.backend.rms_norm(
+        weights.tensor(f"blk.{layer}.ffn_gate_inp.scale", width) * width**-0.5, rms_epsilon(weights)
+    )
     return lambda x, dense: after_dense(dense).add_(after(experts(before(x), routing(x))))
 
 
@@ -57,13 +60,13 @@ def _extra_input(weights: Weights, block: str, size: int) -> Callable[[Tensor, T
 
 
 def _per_layer_embeddings(weights: Weights, layers: int, size: int) -> Callable[[Tensor, Tensor], Tensor]:
-    table = weights.tensor("per_layer_token_embd.weight", -1, layers * size)
+    table = weights.backend.embedding(weights.matrix("per_layer_token_embd.weight", -1, layers * size))
     projection = weights.linear("per_layer_model_proj", layers * size, weights.width)
     norm, scale = read_rms_norm(weights, "per_layer_proj_norm", size), weights.width**-0.5
 
     def embed(tokens: Tensor, x: Tensor) -> Tensor:
         projected = norm(projection(x).mul_(scale).view(-1, layers, size))
-        return torch.add(projected, table[tokens].view(projected.shape), alpha=size**0.5).mul_(0.5**0.5)
+        return torch.add(projected, table(tokens).view(projected.shape), alpha=size**0.5).mul_(0.5**0.5)
 
     return embed
 
@@ -74,7 +77,7 @@ def build(weights: Weights) -> Decoder:
     kinds = [read_key_values(file, n, read_window(file, n, period=6) if windowed else None) for n in range(layers)]
     sizes = {kind.rolls: kind.head_size for kind in kinds}
     ropes = {
-        local: read_local_rope(file, size) if local else read_rope(weights, size, halves=True)
+        local: read_local_rope(file, size, weights.backend) if local else read_rope(weights, size, halves=True)
         for local, size in sizes.items()
     }
     scale = 1.0 if fourth else (weights.width // kinds[0].heads) ** -0.5 if layers == LAYERS_OF_27B else None

@@ -76,14 +76,14 @@ class _Keys:
 
 def in_tree_order(pieces: Sequence[Piece]) -> list[Piece]:
     """Makes the pieces below any one node neighbours, so that a span's rows are consecutive."""
-    return sorted(pieces, key=lambda piece: [id(node) for node in _path(piece)])
+    return sorted(pieces, key=lambda piece: [id(node) for node in path_of(piece)])
 
 
 def plan_attention(pieces: Sequence[Piece], window: int | None = None) -> AttentionPlan:
     """Only neighbours share spans, so tree order is best. A query sees `window` keys, its own among them."""
     keys = [_Keys(piece, window) for piece in pieces]
-    paths = [_path(piece) for piece in pieces]
-    agreeing = list(map(_common_depth, pairwise(paths)))
+    paths = [path_of(piece) for piece in pieces]
+    agreeing = list(map(common_depth, pairwise(paths)))
     first_rows = [0, *accumulate(piece.rows for piece in pieces)]
     spans: list[Span] = []
     tiles: list[_Tile] = []
@@ -91,7 +91,7 @@ def plan_attention(pieces: Sequence[Piece], window: int | None = None) -> Attent
     groups = [(range(len(pieces)), range(0))]
     while groups:
         members, covered = groups.pop()
-        start = _oldest_key(max(pieces[index].stop for index in members) - 1, window)
+        start = oldest_key(max(pieces[index].stop for index in members) - 1, window)
         stop = min(pieces[index].start for index in members)
         if len(members) > 1:
             depth = min(agreeing[members.start : members.stop - 1])
@@ -109,24 +109,24 @@ def plan_attention(pieces: Sequence[Piece], window: int | None = None) -> Attent
     return AttentionPlan(spans, [_bundle(similar, window) for similar in _similar(tiles)])
 
 
-def _path(piece: Piece) -> list[Node]:
+def path_of(piece: Piece) -> list[Node]:
     """The nodes that lie wholly behind the piece's first query."""
     assert piece.sequence.node is not None
     return [node for node in piece.sequence.node.upwards() if node.stop <= piece.start + 1][::-1]
 
 
-def _common_depth(paths: tuple[list[Node], list[Node]]) -> int:
+def common_depth(paths: tuple[list[Node], list[Node]]) -> int:
     return bisect_left(range(min(map(len, paths))), True, key=lambda depth: paths[0][depth] is not paths[1][depth])
 
 
-def _oldest_key(position: int, window: int | None) -> int:
+def oldest_key(position: int, window: int | None) -> int:
     return max(0, position - window + 1) if window else 0
 
 
 def _tiles(piece: Piece, keys: _Keys, first_row: int, covered: range, window: int | None) -> Iterator[_Tile]:
     for start in range(piece.start, piece.stop, TILE_ROWS):
         stop = min(start + TILE_ROWS, piece.stop)
-        seen = keys.outside(_oldest_key(start, window), stop, covered)
+        seen = keys.outside(oldest_key(start, window), stop, covered)
         yield _Tile(first_row + start - piece.start, stop - start, *seen)
 
 

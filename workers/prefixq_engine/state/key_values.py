@@ -8,31 +8,38 @@ from torch import Tensor
 
 from prefixq_engine.kernels.attention import SharedPrefixAttention
 from prefixq_engine.planning.sequence import Piece
+from prefixq_engine.planning.slots import NO_SLOTS, Slots
 from prefixq_engine.state.kinds import KeyValues
-from prefixq_engine.state.view import PoolView, unwritten
+from prefixq_engine.state.view import Memory
 
 
 class KeyValuePool:
     """One layer's slots. The system backs them with memory only once they are written."""
 
-    def __init__(self, kind: KeyValues, slots: int) -> None:
+    def __init__(self, kind: KeyValues, slots: int, memory: Memory | None = None) -> None:
+        memory = memory or Memory()
         # The extra slot takes the writes of tokens that are stored already.
-        self.keys, self.values = unwritten(2, kind.kv_heads, slots + 1, kind.head_size)
-        self.views = {"keys": PoolView(self.keys, 1, kind.rolls), "values": PoolView(self.values, 1, kind.rolls)}
+        self.keys, self.values = memory.unwritten(2, kind.kv_heads, slots + 1, kind.head_size, dtype=memory.key_dtype)
+        self.views = {"keys": memory.view(self.keys, 1, kind.rolls), "values": memory.view(self.values, 1, kind.rolls)}
+
+
+def write_targets(kind: KeyValues, slots: int, pieces: Sequence[Piece]) -> Slots:
+    """For each row of a step."""
+    targets = [NO_SLOTS]
+    for piece in pieces:
+        if kind.window:
+            targets += [stage.target for stage in piece.stages]
+        else:
+            skipped = min(piece.rows, max(0, piece.stored - piece.start))
+            targets += [np.full(skipped, slots), piece.slots[piece.start + skipped :]]
+    return np.concatenate(targets)
 
 
 class KeyValueStep:
     """Where a step writes and reads, for all layers of one kind."""
 
     def __init__(self, kind: KeyValues, slots: int, pieces: Sequence[Piece]) -> None:
-        targets = []
-        for piece in pieces:
-            if kind.window:
-                targets += [stage.target for stage in piece.stages]
-            else:
-                skipped = min(piece.rows, max(0, piece.stored - piece.start))
-                targets += [np.full(skipped, slots), piece.slots[piece.start + skipped :]]
-        self._targets = torch.from_numpy(np.concatenate(targets))
+        self._targets = torch.from_numpy(write_targets(kind, slots, pieces))
         self._attention = SharedPrefixAttention(pieces, kind.heads, kind.kv_heads, slots + 1, kind.window)
 
     def write(self, pool: KeyValuePool, keys: Tensor, values: Tensor) -> None:

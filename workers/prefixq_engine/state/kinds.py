@@ -47,9 +47,14 @@ class Recurrent:
 StateKind = KeyValues | Recurrent
 
 
-def total_needs(kinds: Iterable[StateKind]) -> Needs:
+def total_needs(kinds: Iterable[StateKind], key_bytes: int = ELEMENT_BYTES) -> Needs:
+    """`key_bytes` is the size of one number of the keys and values."""
     kinds = list(kinds)
     windows = {kind.window for kind in kinds if kind.rolls}
     assert len(windows) <= 1, "all layers whose state rolls share one pool, so they must roll alike"
-    token_bytes, rolling_bytes = (sum(k.slot_bytes for k in kinds if k.rolls == rolls) for rolls in (False, True))
+    sizes = [
+        (k.rolls, k.slot_bytes * key_bytes // ELEMENT_BYTES if isinstance(k, KeyValues) else k.slot_bytes)
+        for k in kinds
+    ]
+    token_bytes, rolling_bytes = (sum(size for rolls, size in sizes if rolls == which) for which in (False, True))
     return Needs(token_bytes, rolling_bytes, windows.pop() if windows else None)

@@ -8,17 +8,29 @@ from torch import Tensor
 from prefixq_engine.kernels.delta_rule import SingleRows, chunked_delta_rule
 from prefixq_engine.planning.sequence import Piece
 from prefixq_engine.state.kinds import Recurrent
-from prefixq_engine.state.view import PoolView, unwritten
+from prefixq_engine.state.view import Memory
 
 
 class RecurrentPool:
     """One layer's slots. An extra one holds the zeros from which every sequence starts."""
 
-    def __init__(self, kind: Recurrent, slots: int) -> None:
-        self.tails = unwritten(slots + 1, kind.taps - 1, kind.channels)
-        self.matrices = unwritten(slots + 1, kind.heads, kind.key_size, kind.value_size)
+    def __init__(self, kind: Recurrent, slots: int, memory: Memory | None = None) -> None:
+        memory = memory or Memory()
+        self.tails = memory.unwritten(slots + 1, kind.taps - 1, kind.channels)
+        self.matrices = memory.unwritten(slots + 1, kind.heads, kind.key_size, kind.value_size)
         self.tails[slots], self.matrices[slots] = 0, 0
-        self.views = {"tails": PoolView(self.tails, 0, rolls=True), "matrices": PoolView(self.matrices, 0, rolls=True)}
+        self.views = {"tails": memory.view(self.tails, 0, True), "matrices": memory.view(self.matrices, 0, True)}
+
+
+def stages_of(pieces: Iterable[tuple[Piece, int]], slots: int) -> list[tuple[slice, int, int]]:
+    """Each stage's rows, source and target."""
+    stages = []
+    for piece, row in pieces:
+        for stage in piece.stages:
+            source = int(stage.source[0]) if len(stage.source) else slots
+            stages.append((slice(row, row + stage.rows), source, int(stage.target[0])))
+            row += stage.rows
+    return stages
 
 
 class RecurrentStep:
@@ -26,12 +38,7 @@ class RecurrentStep:
 
     def __init__(self, kind: Recurrent, slots: int, pieces: Iterable[tuple[Piece, int]]) -> None:
         """Takes each piece with its first row."""
-        self._stages: list[tuple[slice, int, int]] = []
-        for piece, row in pieces:
-            for stage in piece.stages:
-                source = int(stage.source[0]) if len(stage.source) else slots
-                self._stages.append((slice(row, row + stage.rows), source, int(stage.target[0])))
-                row += stage.rows
+        self._stages = stages_of(pieces, slots)
         self._single_rows = torch.tensor([rows.start for rows, _, _ in self._stages if _single(rows)], dtype=torch.long)
 
         # A stage's first rows need inputs from before it. They read a table of the tails that earlier steps left

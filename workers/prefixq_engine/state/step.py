@@ -4,24 +4,29 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from prefixq_engine.backends.backend import Attending, Backend, Recurring, Staging
 from prefixq_engine.planning.attention_plan import in_tree_order
 from prefixq_engine.planning.budget import PoolSizes
 from prefixq_engine.planning.sequence import Piece
-from prefixq_engine.state.key_values import KeyValuePool, KeyValueStep
+from prefixq_engine.planning.slots import NO_SLOTS
+from prefixq_engine.state.key_values import KeyValuePool
 from prefixq_engine.state.kinds import KeyValues, Recurrent, StateKind
-from prefixq_engine.state.recurrent import RecurrentPool, RecurrentStep
+from prefixq_engine.state.recurrent import RecurrentPool
 from prefixq_engine.state.view import PoolView
 
 
 class ModelState:
-    def __init__(self, kinds: Mapping[int, StateKind], sizes: PoolSizes) -> None:
-        self.kinds = kinds
-        self._sizes = sizes
-        self.key_values = {n: KeyValuePool(k, self.slots(k)) for n, k in kinds.items() if isinstance(k, KeyValues)}
-        self.recurrent = {n: RecurrentPool(k, self.slots(k)) for n, k in kinds.items() if isinstance(k, Recurrent)}
+    def __init__(self, kinds: Mapping[int, StateKind], sizes: PoolSizes, backend: Backend | None = None) -> None:
+        self.kinds, self.backend = kinds, backend or Backend()
+        self._sizes, memory = sizes, self.backend.memory
+        self.key_values = {
+            n: KeyValuePool(k, self.slots(k), memory) for n, k in kinds.items() if isinstance(k, KeyValues)
+        }
+        self.recurrent = {
+            n: RecurrentPool(k, self.slots(k), memory) for n, k in kinds.items() if isinstance(k, Recurrent)
+        }
 
     def slots(self, kind: StateKind) -> int:
         return self._sizes.rolling if kind.rolls else self._sizes.tokens
@@ -35,23 +40,29 @@ class ModelState:
 class Step:
     """The pieces laid end to end, a row per token."""
 
-    def __init__(self, state: ModelState, planned: Sequence[Piece], *, ordered: bool = False) -> None:
-        self._state = state
+    def __init__(
+        self, state: ModelState, planned: Sequence[Piece], *, ordered: bool = False, staging: Staging | None = None
+    ) -> None:
+        self._state, backend, staging = state, state.backend, staging or state.backend.staging
         pieces = self._pieces = planned if ordered else in_tree_order(planned)
-        self.tokens = torch.from_numpy(np.concatenate([p.sequence.tokens[p.start : p.stop] for p in pieces])).long()
-        self.positions = torch.from_numpy(np.concatenate([np.arange(piece.start, piece.stop) for piece in pieces]))
+        self.tokens = staging(np.concatenate([NO_SLOTS, *(p.sequence.tokens[p.start : p.stop] for p in pieces)]))
+        self.positions = staging(np.concatenate([NO_SLOTS, *(np.arange(p.start, p.stop) for p in pieces)]))
         ends = dict(zip((p.sequence for p in pieces), accumulate(p.rows for p in pieces), strict=True))
         self.sampled_sequences = [piece.sequence for piece in pieces if piece.samples]
-        self.sampled_rows = torch.tensor([ends[sequence] - 1 for sequence in self.sampled_sequences], dtype=torch.long)
+        self.sampled_rows = staging(np.array([ends[sequence] - 1 for sequence in self.sampled_sequences], np.int64))
         self.scored = [(p, ends[p.sequence] - p.stop + p.scores.start) for p in pieces if p.scores]
         """The pieces that score their prompts, each with the row of its first such position."""
 
-        kinds, first_rows = set(state.kinds.values()), [(p, ends[p.sequence] - p.rows) for p in planned]
-        self._attention: dict[StateKind, KeyValueStep] = {
-            kind: KeyValueStep(kind, state.slots(kind), pieces) for kind in kinds if isinstance(kind, KeyValues)
+        kinds, first_rows = dict.fromkeys(state.kinds.values()), [(p, ends[p.sequence] - p.rows) for p in planned]
+        self._attention: dict[StateKind, Attending] = {
+            kind: backend.attending(kind, state.slots(kind), pieces, staging)
+            for kind in kinds
+            if isinstance(kind, KeyValues)
         }
-        self._recurrence: dict[StateKind, RecurrentStep] = {
-            kind: RecurrentStep(kind, state.slots(kind), first_rows) for kind in kinds if isinstance(kind, Recurrent)
+        self._recurrence: dict[StateKind, Recurring] = {
+            kind: backend.recurring(kind, state.slots(kind), first_rows, staging)
+            for kind in kinds
+            if isinstance(kind, Recurrent)
         }
 
     def narrowed(self) -> "Step":

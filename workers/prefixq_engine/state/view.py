@@ -1,4 +1,4 @@
-"""One tensor of a pool, as checkpoints copy it. NumPy does that in the calling thread, with none of torch's."""
+"""The memory of pools, and one tensor of a pool as checkpoints copy it."""
 
 import math
 from typing import Any
@@ -13,25 +13,43 @@ from prefixq_engine.planning.slots import Slots
 CACHE_LINE = 64
 
 
-def unwritten(*shape: int) -> Tensor:
+def unwritten(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """Memory for a pool. NumPy asks the system for huge pages, which are several times faster to write first."""
-    size = 4 * math.prod(shape)
+    size = dtype.itemsize * math.prod(shape)
     memory = np.empty(size + CACHE_LINE, np.uint8)
-    return torch.from_numpy(memory[-memory.ctypes.data % CACHE_LINE :][:size].view(np.float32).reshape(shape))
+    return torch.from_numpy(memory[-memory.ctypes.data % CACHE_LINE :][:size]).view(dtype).view(shape)
 
 
 class PoolView:
+    """NumPy copies in the calling thread, with none of torch's."""
+
     def __init__(self, tensor: Tensor, slot_axis: int, rolls: bool) -> None:
-        self._array: NDArray[np.float32] = tensor.numpy()
-        self._axis = slot_axis
+        self._tensor, self._axis = tensor, slot_axis
         self.rolls = rolls
+        self.dtype = np.dtype({torch.float32: "<f4", torch.float16: "<f2", torch.bfloat16: "<u2"}[tensor.dtype])
+        """NumPy has no bfloat16, so that travels as its bits."""
 
     def shape(self, slots: int) -> tuple[int, ...]:
-        return tuple(slots if axis == self._axis else size for axis, size in enumerate(self._array.shape))
+        return tuple(slots if axis == self._axis else size for axis, size in enumerate(self._tensor.shape))
 
-    def export(self, slots: Slots) -> NDArray[np.float32]:
-        return self._array.take(slots, self._axis)
+    def export(self, slots: Slots) -> NDArray[Any]:
+        return self._tensor.numpy().take(slots, self._axis)
 
-    def restore(self, slots: Slots, values: NDArray[np.float32], skip: int) -> None:
+    def restore(self, slots: Slots, values: NDArray[Any], skip: int) -> None:
+        """`values` may also be float32, and are then rounded."""
         before: tuple[Any, ...] = (slice(None),) * self._axis
-        self._array[*before, slots[skip:]] = values[*before, skip:]
+        new = values[*before, skip:]
+        self._tensor.numpy()[*before, slots[skip:]] = new if new.dtype == self.dtype else new.clip(-65504, 65504)
+
+
+class Memory:
+    """The host's. Recurrent state is float32 everywhere."""
+
+    def __init__(self, key_dtype: torch.dtype = torch.float32) -> None:
+        self.key_dtype = key_dtype
+
+    def unwritten(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return unwritten(*shape, dtype=dtype)
+
+    def view(self, tensor: Tensor, slot_axis: int, rolls: bool) -> PoolView:
+        return PoolView(tensor, slot_axis, rolls)

@@ -53,15 +53,24 @@ class StoredTensor:
         return self.elements // block_elements * block_bytes
 
     def dequantize(self) -> NDArray[np.float32]:
-        raw = np.fromfile(self.path, np.uint8, self.size, offset=self.offset)
+        return self.decode(self.read_rows(0, self.elements // self.shape[-1])).reshape(self.shape)
+
+    def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        """With all dimensions but the last flattened. It is read and not mapped, so that it is in memory only once."""
+        size = self.size // (self.elements // self.shape[-1])
+        return np.fromfile(self.path, np.uint8, (stop - start) * size, offset=self.offset + start * size).reshape(
+            -1, size
+        )
+
+    def decode(self, rows: NDArray[np.uint8]) -> NDArray[np.float32]:
         try:
-            values = quants.dequantize(raw.reshape(self.elements // self.shape[-1], -1), self.type)
+            values = quants.dequantize(rows, self.type)
         except NotImplementedError:
             raise ModelError(
                 f"{self.path}: tensor {self.name} has type {self.type.name}, which the gguf package cannot "
                 "dequantise; use another quantisation, such as Q8_0 or Q4_K_M"
             ) from None
-        return values.astype(np.float32, copy=False).reshape(self.shape)
+        return values.astype(np.float32, copy=False)
 
 
 @dataclass(frozen=True)

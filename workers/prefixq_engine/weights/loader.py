@@ -3,14 +3,16 @@
 import torch
 from torch import Tensor
 
+from prefixq_engine.backends.backend import Backend
 from prefixq_engine.errors import ModelError
-from prefixq_engine.kernels.linear import Linear, fastest_linear
-from prefixq_engine.weights.gguf_file import GGUFFile
+from prefixq_engine.kernels.linear import Linear
+from prefixq_engine.weights.gguf_file import GGUFFile, StoredTensor
+from prefixq_engine.weights.matrix import Matrix
 
 
 class Weights:
-    def __init__(self, file: GGUFFile) -> None:
-        self.file = file
+    def __init__(self, file: GGUFFile, backend: Backend | None = None) -> None:
+        self.file, self.backend = file, backend or Backend()
         self.width: int = file.require("embedding_length")
         self._unused = set(file.tensors)
 
@@ -18,7 +20,13 @@ class Weights:
         return name in self.file.tensors
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        """A size of -1 stands for any."""
+        """In float32, on the host. A size of -1 stands for any."""
+        return torch.from_numpy(self._stored(name, shape).dequantize())
+
+    def matrix(self, name: str, *shape: int) -> Matrix:
+        return Matrix.of(self._stored(name, shape))
+
+    def _stored(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         stored = self.file.tensors.get(name)
         if stored is None:
             raise ModelError(f"{self.file.paths[0]} lacks the tensor {name}; convert or download the model again")
@@ -28,14 +36,14 @@ class Weights:
                 "convert the model again"
             )
         self._unused.discard(name)
-        return torch.from_numpy(stored.dequantize())
+        return stored
 
     def optional(self, name: str, *shape: int) -> Tensor | None:
         return self.tensor(name, *shape) if name in self else None
 
     def linear(self, name: str, outputs: int, inputs: int) -> Linear:
-        weight = self.tensor(f"{name}.weight", outputs, inputs)
-        return fastest_linear(weight, self.optional(f"{name}.bias", len(weight)))
+        matrix = self.matrix(f"{name}.weight", outputs, inputs)
+        return self.backend.linear(matrix, self.optional(f"{name}.bias", matrix.outputs))
 
     def skip(self, prefix: str) -> None:
         """Name tensors that take no part in the answer."""

@@ -1,0 +1,28 @@
+"""Matrices of every type, as random bytes: any bytes are valid weights once their factors are small."""
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, quants
+from gguf import GGMLQuantizationType as Type
+
+from prefixq_engine.weights.gguf_file import StoredTensor
+from prefixq_engine.weights.matrix import Matrix
+
+FACTORS_AT = {"Q2_K": [80, 82], "Q3_K": [108], "Q6_K": [208], "MXFP4": []} | dict.fromkeys(
+    ["Q4_1", "Q5_1", "Q4_K", "Q5_K"], (0, 2)
+)
+
+
+def random_matrix(folder, name, outputs, inputs, seed=0):
+    kind, random = Type[name], np.random.default_rng(seed)
+    weights, size = GGML_QUANT_SIZES[kind]
+    if weights == 1:
+        raw = quants.quantize(random.standard_normal((outputs, inputs), np.float32) / inputs**0.5, kind)
+    else:
+        raw = random.integers(0, 256, (outputs * inputs // weights, size), np.uint8)
+        for at in FACTORS_AT.get(name, [0]):
+            raw[:, at : at + 2] = random.uniform(-1e-3, 1e-3, (len(raw), 1)).astype(np.float16).view(np.uint8)
+        if name == "MXFP4":
+            raw[:, 0] = random.integers(118, 123, len(raw))
+    path = folder / f"{name}-{outputs}-{inputs}-{seed}"
+    raw.tofile(path)
+    return Matrix.of(StoredTensor(name, path, 0, kind, (outputs, inputs)))

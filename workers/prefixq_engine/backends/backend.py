@@ -1,0 +1,109 @@
+"""The float32 backend, in plain torch. The others replace its operations, and are checked against them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from prefixq_engine.kernels.experts import ExpertsInTurn, Mixture
+from prefixq_engine.kernels.feed_forward import FeedForward
+from prefixq_engine.kernels.linear import Activation, Linear, fastest_linear
+from prefixq_engine.kernels.rows import RMSNorm, rotate_
+from prefixq_engine.planning.sequence import Piece
+from prefixq_engine.sampler import Sampler, choose
+from prefixq_engine.state.key_values import KeyValuePool, KeyValueStep
+from prefixq_engine.state.kinds import KeyValues, Recurrent
+from prefixq_engine.state.recurrent import RecurrentPool, RecurrentStep
+from prefixq_engine.state.view import Memory
+from prefixq_engine.weights.matrix import Matrix
+
+if TYPE_CHECKING:
+    from prefixq_engine.models.decoder import Decoder
+
+Lookup = Callable[[Tensor], Tensor]
+
+
+class Attending(Protocol):
+    def write(self, pool: KeyValuePool, keys: Tensor, values: Tensor) -> None: ...
+
+    def attend(self, pool: KeyValuePool, queries: Tensor, scale: float) -> Tensor: ...
+
+
+class Recurring(Protocol):
+    def convolve(self, pool: RecurrentPool, x: Tensor, taps: Tensor) -> Tensor: ...
+
+    def delta_rule(self, pool: RecurrentPool, *inputs: Tensor) -> Tensor: ...
+
+
+class Staging:
+    """Takes a step's indices to where the model runs."""
+
+    def __call__(self, array: NDArray[Any], a_row: int | None = 1, padding: int = 0) -> Tensor:
+        """A step that is padded has room for `a_row` lines for each of its rows, and fills what is left with
+        `padding`. None stands for a list of slots."""
+        return torch.from_numpy(array)
+
+
+class Backend:
+    name = "the CPU, in float32"
+    device = torch.device("cpu")
+    dtype = torch.float32
+    """Of activations."""
+    weight_bytes = 0
+
+    def __init__(self) -> None:
+        self.memory = Memory()
+        self.staging = Staging()
+        self.fallbacks: dict[str, str] = {}
+        """The kernels that were replaced by slower ones, with the reasons."""
+
+    def verify(self, model: "Decoder") -> None:
+        """Compare the kernels that the model uses with their twins, before any job depends on them."""
+
+    def linear(self, matrix: Matrix, bias: Tensor | None = None) -> Linear:
+        return fastest_linear(torch.from_numpy(matrix.dequantize()), bias)
+
+    def embedding(self, matrix: Matrix) -> Lookup:
+        table = torch.from_numpy(matrix.dequantize())
+        return lambda tokens: table.index_select(0, tokens)
+
+    def tied_embedding(self, matrix: Matrix) -> tuple[Lookup, Linear]:
+        """For a matrix that is also the output layer."""
+        return self.embedding(matrix), self.linear(matrix)
+
+    def feed_forward(
+        self, matrices: Sequence[Matrix], biases: Sequence[Tensor | None], activation: Activation
+    ) -> FeedForward:
+        """Takes those of gate, up and down."""
+        gate, up, down = map(self.linear, matrices, biases)
+        return FeedForward(gate, up, down, activation)
+
+    def experts(
+        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], activation: Activation
+    ) -> Mixture:
+        each = zip(gates, ups, downs, strict=True)
+        return ExpertsInTurn([self.feed_forward(matrices, [None] * 3, activation) for matrices in each])
+
+    def rms_norm(self, weight: Tensor, epsilon: float) -> Callable[[Tensor], Tensor]:
+        """`weight` is [size], or [heads, size]."""
+        return RMSNorm(weight, epsilon)
+
+    def rotate_(self, heads: Tensor, turns: Tensor) -> None:
+        rotate_(heads, turns)
+
+    def attending(self, kind: KeyValues, slots: int, pieces: Sequence[Piece], staging: Staging) -> Attending:
+        return KeyValueStep(kind, slots, pieces)
+
+    def recurring(
+        self, kind: Recurrent, slots: int, pieces: Iterable[tuple[Piece, int]], staging: Staging
+    ) -> Recurring:
+        return RecurrentStep(kind, slots, pieces)
+
+    def choose(self, logits: Tensor, samplers: Sequence[Sampler]) -> list[int | None]:
+        return choose(logits, samplers)
+
+    def place(self, tensor: Tensor) -> Tensor:
+        """A small weight, as activations need it."""
+        return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
