@@ -12,13 +12,14 @@ FACTORS_AT = {"Q2_K": [80, 82], "Q3_K": [108], "Q6_K": [208], "MXFP4": []} | dic
 )
 
 
-def random_matrix(folder, name, outputs, inputs, seed=0):
+def random_matrix(folder, name, outputs, inputs, seed=0, byte=None):
     kind, random = Type[name], np.random.default_rng(seed)
     weights, size = GGML_QUANT_SIZES[kind]
     if weights == 1:
         raw = quants.quantize(random.standard_normal((outputs, inputs), np.float32) / inputs**0.5, kind)
     else:
         raw = random.integers(0, 256, (outputs * inputs // weights, size), np.uint8)
+        raw[:] = raw if byte is None else byte
         for at in FACTORS_AT.get(name, [0]):
             raw[:, at : at + 2] = random.uniform(-1e-3, 1e-3, (len(raw), 1)).astype(np.float16).view(np.uint8)
         if name == "MXFP4":

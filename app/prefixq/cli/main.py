@@ -1,5 +1,6 @@
 """The `prefixq` command. Commands import what they need when they run, so that `--help` answers at once."""
 
+import os
 from importlib.metadata import version
 from typing import Annotated
 
@@ -41,4 +42,6 @@ def prefixq(
 
 
 def main() -> None:
+    # By default OpenMP's threads spin for milliseconds, and steps crawl whenever another process takes a core.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     app(prog_name="prefixq")

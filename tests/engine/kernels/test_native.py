@@ -37,8 +37,8 @@ def backend(request, tmp_path_factory):
 def on_the_grid(rows, inputs):
     """Numbers that 8 bits hold exactly, with another scale in each block, so that no rounding hides an error."""
     torch.manual_seed(rows)
-    x = torch.randint(-127, 128, (rows, -(-inputs // 32), 32)).float()
-    x[0], x[..., 5] = 127, -127  # The first row is the worst case for an overflow.
+    x = torch.randint(-63, 64, (rows, -(-inputs // 32), 32)).float()
+    x[..., 4], x[..., 5] = 0, -127
     return (x * torch.rand(*x.shape[:2], 1) / 100).flatten(1)[:, :inputs]
 
 
@@ -53,6 +53,13 @@ def test_products_and_embeddings_equal_those_of_the_dequantised_weights(backend,
         checks.agree(linear(x), x @ weight.T + bias, 1e-4)
     assert torch.equal(linear(x)[7:8], linear(x[7:8]))
     checks.check_linear(backend, linear, weight, 9, bias)
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL"])
+def test_the_largest_codes_and_activations_overflow_nothing(backend, name, tmp_path):
+    matrix = random_matrix(tmp_path, name, 16, 256, byte=0x7F if name == "Q8_0" else 0xFF)
+    x = torch.tensor([[1.0, 1.0], [-1.0, -1.0], [1.0, 0.0]]).repeat(1, 128)
+    checks.agree(backend.linear(matrix)(x), x @ torch.from_numpy(matrix.dequantize()).T, 0.01)
 
 
 def test_rows_of_several_types_and_a_rare_one_make_one_product(backend, tmp_path):

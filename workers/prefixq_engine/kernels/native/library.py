@@ -31,6 +31,7 @@ class Library:
         self._functions = {name: loaded[name] for name in SIGNATURES}
         for name, function in self._functions.items():
             function.argtypes = [TYPES[letter] for letter in SIGNATURES[name]]
+        _keep_freed_memory()
         self.threads = torch.get_num_threads()
 
     def call(self, name: str, *arguments: object) -> None:
@@ -63,3 +64,12 @@ def rows_of(x: torch.Tensor) -> torch.Tensor:
     assert x.dtype == torch.float32
     dense = x.stride(-1) == 1 and (x.dim() == 2 or x.stride(1) == x.shape[2])
     return x if dense else x.contiguous()
+
+
+def _keep_freed_memory() -> None:
+    """glibc would hand a step's activations back to the system, and each layer would pay for fresh pages."""
+    trim_threshold, mmap_threshold = -1, -3
+    with suppress(AttributeError):  # Other C libraries have no such knob.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 32 << 20)
+        mallopt(trim_threshold, 128 << 20)

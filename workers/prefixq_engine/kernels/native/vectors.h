@@ -78,6 +78,7 @@ INLINE floats from_bfloat16(const uint16_t *source) { return (floats)(AS(bits, A
 #define NARROW __m256i
 INLINE float total(floats x) { return _mm512_reduce_add_ps(x); }
 INLINE float largest(floats x) { return _mm512_reduce_max_ps(x); }
+INLINE void to_bytes(int8_t *target, const ints *block) { EACH(v, 2) AT(quarters, target + 16 * v) = AS(quarters, block[v]); }
 INLINE bytes look_up(const uint8_t *table, bytes codes) {
     return (bytes)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)table)), (x86)codes);
 }
@@ -90,6 +91,11 @@ INLINE floats from_bytes(const int8_t *source) {
     r = operation(r, _mm_movehl_ps(r, r)); return operation(r, _mm_movehdup_ps(r))[0]
 INLINE float total(floats x) { REDUCE(_mm_add_ps, x); }
 INLINE float largest(floats x) { REDUCE(_mm_max_ps, x); }
+INLINE void to_bytes(int8_t *target, const ints *block) {
+    x86 low = _mm256_packs_epi32((x86)block[0], (x86)block[1]), high = _mm256_packs_epi32((x86)block[2], (x86)block[3]);
+    x86 order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    AT(ints, target) = (ints)_mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), order);
+}
 INLINE bytes look_up(const uint8_t *table, bytes codes) {
     return (bytes)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table)), (x86)codes);
 }
@@ -97,6 +103,7 @@ INLINE floats from_bytes(const int8_t *source) {
     return AS(floats, (ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)source)));
 }
 #endif
+INLINE floats neighbours(floats x) { return X86(permute_ps)(x, 0xb1); }
 // Both give `b` if either is not a number.
 INLINE floats greater(floats a, floats b) { return X86(max_ps)(a, b); }
 INLINE floats lesser(floats a, floats b) { return X86(min_ps)(a, b); }
@@ -114,6 +121,12 @@ INLINE ints dot_bytes(ints sum, ints codes, ints x) { return (ints)X86(dpbusd_av
 #else
 INLINE floats greater(floats a, floats b) { return choose(a > b, a, b); }
 INLINE floats lesser(floats a, floats b) { return choose(a < b, a, b); }
+INLINE floats neighbours(floats x) {
+    floats swapped;
+    EACH(lane, LANES) swapped[lane] = x[lane ^ 1];
+    return swapped;
+}
+INLINE void to_bytes(int8_t *target, const ints *block) { EACH(k, 32) target[k] = block[k / LANES][k % LANES]; }
 INLINE float total(floats x) {
     float sum = 0;
     EACH(lane, LANES) sum += x[lane];
@@ -152,6 +165,25 @@ INLINE ints dot_bytes(ints sum, ints codes, ints x) {
 }
 #endif
 
+// Adds byte products to 16-bit sums, or to 32-bit ones. Written out, they add in place, where compilers copy each sum.
+#define ONE_WORDS (0x10001 + (ints){0})
+#if defined(X86) && !defined(DOT_BYTES)
+INLINE ints add_pairs(ints sum, ints codes, ints x) {
+    ints pairs;
+    __asm__ volatile("vpmaddubsw %3, %2, %1\nvpaddw %1, %0, %0" : "+v"(sum), "=&v"(pairs) : "v"(codes), "v"(x));
+    return sum;
+}
+INLINE ints dot_bytes(ints sum, ints codes, ints x) {
+    static const ALIGNED int32_t ones[LANES] = {[0 ... LANES - 1] = 0x10001};
+    ints pairs;
+    __asm__ volatile("vpmaddubsw %3, %2, %1\nvpmaddwd %4, %1, %1\nvpaddd %1, %0, %0"
+                     : "+v"(sum), "=&v"(pairs) : "v"(codes), "v"(x), "m"(ones));
+    return sum;
+}
+#else
+INLINE ints add_pairs(ints sum, ints codes, ints x) { return (ints)((words)sum + pair_bytes(codes, x)); }
+#endif
+
 INLINE ints splat_bits(const void *source) { // As a float, which loads without an arithmetic port.
     float value;
     memcpy(&value, source, 4);
@@ -165,7 +197,6 @@ INLINE ints splat_bits(const void *source) { // As a float, which loads without 
 }
 
 #define ROUNDER 0x1.8p23f // Adding it leaves the nearest integer in a float's low bits.
-INLINE ints rounded(floats x) { return (ints)(x + ROUNDER) - (ints)splat(ROUNDER); }
 
 // 2 to the power x, for x up to 127. Below -100 it is 0, which keeps slow denormal numbers out of what follows.
 INLINE floats exp2_of(floats x) {
