@@ -73,8 +73,9 @@ class Supply:
         tenants = {held.job.tenant for held in self.jobs.values() if front and held.job.priority == front.priority}
         size = CONTENDED_CLAIM_JOBS if front and len({*tenants, *front.tenants}) > 1 else CLAIM_JOBS
         waiting = list(map(job_number, self._engine.waiting_at(front.priority))) if front else []
-        if size == CONTENDED_CLAIM_JOBS and len(waiting) > 3 * size:  # They were claimed before the others came.
-            self.drop(set(waiting[size:]) - set(waiting[:size]) - self._started())
+        in_line = list(dict.fromkeys(waiting))
+        if size == CONTENDED_CLAIM_JOBS and len(in_line) > 3 * size:  # They were claimed before the others came.
+            self.drop(set(in_line[size:]) - self._started())
         # This also frees the jobs of a claim whose answer was lost with the connection.
         if unwanted := held - self.jobs.keys():
             with self._database.write() as connection:

@@ -13,6 +13,8 @@ from prefixq.store.tables import leases as leases_table
 
 MOST_TENANTS = 1000
 DEFAULT_ANSWER_TOKENS = 256
+ANSWERS_PER_JOB = 8
+"""A claim of `size` jobs ends once it has this many times `size` answers, of which one job may have thousands."""
 
 _QUEUED = (QUEUED, jobs.c.model_pk == bindparam("model"))
 _AT_LEVEL = (*_QUEUED, jobs.c.priority == bindparam("level"))
@@ -92,7 +94,8 @@ def claim(connection: Connection, lease_pk: int, model_pk: int, size: int, *, id
     )
     if seeds and seeds[0].crashes >= leases.SUSPECT_CRASHES:
         alike = [seed.pk for seed in seeds if seed.crashes == seeds[0].crashes and idle]
-        return Claim(_take(connection, lease_pk, set(alike[: leases.group_size(seeds[0].crashes)])), [], not idle)
+        group = _oldest_that_fit(connection, set(alike[: leases.group_size(seeds[0].crashes)]), size)
+        return Claim(_take(connection, lease_pk, group), [], not idle)
 
     others = connection.execute(select(leases_table).where(leases_table.c.model_pk == model_pk)).all()
     room = min(size, _own_part(connection, model_pk, queue.priority, lease_pk, others, size))
@@ -105,6 +108,8 @@ def claim(connection: Connection, lease_pk: int, model_pk: int, size: int, *, id
     if not chosen:
         return Claim([], [])
     connection.execute(update(leases_table).where(leases_table.c.pk == lease_pk).values(range_key=range_key))
+    fitting = _oldest_that_fit(connection, chosen, size)
+    chosen, relatives = fitting, relatives | set(sorted(chosen - fitting)[:1])
     claimed = _take(connection, lease_pk, chosen)
     if len(queue.tenants) > 1:
         shares.charge(connection, model_pk, tenant, start, _work(claimed))
@@ -141,6 +146,16 @@ def _by_preference(seeds: list[Record], lease_pk: int, all_leases: Sequence[Reco
     return sorted(seeds, key=distance)
 
 
+def _oldest_that_fit(connection: Connection, pks: set[int], size: int) -> set[int]:
+    fitting, room = set(), size * ANSWERS_PER_JOB
+    with connection.execute(select(jobs.c.pk, jobs.c.options).where(jobs.c.pk.in_(pks)).order_by(jobs.c.pk)) as rows:
+        for row in rows:
+            fitting.add(row.pk)
+            if (room := room - _answers(row.options)) <= 0:
+                break
+    return fitting
+
+
 def _take(connection: Connection, lease_pk: int, pks: set[int]) -> list[ClaimedJob]:
     free = select(jobs.c.pk).where(jobs.c.pk.in_(pks), jobs.c.lease_pk.is_(None)).with_for_update(skip_locked=True)
     queued = [row.pk for row in connection.execute(free.add_columns(jobs.c.status)) if row.status == "queued"]
@@ -165,6 +180,9 @@ def _work(claimed: list[ClaimedJob]) -> int:
     return sum(map(len, chunks)) // 4 + sum(_answer_tokens(job.options) for job in claimed)
 
 
+def _answers(options: dict[str, Any]) -> int:
+    return int(options.get("n", 1) * max(1, len(options.get("prompt_lengths", ()))))
+
+
 def _answer_tokens(options: dict[str, Any]) -> int:
-    answers = options.get("n", 1) * max(1, len(options.get("prompt_lengths", ())))
-    return int(answers * options.get("max_tokens", DEFAULT_ANSWER_TOKENS))
+    return int(_answers(options) * options.get("max_tokens", DEFAULT_ANSWER_TOKENS))
