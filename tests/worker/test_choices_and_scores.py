@@ -4,7 +4,10 @@ import pytest
 import torch
 
 from prefixq.protocol.errors import RequestError
+from prefixq.protocol.requests import COMPLETIONS
 from prefixq_engine.request import Sampling
+from prefixq_engine.weights.gguf_file import read_gguf
+from prefixq_worker.prompter import Prompter
 from tests.support.bodies import Answering
 from tests.support.engines import assert_no_leak, assert_same_answer, complete, load, poison, request
 from tests.support.tiny_models import VOCABULARY, hf_logprobs, hf_model
@@ -117,3 +120,12 @@ def test_bias_and_penalties_follow_their_definitions_and_leave_logprobs_alone(as
 def test_a_biased_token_must_be_in_the_vocabulary(ask):
     with pytest.raises(RequestError, match=r"logit_bias.*511"):
         ask.complete("Hi", logit_bias={"512": 1})
+
+
+def test_a_response_of_too_many_logprobs_is_refused(llama):
+    prompter = Prompter(read_gguf(llama).metadata, 1 << 20)
+    scored = {"prompt": [5] * 32_000, "echo": True, "logprobs": 20, "max_tokens": 1}
+    with pytest.raises(RequestError, match="logprobs, and the most is 10,000,000"):
+        prompter.read(COMPLETIONS, scored | {"n": 128}, 0)
+    prompter.read(COMPLETIONS, scored | {"max_tokens": 900_000}, 0)
+    prompter.read(COMPLETIONS, scored | {"prompt": [[5] * 8000] * 64, "logprobs": 10}, 0)

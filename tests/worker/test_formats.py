@@ -90,3 +90,46 @@ def test_what_cannot_be_enforced_fails_by_name(ask, options, named):
         ask.chat("Hi", **options)
     assert refusal.value.param.startswith(next(iter(options)))
     assert "\n" not in str(refusal.value)
+
+
+def chain(length, link=lambda reference: reference, last=None):
+    links = {str(at): link({"$ref": f"#/$defs/{at + 1}"}) for at in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): last or {"type": "null"}}}
+
+
+ANCHORED = {str(at): {"$anchor": f"a{at}", "$ref": f"#a{at + 1}"} for at in range(1000)}
+
+
+@pytest.mark.parametrize(
+    ("schema", "named"),
+    [
+        (chain(1000), "levels deep"),
+        (chain(1000, last={"$ref": "#"}), "levels deep"),
+        (chain(100, lambda reference: {"items": {"items": {"items": reference}}}), "levels deep"),
+        ({"$ref": "#a0", "$defs": ANCHORED | {"end": {"$anchor": "a1000"}}}, "levels deep"),
+        ({"type": "string", "pattern": "a?" * 30_000}, "4,096"),
+        ({"patternProperties": {f"{at}" + "a?" * 2000: {} for at in range(5)}}, "16,384"),
+        ({"type": "string", "pattern": "(" * 2000 + ")" * 2000}, "cannot be enforced"),
+    ],
+)
+def test_a_schema_too_big_to_compile_safely_is_refused(ask, schema, named):
+    with pytest.raises(RequestError, match=named) as refusal:
+        ask.chat("Hi", **formatted(schema))
+    assert refusal.value.code == "invalid_schema"
+
+
+def test_long_wide_and_recursive_schemas_compile(ask):
+    leaves = {str(at): {"const": at} for at in range(500)}
+    wide = {"anyOf": [{"$ref": f"#/$defs/{name}"} for name in leaves], "$defs": leaves}
+    cycle = chain(50, lambda reference: {"type": "array", "items": reference}, last={"$ref": "#"})
+    for schema in (chain(250), wide, cycle):
+        assert ask.chat("Hi", **formatted(schema), max_tokens=2)["choices"]
+
+
+def test_a_costly_regex_is_refused_and_compiled_at_most_once(ask, monkeypatch):
+    with pytest.raises(RequestError, match="4096"):
+        ask.chat("Hi", structured_outputs={"regex": "a?" * 30_000})
+    for _ in range(2):
+        with pytest.raises(RequestError, match="cannot be enforced"):
+            ask.chat("Hi", structured_outputs={"regex": "(" * 2000 + ")" * 2000})
+        monkeypatch.setattr("prefixq_engine.text.constraint.LLMatcher", None)

@@ -4,7 +4,8 @@ import jsonschema_rs
 import pytest
 
 from prefixq.protocol.errors import RequestError
-from prefixq_engine.text.tool_calls import CallFormat, parse_calls, text_parameters
+from prefixq_engine.text.parameters import text_parameters
+from prefixq_engine.text.tool_calls import CallFormat, parse_calls
 from tests.support.bodies import Answering
 from tests.support.tiny_models import gguf_parts, hf_model, write_gguf, write_speaker
 
@@ -151,6 +152,8 @@ def test_a_strict_tool_that_cannot_be_enforced_fails_by_name(babble):
         ('<tool_call>{"name": "find", "arguments": "{\\"days\\": 1}"}', True, {"days": 1}),
         ('<tool_call>{"name": "find", "arguments": {}}', False, None),
         ('<tool_call>{"name": "find", "arguments": {"days": NaN}}</tool_call>', True, None),
+        ('<tool_call>{"name": "find", "arguments": {"days": 1e999}}</tool_call>', True, None),
+        ("<tool_call><function=find><parameter=days>1e999</parameter></function>", True, {"days": "1e999"}),
         ("<tool_call>[1]</tool_call>", True, None),
         ("<tool_call><function=find><parameter=zip>\n a\nb\n\n</parameter></function>", True, {"zip": " a\nb\n"}),
         ("<tool_call><function=find><parameter=days>\nTrue\n</parameter></function>", True, {"days": True}),

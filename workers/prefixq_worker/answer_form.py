@@ -9,9 +9,10 @@ from prefixq.protocol.requests import Calling, ChatRequest, CompletionRequest
 from prefixq_engine.errors import PromptError
 from prefixq_engine.text.constraint import Constraints
 from prefixq_engine.text.grammar import Grammar
+from prefixq_engine.text.parameters import text_parameters
 from prefixq_engine.text.thinking import Markers, Thinking
 from prefixq_engine.text.tokenizer import Tokenizer
-from prefixq_engine.text.tool_calls import OPENING, call_format, text_parameters
+from prefixq_engine.text.tool_calls import OPENING, call_format
 from prefixq_engine.tokens import Tokens
 
 
@@ -58,8 +59,9 @@ class AnswerForms:
         functions = [tool.function for tool in request.tools if named in (None, tool.function.name)]
         several, forced = request.parallel_tool_calls and not named, choice != "auto"
         texts = {function.name: text_parameters(function.parameters) for function in functions}
-        form["calling"] = Calling(format=style.value, tools=texts, several=several)
-        if not (forced or request.structure() or any(function.strict for function in functions)):
+        enforced = bool(forced or request.structure() or any(function.strict for function in functions))
+        form["calling"] = Calling(format=style.value, tools=texts, several=several, enforced=enforced)
+        if not enforced:
             return [], False
         tools = {function.name: (function.parameters, function.strict) for function in functions}
         return [grammar.calls(style, tools, several=several, optional=not (forced or request.structure()))], forced

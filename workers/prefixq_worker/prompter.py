@@ -10,7 +10,7 @@ import numpy as np
 
 from prefixq.protocol.batch_file import Line, read_lines
 from prefixq.protocol.errors import RequestError
-from prefixq.protocol.requests import ChatRequest, CompletionRequest, Options, parse_request
+from prefixq.protocol.requests import MAX_LOGPROBS, ChatRequest, CompletionRequest, Options, parse_request
 from prefixq.store import models, prompts
 from prefixq.store.database import Database
 from prefixq.store.jobs import Prepared
@@ -20,9 +20,12 @@ from prefixq_engine.text.chat_template import ChatTemplate
 from prefixq_engine.text.tokenizer import Tokenizer
 from prefixq_engine.tokens import Tokens, as_tokens
 from prefixq_worker.answer_form import AnswerForms
-from prefixq_worker.lengths import LengthLimit
+from prefixq_worker.lengths import COMPLETION_MAX_TOKENS, LengthLimit
 
 log = logging.getLogger(__name__)
+
+USUAL_CHAT_TOKENS = 1024
+"""Stands for the worker's --default-max-tokens."""
 
 
 class Prompter:
@@ -42,6 +45,7 @@ class Prompter:
         except PromptError as error:
             raise RequestError(str(error), code=error.code) from None
         self._context.room(max(map(len, prompts)), options.max_tokens)
+        _check_logprobs(options, prompts, chat=isinstance(request, ChatRequest))
         if any(int(token) >= len(self.tokenizer) for token in options.logit_bias):
             message = f"'logit_bias' has a token id outside this model's 0 to {len(self.tokenizer) - 1}."
             raise RequestError(message, code="invalid_value", param="logit_bias")
@@ -93,6 +97,19 @@ class Prompter:
         if (fewest := self.tokenizer.fewest_tokens(text)) > self._context.tokens:
             raise self._context.exceeded(f"more than {fewest:,}")
         return self.tokenizer.encode(text)
+
+
+def _check_logprobs(options: Options, prompts: list[Tokens], *, chat: bool) -> None:
+    """The worker builds a response whole. One choice is bounded by the context."""
+    if options.top_logprobs is None or len(prompts) * options.n == 1:
+        return
+    default = USUAL_CHAT_TOKENS if chat else COMPLETION_MAX_TOKENS
+    answer = default if options.max_tokens is None else options.max_tokens
+    tokens = options.n * sum(len(prompt) * bool(options.echo) + answer for prompt in prompts)
+    if (entries := tokens * (options.top_logprobs + 1)) > MAX_LOGPROBS:
+        message = f"The response could hold {entries:,} logprobs, and the most is {MAX_LOGPROBS:,}."
+        fix = "Lower 'n', 'max_tokens' or the alternatives for each token, or split the request."
+        raise RequestError(f"{message} {fix}", code="invalid_value", param="logprobs")
 
 
 class Prompters:

@@ -83,7 +83,9 @@ def _chat_choice(tokenizer: Tokenizer, options: Options, completion: Completion)
         message["reasoning_content"] = completion.reasoning
     if calling := options.calling:
         whole = completion.finish_reason == "stop"
-        said, calls = parse_calls(content, CallFormat(calling.format), calling.tools, whole=whole)
+        said, calls = parse_calls(
+            content, CallFormat(calling.format), calling.tools, whole=whole, enforced=calling.enforced
+        )
         if calls:
             message["content"] = said or None
             message["tool_calls"] = [

@@ -42,7 +42,7 @@ class StructuredOutputs(Shape):
     choice: list[Annotated[str, Field(min_length=1, max_length=4096)]] | None = Field(
         None, min_length=1, max_length=10_000
     )
-    regex: str | None = Field(None, min_length=1, max_length=65_536)
+    regex: str | None = Field(None, min_length=1, max_length=4096)
     json_: Schema | None = Field(None, alias="json")
 
     @model_validator(mode="before")

@@ -38,6 +38,7 @@ COMPLETION_NEUTRAL: dict[str, list[Any]] = {
 MAX_N = 128
 MAX_CHOICES = 2048
 MAX_TOOLS = 128
+MAX_LOGPROBS = 10_000_000
 
 TokenCount = Annotated[int, Field(ge=1, lt=2**31)]
 TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
@@ -76,6 +77,7 @@ class Calling(Shape):
     tools: dict[str, dict[str, bool]]
     """For each tool: its parameters that can be strings, and whether each can be null too."""
     several: bool
+    enforced: bool = False
 
 
 class Options(_Generating):

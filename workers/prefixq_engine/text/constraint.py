@@ -38,21 +38,25 @@ class Constraints:
 
     def check(self, grammar: str) -> None:
         """Raises PromptError, which names what is unsupported."""
-        self._compiled(grammar)
+        self._matcher(grammar)
 
     def start(self, grammar: str, answer: Answer) -> "Constraint":
-        matcher = self._compiled(grammar).deep_copy()
+        matcher = self._matcher(grammar).deep_copy()
         return Constraint(matcher, answer, len(self._tokenizer), list(self._tokenizer.end_tokens), self._line_breaks)
 
-    def _compile(self, grammar: str) -> LLMatcher:
+    def _matcher(self, grammar: str) -> LLMatcher:
+        if isinstance(compiled := self._compiled(grammar), str):
+            raise PromptError(compiled, "invalid_schema")
+        return compiled
+
+    def _compile(self, grammar: str) -> LLMatcher | str:
+        """A refusal is returned as its message, so that it is cached too."""
         try:
             matcher = LLMatcher(self._vocabulary, LLMatcher.grammar_from_lark(grammar), log_level=0, limits=LIMITS)
         except UnicodeError:
-            raise PromptError("The answer's format holds a lone surrogate. Remove it.", "invalid_schema") from None
+            return "The answer's format holds a lone surrogate. Remove it."
         matcher.compute_bitmask()
-        if matcher.is_error():
-            raise _refusal(matcher)
-        return matcher
+        return str(_refusal(matcher)) if matcher.is_error() else matcher
 
 
 class Constraint:

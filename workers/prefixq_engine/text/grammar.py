@@ -6,14 +6,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from prefixq_engine.errors import PromptError
-from prefixq_engine.text.tool_calls import CLOSING, OPENING, CallFormat, alternatives, is_text
+from prefixq_engine.text.parameters import NOTES, alternatives, is_text, standalone, whole
+from prefixq_engine.text.schema_limits import check_depth, check_patterns, patterns
+from prefixq_engine.text.tool_calls import CLOSING, OPENING, CallFormat
 
 Schema = Mapping[str, Any]
 
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 """Free whitespace would let a model pad its answer until `max_tokens`."""
 ANYTHING = "/(?s:.*)/"
-ANNOTATIONS = {"type", "title", "description", "default", "examples", "enum", "const", "minLength", "maxLength"}
+OF_BARE_TEXT = {"type", "enum", "const", "minLength", "maxLength", *NOTES}
+ACROSS_PARAMETERS = set(
+    "$ref $dynamicRef allOf anyOf oneOf not if const enum minProperties maxProperties patternProperties propertyNames "
+    "dependencies dependentRequired dependentSchemas".split()
+)
 
 
 class Grammar:
@@ -21,6 +27,7 @@ class Grammar:
 
     def __init__(self) -> None:
         self._rules: list[str] = []
+        self._patterns: set[str] = set()
 
     def text(self, expressions: Iterable[str], *, optional_space: bool = False) -> str:
         """The answer fits one of the `expressions`."""
@@ -35,6 +42,9 @@ class Grammar:
         return self._terminal(f"/(?:{escaped})/")
 
     def json(self, schema: Schema) -> str:
+        check_depth(schema)
+        self._patterns.update(patterns(schema))
+        check_patterns(self._patterns)
         return self._rule(f"%json {json.dumps({**schema, 'x-guidance': LAYOUT})}")
 
     def calls(
@@ -54,9 +64,7 @@ class Grammar:
         return f'{opening} {self.json(_closed(schema))} "}}\\n"'
 
     def _xml_call(self, name: str, schema: Schema, strict: bool) -> str:
-        properties, required = schema.get("properties", {}), schema.get("required", [])
-        if not (isinstance(properties, dict) and isinstance(required, list)):
-            raise PromptError(f"The parameters of {name!r} are not a JSON schema of an object.", "invalid_schema")
+        properties, required = _parameters(name, schema)
         parts = [_literal(f"\n<function={name}>\n")]
         for key, own in properties.items():
             values = [self._xml_value(each, schema, strict) for each in alternatives(own, schema)]
@@ -67,15 +75,16 @@ class Grammar:
     def _xml_value(self, schema: Any, root: Schema, strict: bool) -> str:
         closing = _literal("\n</parameter>\n")
         if not is_text(schema):
-            definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-            return f"{self.json(definitions | (schema if isinstance(schema, dict) else {}))} {closing}"
-        if strict and (unknown := sorted(schema.keys() - ANNOTATIONS)):
+            return f"{self.json(standalone(schema, root))} {closing}"
+        if strict and (unknown := sorted(schema.keys() - OF_BARE_TEXT)):
             message = f"This model writes string parameters bare, and {unknown[0]!r} cannot be enforced on them."
             raise PromptError(f"{message} Remove it, or 'strict'.", "invalid_schema")
         if isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
             return f"{self.choice(_bare(values))} {closing}"
-        least, most = (schema[key] if type(schema.get(key)) is int else "" for key in ("minLength", "maxLength"))
-        return self._terminal(f"(/(?s:.{{{least or 0},{most}}})/ & ~/(?s:.*<\\/?parameter.*)/) {closing}")
+        least, most = (schema[key] if type(schema.get(key)) is int else None for key in ("minLength", "maxLength"))
+        if not least and most is None:
+            return self._terminal(f"({ANYTHING} & ~/(?s:.*<\\/?parameter.*)/) {closing}")
+        return self._rule(f"/(?s:{_of_length(max(least or 0, 0), most)})/ {closing}", "[lazy]")
 
     def _rule(self, expression: str, attributes: str = "") -> str:
         self._rules.append(f"rule{len(self._rules)}{attributes}: {expression}")
@@ -95,6 +104,36 @@ def _literal(text: str) -> str:
 
 def _bare(values: Sequence[Any]) -> list[str]:
     return [value if isinstance(value, str) else json.dumps(value) for value in values]
+
+
+def _of_length(least: int, most: int | None) -> str:
+    """Intersecting a counted repeat exhausts llguidance. So that the closing tag cannot begin among the `least`
+    characters, these lack either line breaks or `<`."""
+    if most is not None and most < least:
+        raise PromptError("A parameter's 'maxLength' is below its 'minLength'.", "invalid_schema")
+    start = f"(?:[^\\n]{{{least}}}|[^<]{{{least - 1}}}[^<\\n])" if least else ""
+    return f"{start}.{{0,{'' if most is None else most - least}}}"
+
+
+def _parameters(name: str, schema: Schema) -> tuple[dict[str, Any], list[Any]]:
+    """The properties, and the names of the required ones."""
+    own = whole(schema)
+    properties, required, kind = own.get("properties", {}), own.get("required", []), own.get("type", "object")
+    if not (isinstance(properties, dict) and isinstance(required, list) and "object" in str(kind)):
+        raise PromptError(f"The parameters of {name!r} are not a JSON schema of an object.", "invalid_schema")
+    unknown = sorted(own.keys() & ACROSS_PARAMETERS)
+    unknown += [
+        key
+        for key in ("additionalProperties", "unevaluatedProperties")
+        if own.get(key, False) is not False and not properties
+    ]
+    unknown += ["required" for key in required if not isinstance(key, str) or key not in properties]
+    if unknown:
+        message = (
+            f"This model writes parameters one by one, and {unknown[0]!r} cannot be enforced on those of {name!r}."
+        )
+        raise PromptError(f"{message} List them all under 'properties'.", "invalid_schema")
+    return properties, required
 
 
 def _closed(schema: Schema) -> Schema:

@@ -1,6 +1,7 @@
 """The two ways in which the Qwen families call tools, and the reading of them."""
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,6 +11,9 @@ from typing import Any, NoReturn
 OPENING, CLOSING = "<tool_call>", "</tool_call>"
 FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*?)</function>(?=\s*(?:</tool_call>|\Z))", re.DOTALL)
 PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?(?:</parameter>|(?=\n<parameter=)|\Z)", re.DOTALL)
+EXACT_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n(.*?)\n</parameter>\n", re.DOTALL)
+EXACT_FUNCTION = re.compile(rf"\n<function=([^>\n]+)>\n((?>{EXACT_PARAMETER.pattern})*)</function>", re.DOTALL)
+"""As the grammar writes it: a value may hold any tag, and ends only at a line with `</parameter>`."""
 END = re.compile(r"\s*(?:</tool_call>|\Z)")
 PYTHON_WORDS = {"True": True, "False": False, "None": None}
 """The templates print values with Python's `str`, and the models have learnt that."""
@@ -34,46 +38,8 @@ def call_format(template: str) -> CallFormat | None:
     return CallFormat.XML if "<function=" in template else CallFormat.JSON
 
 
-def text_parameters(schema: Mapping[str, Any]) -> dict[str, bool]:
-    """The parameters that can be strings, and whether each can be null too. XML quotes nothing, so only the schema
-    tells "1" from 1."""
-    properties = schema.get("properties")
-    kinds = (
-        {name: alternatives(own, schema) for name, own in properties.items()} if isinstance(properties, dict) else {}
-    )
-    return {name: any(map(_is_null, own)) for name, own in kinds.items() if any(map(is_text, own))}
-
-
-def alternatives(schema: Any, root: Mapping[str, Any], depth: int = 0) -> list[Any]:
-    """The schemas of which a value must fit one, with local references followed."""
-    if not isinstance(schema, dict) or depth > 3:
-        return [schema]
-    if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#/"):
-        target: Any = root
-        for key in reference.split("/")[1:]:
-            target = target.get(key) if isinstance(target, dict) else None
-        return [schema] if target is None else alternatives(target, root, depth + 1)
-    if isinstance(branches := schema.get("anyOf") or schema.get("oneOf"), list) and len(branches) <= 16:
-        return [each for branch in branches for each in alternatives(branch, root, depth + 1)]
-    if isinstance(schema.get("type"), list) and "enum" not in schema:
-        return [schema | {"type": kind} for kind in schema["type"]]
-    return [schema]
-
-
-def is_text(schema: Any) -> bool:
-    if not isinstance(schema, dict):
-        return False
-    values = [schema["const"]] if "const" in schema else schema.get("enum")
-    return schema.get("type") == "string" or (isinstance(values, list) and any(isinstance(v, str) for v in values))
-
-
-def _is_null(schema: Any) -> bool:
-    values = schema.get("enum") if isinstance(schema, dict) else None
-    return isinstance(schema, dict) and (schema.get("type") == "null" or (isinstance(values, list) and None in values))
-
-
 def parse_calls(
-    text: str, style: CallFormat, tools: Mapping[str, Mapping[str, bool]], *, whole: bool
+    text: str, style: CallFormat, tools: Mapping[str, Mapping[str, bool]], *, whole: bool, enforced: bool = False
 ) -> tuple[str, list[Call]]:
     """Returns the text around the calls, and the calls. What is no well-formed call of one of the `tools` stays text.
 
@@ -82,7 +48,7 @@ def parse_calls(
     said, calls, position = [], [], 0
     while (start := text.find(OPENING, position)) >= 0:
         inside = start + len(OPENING)
-        found = _json_call(text, inside) if style is CallFormat.JSON else _xml_call(text, inside, tools)
+        found = _json_call(text, inside) if style is CallFormat.JSON else _xml_call(text, inside, tools, enforced)
         end = END.match(text, found[2]) if found and found[0] in tools else None
         if found and end and (whole or end[0].endswith(CLOSING)):
             calls.append(Call(found[0], json.dumps(found[1], ensure_ascii=False)))
@@ -104,13 +70,15 @@ def _json_call(text: str, start: int) -> tuple[str, dict[str, Any], int] | None:
     return (name, arguments, stop) if isinstance(name, str) and isinstance(arguments, dict) else None
 
 
-def _xml_call(text: str, start: int, tools: Mapping[str, Mapping[str, bool]]) -> tuple[str, dict[str, Any], int] | None:
-    if (function := FUNCTION.match(text, start)) is None:
+def _xml_call(
+    text: str, start: int, tools: Mapping[str, Mapping[str, bool]], enforced: bool
+) -> tuple[str, dict[str, Any], int] | None:
+    if (function := (EXACT_FUNCTION if enforced else FUNCTION).match(text, start)) is None:
         return None
     texts = tools.get(function[1], {})
     arguments = {
         name: value if name in texts and not (texts[name] and value in ("null", "None")) else _value(value)
-        for name, value in PARAMETER.findall(function[2])
+        for name, value in (EXACT_PARAMETER if enforced else PARAMETER).findall(function[2])
     }
     return function[1], arguments, function.end()
 
@@ -126,4 +94,8 @@ def _no_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not JSON")
 
 
-_DECODER = json.JSONDecoder(parse_constant=_no_constant, strict=False)
+def _finite(text: str) -> float:
+    return number if math.isfinite(number := float(text)) else _no_constant(text)
+
+
+_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_no_constant, strict=False)
