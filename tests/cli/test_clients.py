@@ -14,6 +14,8 @@ import pytest
 from typer.testing import CliRunner
 
 from prefixq.cli.main import app
+from prefixq.cli.remote_batch import Submission
+from prefixq.client import Client
 from tests.support.processes import PREFIXQ, jsonl, line, parse_jsonl, prefixq, until
 
 
@@ -101,6 +103,28 @@ def test_a_batch_whose_window_ends_is_retried(client, paused, tmp_path):
     assert (expired.exit_code, "completion window ended" in expired.stderr) == (1, True)
     paused.resume()
     assert client("retry", expired.stdout.strip(), "--wait").exit_code == 0
+
+
+def test_a_batch_that_ends_while_validating_keeps_the_output_and_is_retried_whole(client, tmp_path):
+    (tmp_path / "in.jsonl").write_bytes(jsonl([line("a"), line("b")]))
+    (tmp_path / "out.jsonl").write_text("earlier")
+    post = Submission._post
+
+    def cancelled_at_once(submission, note):
+        counts = {"total": 0, "completed": 0, "failed": 0}
+        return post(submission, note) | {"status": "cancelled", "request_counts": counts}
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Submission, "_post", cancelled_at_once)
+        first = client("submit", "in.jsonl", "-o", "out.jsonl")
+    assert (first.exit_code, (tmp_path / "out.jsonl").read_text()) == (2, "earlier")
+    with pytest.MonkeyPatch.context() as patch:
+        get, counts = Client.batch, {"total": 0, "completed": 0, "failed": 0}
+        patch.setattr(Client, "batch", lambda *given: get(*given) | {"status": "cancelled", "request_counts": counts})
+        patch.setattr(Client, "results", lambda *_: iter(()))
+        assert client("results", first.stdout.strip(), "-o", "out.jsonl").exit_code == 2
+        again = client("retry", first.stdout.strip())
+    assert "2 of 2 requests succeeded" in client("results", again.stdout.strip(), "--wait").stderr
 
 
 def test_what_cannot_be_done_gets_one_line_and_status_2(client, tmp_path):

@@ -77,6 +77,11 @@ def test_braces_that_name_no_column_are_text():
         (b"id,text\n1,\x81\n", "{text}", "Windows-1252", None),
         (b'{"id": 1, "text": "a"}\n{"id": 2}\n', "{text}", "no 'text'", 2),
         (b'[{"id": 1, "text": "a"}]', "{text}", "JSON array", 1),
+        ("id,text\n1,é\n".encode() + b"2,\xe9\n", "{text}", "not valid UTF-8.*--encoding", 3),
+        (b'id\ttext\n0\tx\n1\t"a\n2\tb"\n', "{text}", "several lines or is text", 3),
+        (b"id,text\n1,a\n", "{text} { id }", "no column", None),
+        (b"id,text\n1,a\n", "{text} {id:>3}", "no column", None),
+        (b"id,text,Price ($)\n1,a,2\n", "{text} {price ($)}", "no column", None),
         (b"PK\x03\x04", "{text}", "export it as CSV", None),
     ],
 )
@@ -135,6 +140,9 @@ def test_options_shape_every_request(tmp_path):
         ({"prompt": "{text}", "body": "{max_tokens: 1}"}, "--body is not valid JSON"),
         ({"prompt": "{text}", "body": '{"temprature": 1}'}, "temprature"),
         ({"prompt": "{text}", "choices": "a,,b"}, "choice"),
+        ({"prompt": "{text}", "choices": "[a],[b]"}, "JSON list"),
+        ({"prompt": "{text}", "choices": "[null]"}, "JSON list"),
+        ({"prompt": "{text}", "encoding": "hex"}, "--encoding 'hex' is unknown"),
         ({"prompt": "{text}", "system": "@absent.txt"}, "absent.txt"),
     ],
 )
@@ -146,7 +154,7 @@ def test_a_wrong_option_is_refused_before_anything_runs(tmp_path, capsys, option
 
 
 def test_a_table_comes_back_whole_and_no_answer_is_a_formula(tmp_path):
-    answers = ["=cmd|' /C calc'!A0", " +SUM(1)", "@x", "-2+3", "\t=1", "-1.5", "a;b\nc"]
+    answers = ["=cmd|' /C calc'!A0", " +SUM(1)", "@x", "-2+3", "\t1", "-1.5", "a;b\nc"]
     rows = [["answer", "é"], *([f"={at}", "ü"] for at in range(len(answers) + 2))]
     table = read_table(io.BytesIO(as_csv(rows, ";").encode("cp1252")), [])
     failed = {"custom_id": "9", "error": {"message": "=too long"}}
@@ -162,3 +170,45 @@ def test_a_table_comes_back_whole_and_no_answer_is_a_formula(tmp_path):
     BatchOutput(tmp_path / "out.jsonl", table, TableOptions(answer_column="label"), limit=1).write(outputs[:1])
     expected = {"answer": "=0", "é": "ü", "label": answers[0], "finish_reason": "stop", "error": None}
     assert json.loads((tmp_path / "out.jsonl").read_text()) == expected
+
+
+def test_stray_quotes_between_tabs_are_text():
+    for texts in (['"Hi" he said', "b"], ['"open', "b"], ["a"] * 60 + ['"late']):
+        content = "id\ttext\n" + "".join(f"{at}\t{text}\n" for at, text in enumerate(texts))
+        assert list(asked(content.encode(), "{text}").values()) == texts
+
+
+@pytest.mark.parametrize(("given", "choices"), [("[1,2.50]", ["1", "2.50"]), (' [ "a,b" ]', ["a,b"])])
+def test_choices_may_be_any_json_list(given, choices):
+    assert TableOptions(choices=given).fields() == {"structured_outputs": {"choice": choices}}
+
+
+def test_a_table_comes_back_as_it_was_read_though_it_is_edited(tmp_path):
+    (tmp_path / "in.csv").write_bytes("sep=;\nимя\nия\n".encode("cp1251"))
+    with batch_input(tmp_path / "in.csv", TableOptions(prompt="{имя}", encoding="cp1251")) as made:
+        (tmp_path / "in.csv").write_text("sep=;\nother\nrows\n")
+        BatchOutput(tmp_path / "out.csv", made.table).write([output("1", "yes")])
+    written = (tmp_path / "out.csv").read_text("utf-8-sig")
+    assert written == "sep=;\nимя;answer;finish_reason;error\nия;yes;stop;\n"
+
+
+def test_results_that_fit_no_row_get_a_message(tmp_path, capsys):
+    (tmp_path / "in.csv").write_text("text\na\n")
+    with pytest.raises(typer.Exit), batch_input(tmp_path / "in.csv", TableOptions(prompt="{text}")) as made:
+        BatchOutput(tmp_path / "out.csv", made.table).write([output("7", "yes")])
+    assert "No row has the id" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_no_formula_appears_when_a_spreadsheet_expects_another_delimiter(tmp_path, delimiter):
+    ordinary = ["a, -1; +2", "List:\n- one (or two)\n- three!", '{"a": [1,-2], "b": "@c"}']
+    formulas = [f"a{mark}{text}" for mark in ",;\t\n" for text in ("=A1", "-2+SUM(A1)", "@SUM(A1)", "+cmd|x!A1")]
+    table = read_table(io.BytesIO(as_csv([["a", "b"]] * 20, delimiter).encode()), [])
+    BatchOutput(tmp_path / "out.csv", table).write(
+        output(str(at), text) for at, text in enumerate(ordinary + formulas, 1)
+    )
+    lines = (tmp_path / "out.csv").read_text().splitlines(keepends=True)
+    assert [row[2] for row in csv.reader(lines, delimiter=delimiter)][1:4] == ordinary
+    for expected in ",;\t":
+        cells = [cell for row in csv.reader(lines, delimiter=expected) for cell in row]
+        assert not [cell for cell in cells if cell.startswith(("=", "-2+", "@S", "+c"))]

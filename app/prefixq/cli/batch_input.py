@@ -35,11 +35,11 @@ class BatchInput:
 def batch_input(path: Path, options: TableOptions, model: str | None = None) -> Iterator[BatchInput]:
     """A malformed file is refused before any model is fetched. With `model`, every line is made to name it."""
     fields = options.fields() | ({"model": model} if model else {})
-    with rewindable(path) as file, tempfile.TemporaryFile() as made:
+    with rewindable(path, snapshot=options.prompt is not None) as file, tempfile.TemporaryFile() as made:
         table, lines = _table(path, file, options) if options.prompt is not None else (None, None)
         if table is None:
-            if options.system or options.id_column or options.answer_column:
-                fail("--system, --id-column and --answer-column are for tables, and need --prompt")
+            if options.system or options.id_column or options.answer_column or options.encoding:
+                fail("--system, --id-column, --answer-column and --encoding are for tables, and need --prompt")
             survey = _survey(path, file)
         if lines or fields or options.limit or options.no_thinking:
             lines = lines or (line for line in read_lines(file, None) if isinstance(line, Line))
@@ -49,16 +49,20 @@ def batch_input(path: Path, options: TableOptions, model: str | None = None) -> 
                 fail(f"{path} has no rows; it needs a header line, and a line for each row")
             file, survey = made, _survey(path, made)
         file.seek(0)
-        yield BatchInput(path, file, survey, table)
+        with reporting_table_errors(path):
+            yield BatchInput(path, file, survey, table)
 
 
 @contextmanager
-def rewindable(path: Path) -> Iterator[IO[bytes]]:
-    """Even if it is a pipe."""
-    with path.open("rb") as file, tempfile.TemporaryFile() as copy:
-        if not file.seekable():
+def rewindable(path: Path, *, snapshot: bool) -> Iterator[IO[bytes]]:
+    """Even if it is a pipe. A table needs a `snapshot`: it is read again at the end, and may be edited meanwhile."""
+    with tempfile.TemporaryFile() as copy:
+        with path.open("rb") as file:
+            if file.seekable() and not snapshot:
+                yield file
+                return
             shutil.copyfileobj(file, copy)
-        yield file if file.seekable() else copy
+        yield copy
 
 
 @contextmanager
@@ -87,9 +91,11 @@ def _table(path: Path, file: IO[bytes], options: TableOptions) -> tuple[Table, I
     prompt = Template(text_of(options.prompt or "", "--prompt"))
     system = Template(text_of(options.system, "--system")) if options.system else None
     with reporting_table_errors(path):
-        table = read_table(file, [*prompt.names, *(system.names if system else ()), options.id_column or ""])
-    if table.dialect.encoding == "cp1252":
-        typer.echo(f"{path} is not UTF-8, and is read as Windows-1252.", err=True)
+        table = read_table(
+            file, [*prompt.names, *(system.names if system else ()), options.id_column or ""], options.encoding
+        )
+    if table.dialect.encoding == "cp1252" and not options.encoding:
+        typer.echo(f"{path} is not UTF-8, and is read as Windows-1252; --encoding names another.", err=True)
     return table, requests(table, prompt, system, options.id_column)
 
 

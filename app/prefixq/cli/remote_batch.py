@@ -41,7 +41,7 @@ class Submission:
             self._note.unlink(missing_ok=True)
             return
         batch = follow(self._client, batch)
-        if output.path and batch["status"] != "failed":
+        if output.path and not never_ran(batch):
             output.write(self._client.results(batch["id"]))
         self._note.unlink(missing_ok=True)
         conclude(self._client, batch, output.path)
@@ -85,12 +85,23 @@ def follow(client: Client, batch: Json) -> Json:
 
 
 def conclude(client: Client, batch: Json, output: Path | None) -> NoReturn:
-    refuse_if_failed(batch)
+    refuse_if_never_run(batch)
     failures = (line for line in client.results(batch["id"]) if line["error"])
     print_summary(batch, batch[f"{batch['status']}_at"] - batch["created_at"], failures, output)
     if batch["request_counts"]["failed"]:
         typer.echo(f"`prefixq retry {batch['id']}` submits those again.", err=True)
     raise typer.Exit(1 if batch["request_counts"]["failed"] else 0)
+
+
+def never_ran(batch: Json) -> bool:
+    """A batch that ends while it is validated has counted none of its lines."""
+    return batch["status"] == "failed" or (batch["status"] in ENDED and not batch["request_counts"]["total"])
+
+
+def refuse_if_never_run(batch: Json) -> None:
+    refuse_if_failed(batch)
+    if never_ran(batch):
+        fail(f"{batch['id']} is {batch['status']}, and no line ran; `prefixq retry {batch['id']}` submits them")
 
 
 def refuse_if_failed(batch: Json) -> None:

@@ -27,22 +27,24 @@ def results(
     """Fetch a batch's results in input order, failures too. While it runs, these are the results so far."""
     from prefixq.cli.batch_input import reporting_table_errors, rewindable
     from prefixq.cli.batch_output import AnswersAlone, BatchOutput, check_output
-    from prefixq.cli.remote_batch import conclude, follow, refuse_if_failed
+    from prefixq.cli.remote_batch import conclude, follow, refuse_if_never_run
     from prefixq.cli.report import token_lines
     from prefixq.tables.reading import read_table
 
-    if rows.id_column and not table:
-        fail("--id-column needs --table")
+    if (rows.id_column or rows.encoding) and not table:
+        fail(f"{'--id-column' if rows.id_column else '--encoding'} needs --table")
     with server.client() as client, ExitStack() as stack:
         if output:
             check_output(table, output)
         target: BatchOutput = AnswersAlone(output, rows=rows)
         if table:
             stack.enter_context(reporting_table_errors(table))
-            read = read_table(stack.enter_context(rewindable(table)), [rows.id_column or ""])
+            read = read_table(
+                stack.enter_context(rewindable(table, snapshot=True)), [rows.id_column or ""], rows.encoding
+            )
             target = BatchOutput(output, read, Rows(rows.id_column, rows.answer_column or "answer"))
         batch = follow(client, client.batch(batch_id)) if wait else client.batch(batch_id)
-        refuse_if_failed(batch)
+        refuse_if_never_run(batch)
         target.write(client.results(batch_id))
         if wait:
             conclude(client, batch, output)

@@ -55,9 +55,10 @@ def retry(
     """Submit an ended batch's failed, expired and cancelled lines as a new batch, and print its id."""
     from prefixq.cli.batch_input import write_lines
     from prefixq.cli.batch_output import AnswersAlone, check_output
-    from prefixq.cli.remote_batch import REATTACH, Submission, refuse_if_failed
+    from prefixq.cli.remote_batch import REATTACH, Submission, never_ran, refuse_if_failed
+    from prefixq.cli.report import printable
     from prefixq.client import ENDED
-    from prefixq.protocol.batch_file import Line, read_lines
+    from prefixq.protocol.batch_file import Line, Survey, read_lines
 
     with (
         server.client(when_interrupted=REATTACH) as client,
@@ -70,14 +71,17 @@ def retry(
         refuse_if_failed(batch)
         if batch["status"] not in ENDED:
             fail(f"{batch['id']} is {batch['status']}; wait until it has ended, or cancel it")
-        if not batch["request_counts"]["failed"]:
+        if not (batch["request_counts"]["failed"] or never_ran(batch)):
             typer.echo(f"No line of {batch['id']} failed.", err=True)
             return
         client.download(batch["input_file_id"], original)
-        failed = {line["custom_id"] for line in client.results(batch_id) if line["error"]}
-        lines = (line for line in read_lines(original, None) if isinstance(line, Line) and line.custom_id in failed)
+        if (survey := Survey(original, endpoint=None)).problems:
+            fail(f"the file of {batch['id']} is not a valid batch file: {printable(survey.problems[0].message)}")
+        done = {line["custom_id"] for line in client.results(batch_id) if not line["error"]}
+        original.seek(0)
+        lines = (line for line in read_lines(original, None) if isinstance(line, Line) and line.custom_id not in done)
         write_lines(again, lines, changes, fields)
-        typer.echo(f"Submitting {len(failed):,} of {batch['request_counts']['total']:,} lines again.", err=True)
+        typer.echo(f"Submitting {survey.total - len(done):,} of {survey.total:,} lines again.", err=True)
         metadata = dict(list((batch["metadata"] or {}).items())[:15]) | {"retry_of": batch["id"]}
         wanted = {"endpoint": batch["endpoint"], "completion_window": window, "metadata": metadata}
         Submission(client, storage.folder, again, f"{batch['id']}_retry.jsonl", wanted).run(

@@ -1,5 +1,6 @@
 """The options that make requests of a table's rows, or change those of a batch file."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -33,11 +34,7 @@ class Changes:
         if not isinstance(fields, dict):
             fail("""--body must be a JSON object, such as '{"max_tokens": 64}'""")
         if self.choices is not None:
-            try:
-                listed = parse_json(self.choices) if self.choices.lstrip().startswith('["') else None
-            except ValueError as error:
-                fail(f"--choices is not valid JSON: {error}")
-            fields["structured_outputs"] = {"choice": listed or [text.strip() for text in self.choices.split(",")]}
+            fields["structured_outputs"] = {"choice": _choices(self.choices)}
         return fields
 
     def applied(self, body: Any, fields: dict[str, Any]) -> Any:
@@ -58,6 +55,9 @@ class Rows:
         str | None, typer.Option("--id-column", help="The table's column for custom_id. [default: the row's number]")
     ] = None
     answer_column: Annotated[str | None, typer.Option("--answer-column", help=ANSWER_COLUMN)] = None
+    encoding: Annotated[
+        str | None, typer.Option("--encoding", help="Of a CSV file, such as cp1251. [default: UTF-8, or else cp1252]")
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,18 @@ class TableOptions(Changes, Rows):
         str | None, typer.Option("--system", metavar="TEMPLATE", help="The system message for each row, or @FILE.")
     ] = None
     limit: Annotated[int | None, typer.Option("--limit", min=1, help="Take only the first so many.")] = None
+
+
+def _choices(text: str) -> list[str]:
+    if not text.lstrip().startswith("["):
+        return [choice.strip() for choice in text.split(",")]
+    try:
+        listed = json.loads(text, parse_int=str, parse_float=str)
+    except (ValueError, RecursionError):
+        listed = []
+    if not listed or not all(isinstance(choice, str) for choice in listed):
+        fail("""--choices starts with [, so it must be a JSON list of strings or numbers, such as '["[a]", 2]'""")
+    return list(listed)
 
 
 def text_of(value: str, option: str) -> str:

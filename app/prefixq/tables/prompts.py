@@ -11,6 +11,7 @@ from prefixq.protocol.requests import CHAT
 from prefixq.tables.reading import Row, Table, TableError
 
 FIELD = r"\{([^{}\n]+)\}"
+FORMAT = re.compile(r"(![rsa])?(:[^:]*)?$")
 LIKE_A_NAME = re.compile(r"[^\W\d][\w .-]*")
 
 
@@ -24,8 +25,15 @@ class Template:
         self.names = [found[1] for found in self._pattern.finditer(text) if found[1]]
 
     def used(self, columns: Collection[str]) -> list[str]:
-        """The columns that it reads. Refuses what looks like a column and is none."""
-        return [name for name in self.names if name in columns or LIKE_A_NAME.fullmatch(name)]
+        """The columns that it reads, and what looks like a column and is none, which is to be refused."""
+        loose = set(map(_loosely, columns)) - {""}
+        return [
+            name
+            for name in self.names
+            if name in columns
+            or LIKE_A_NAME.fullmatch(name)
+            or loose & {_loosely(name), _loosely(FORMAT.sub("", name))}
+        ]
 
     def fill(self, row: Row, columns: Collection[str]) -> str:
         def replacement(found: re.Match[str]) -> str:
@@ -71,6 +79,10 @@ def check_columns(table: Table, names: Iterable[str], option: str) -> None:
             raise TableError(f"{option} names {quoted(name)}, which is no column. There are: {_listed(table)}.{fix}")
         if table.columns.count(name) > 1:
             raise TableError(f"{option} names {quoted(name)}, and two columns are called so. Rename one.")
+
+
+def _loosely(name: str) -> str:
+    return "".join(name.casefold().split())
 
 
 def _listed(table: Table) -> str:

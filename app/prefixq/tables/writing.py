@@ -19,6 +19,9 @@ Answered = Iterable[tuple[Row, Json | None]]
 
 FORMULA = re.compile(r"[\s\0]*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
 NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
+INNER_FORMULA = r'([{}\r\n][ \0"]*)(?=[=\uff1d]|[+\-@\uff0b\uff0d\uff20][^\r\n]*?(?:\w\(|\||![\w$]))'
+"""After another delimiter than the file's, or a line break, where a spreadsheet that expects that delimiter starts a
+cell in spite of any quotes. Lists and negative numbers stay, unless their line could call a function or a link."""
 
 
 def joined(rows: Iterable[tuple[str, Row]], outputs: Iterable[Json]) -> Answered:
@@ -44,10 +47,14 @@ def as_csv(columns: list[str], answered: Answered, answer_column: str, dialect: 
         writer.writerow(cells)
         return buffer.getvalue().encode(errors="replace")
 
-    yield codecs.BOM_UTF8 * (dialect.encoding != "utf-8") + record(columns + _added(columns, answer_column))
+    inner = re.compile(INNER_FORMULA.format(",;\t".replace(dialect.delimiter, "")))
+    declaration = f"sep={dialect.delimiter}\r\n".encode() * dialect.declared
+    yield (
+        codecs.BOM_UTF8 * (dialect.encoding != "utf-8") + declaration + record(columns + _added(columns, answer_column))
+    )
     for row, output in answered:
         own = [as_text(row.values.get(column)) for column in columns] if row.cells is None else row.cells
-        yield record(own + [_inert(as_text(value)) for value in _outcome(output)])
+        yield record(own + [_inert(as_text(value), inner) for value in _outcome(output)])
 
 
 def as_json_lines(columns: list[str], answered: Answered, answer_column: str) -> Iterator[bytes]:
@@ -82,6 +89,7 @@ def _answer(choice: Json) -> Any:
     return [call["function"] for call in choice["message"].get("tool_calls", ())] or choice["message"]["content"]
 
 
-def _inert(text: str) -> str:
+def _inert(text: str, inner: re.Pattern[str]) -> str:
     """A spreadsheet takes what follows an apostrophe as text."""
+    text = inner.sub(r"\1'", text)
     return f"'{text}" if FORMULA.match(text) and not NUMBER.fullmatch(text) else text
