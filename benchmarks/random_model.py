@@ -1,6 +1,8 @@
-"""Write a Q8_0 model with random weights and the shapes of Qwen3.5-0.8B, to time a hybrid model without a download."""
+"""Write a Q8_0 model with random weights and the shapes of a real one, to time it without a download."""
 
 import argparse
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import gguf
@@ -66,28 +68,77 @@ DELTA_NET = {
 }
 
 
+@dataclass(frozen=True)
+class Shape:
+    """The output head is tied to the embeddings."""
+
+    architecture: str
+    metadata: Mapping[str, object]
+    vocabulary: int
+    width: int
+    blocks: list[Mapping[str, tuple[int, ...]]]
+
+
+def qwen35_small() -> Shape:
+    """Qwen3.5-0.8B, a hybrid."""
+    layers = (DELTA_NET if (layer + 1) % INTERVAL else ATTENTION for layer in range(LAYERS))
+    return Shape("qwen35", METADATA, VOCABULARY, WIDTH, [{**EVERY_BLOCK, **layer} for layer in layers])
+
+
+def llama_small() -> Shape:
+    """Llama-3.2-1B."""
+    layers, width, inner, heads, kv_heads, head_size = 16, 2048, 8192, 32, 8, 64
+    metadata = {
+        "block_count": layers,
+        "context_length": 131_072,
+        "embedding_length": width,
+        "feed_forward_length": inner,
+        "attention.head_count": heads,
+        "attention.head_count_kv": kv_heads,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        "rope.freq_base": 5e5,
+        "rope.dimension_count": head_size,
+    }
+    block = {
+        "attn_norm.weight": (width,),
+        "attn_q.weight": (heads * head_size, width),
+        "attn_k.weight": (kv_heads * head_size, width),
+        "attn_v.weight": (kv_heads * head_size, width),
+        "attn_output.weight": (width, heads * head_size),
+        "ffn_norm.weight": (width,),
+        "ffn_gate.weight": (inner, width),
+        "ffn_up.weight": (inner, width),
+        "ffn_down.weight": (width, inner),
+    }
+    return Shape("llama", metadata, 128_256, width, [block] * layers)
+
+
+SHAPES = {"qwen35-0.8b": qwen35_small(), "llama-1b": llama_small()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
     parser.add_argument(
         "--tokenizer", type=Path, required=True, help="a .gguf file whose vocabulary is padded and used"
     )
+    parser.add_argument("--shape", choices=SHAPES, default="qwen35-0.8b")
     arguments = parser.parse_args()
+    model = SHAPES[arguments.shape]
 
-    metadata = {f"qwen35.{key}": value for key, value in METADATA.items()}
+    metadata = {f"{model.architecture}.{key}": value for key, value in model.metadata.items()}
     tokenizer = {key: value for key, value in read_gguf(arguments.tokenizer).metadata.items() if "tokenizer." in key}
-    padding = range(len(tokenizer["tokenizer.ggml.tokens"]), VOCABULARY)
+    padding = range(len(tokenizer["tokenizer.ggml.tokens"]), model.vocabulary)
     tokenizer["tokenizer.ggml.tokens"] += [f"pad{index}" for index in padding]
     tokenizer["tokenizer.ggml.token_type"] += [int(gguf.TokenType.NORMAL)] * len(padding)
     tokenizer["tokenizer.chat_template"] = CHATML
-    writer = gguf.GGUFWriter(arguments.output, "qwen35")
+    writer = gguf.GGUFWriter(arguments.output, model.architecture)
     for key, value in (metadata | tokenizer).items():
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)
 
-    shapes = {"token_embd.weight": (VOCABULARY, WIDTH), "output_norm.weight": (WIDTH,)}
-    for layer in range(LAYERS):
-        block = EVERY_BLOCK | (DELTA_NET if (layer + 1) % INTERVAL else ATTENTION)
+    shapes = {"token_embd.weight": (model.vocabulary, model.width), "output_norm.weight": (model.width,)}
+    for layer, block in enumerate(model.blocks):
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in block.items()}
     random, q8_0 = np.random.default_rng(0), gguf.GGMLQuantizationType.Q8_0
     for name, shape in shapes.items():
