@@ -1,4 +1,4 @@
-"""One timed run of a workload on prefixq or on llama-server, each in a fresh, warmed-up process."""
+"""One timed run of a workload on prefixq, in a fresh, warmed-up process, and what the peers' runs have in common."""
 
 import json
 import sys
@@ -7,15 +7,14 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import groupby
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.process import serving
+from benchmarks.process import Server, started
 
 Json = dict[str, Any]
 
@@ -28,26 +27,26 @@ class Run:
     seconds: float
     prefill_tokens: int
     generated_tokens: int
-
-
-@dataclass(frozen=True)
-class PeerSettings:
-    slots: int
-    flags: str
-    merge: bool = False
-    """Send requests with identical prompts as one request with `n`."""
+    peak_bytes: tuple[int, ...] = ()
+    """Of prefixq's server, then of the processes that it started."""
 
     def __str__(self) -> str:
-        return f"-np {self.slots} {self.flags}" + (", merged with n" if self.merge else "")
+        return f"{self.seconds:.2f} s, {self.prefill_tokens:,} prefilled, {self.generated_tokens:,} generated"
 
 
 @contextmanager
 def prefixq_serving(model: Path, threads: int, folder: Path, *options: str) -> Iterator[httpx.Client]:
+    with _prefixq(model, threads, folder, *options) as server:
+        yield server.client
+
+
+@contextmanager
+def _prefixq(model: Path, threads: int, folder: Path, *options: str) -> Iterator[Server]:
     command = [sys.executable, "-m", "prefixq", "serve", "--model", f"default={model}"]
     command += ["--threads", str(threads), "--data-dir", str(folder), *options]
-    with serving(command, "/readyz", folder / "log") as client:
-        client.post("/v1/completions", json=WARM_UP).raise_for_status()
-        yield client
+    with started(command, "/readyz", folder / "log") as server:
+        server.client.post("/v1/completions", json=WARM_UP).raise_for_status()
+        yield server
 
 
 def metric(client: httpx.Client, name: str, label_value: str) -> float:
@@ -57,9 +56,11 @@ def metric(client: httpx.Client, name: str, label_value: str) -> float:
     return sum(sample.value for sample in samples if sample.name == name and label_value in sample.labels.values())
 
 
-def run_prefixq(model: Path, threads: int, lines: list[Json]) -> Run:
-    with tempfile.TemporaryDirectory() as folder, prefixq_serving(model, threads, Path(folder)) as client:
-        return run_batch(client, lines)
+def run_prefixq(model: Path, threads: int, lines: list[Json], *options: str, one_at_a_time: bool = False) -> Run:
+    with tempfile.TemporaryDirectory() as folder, _prefixq(model, threads, Path(folder), *options) as server:
+        bodies = [line["body"] for line in lines]
+        run = run_requests(server.client, bodies, 1) if one_at_a_time else run_batch(server.client, lines)
+        return replace(run, peak_bytes=tuple(server.peak_bytes()))
 
 
 def run_batch(client: httpx.Client, lines: list[Json]) -> Run:
@@ -79,34 +80,32 @@ def run_batch(client: httpx.Client, lines: list[Json]) -> Run:
     return Run(seconds, usage["input_tokens"] - usage["input_tokens_details"]["cached_tokens"], usage["output_tokens"])
 
 
-def run_llama_server(
-    binary: Path, model: Path, threads: int, lines: list[Json], settings: PeerSettings
-) -> tuple[Run, str]:
-    """Time the requests, sorted so that shared prefixes are neighbours. Also returns the `system_info` line."""
-    bodies = sorted((line["body"] for line in lines), key=lambda body: json.dumps(body["messages"]))
-    if settings.merge:
-        groups = [list(group) for _, group in groupby(bodies, key=lambda body: body["messages"])]
-        bodies = [{**group[0], "n": len(group)} for group in groups]
-    context = 8192 if "-kvu" in settings.flags else max(4096, 2048 * settings.slots)
-    command = [str(binary), "-m", str(model), "-t", str(threads), "-c", str(context), "-np", str(settings.slots)]
-    command += [*settings.flags.split(), "--host", "127.0.0.1", "-lv", "4"]
-    with tempfile.TemporaryDirectory() as folder:
-        log = Path(folder, "log")
-        with serving(command, "/health", log) as client:
+def run_requests(client: httpx.Client, bodies: list[Json], at_once: int) -> Run:
+    def send(body: Json) -> Json:
+        if (response := client.post("/v1/chat/completions", json=body)).is_error:
+            raise SystemExit(f"{response.url} failed: {response.text}")
+        return dict(response.json())
 
-            def send(body: Json) -> Json:
-                if (response := client.post("/v1/chat/completions", json=body)).is_error:
-                    raise SystemExit(f"llama-server failed: {response.text}")
-                return dict(response.json()["timings"])
+    pool = ThreadPoolExecutor(at_once)
+    try:
+        start = time.perf_counter()
+        answers = list(pool.map(send, bodies))
+        seconds = time.perf_counter() - start
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    return Run(seconds, sum(map(_prefilled, answers)), sum(map(_generated, answers, bodies)))
 
-            client.post("/v1/completions", json=WARM_UP).raise_for_status()
-            start = time.perf_counter()
-            with ThreadPoolExecutor(1 if settings.merge else settings.slots) as pool:
-                timings = list(pool.map(send, bodies))
-            seconds = time.perf_counter() - start
-        # A merged request reports the timings of its first choice, which is the one that prefills.
-        prefilled = sum(timing["prompt_n"] for timing in timings)
-        generated = sum(timing["predicted_n"] * body.get("n", 1) for timing, body in zip(timings, bodies, strict=True))
-        rows = log.read_text(errors="replace").splitlines()
-    system_info = next((row[row.index("system_info") :] for row in rows if "system_info" in row), "not logged")
-    return Run(seconds, prefilled, generated), system_info
+
+def _prefilled(answer: Json) -> int:
+    if "timings" in answer:
+        return int(answer["timings"]["prompt_n"])
+    usage = answer["usage"]
+    return int(usage["prompt_tokens"] - ((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0))
+
+
+def _generated(answer: Json, body: Json) -> int:
+    """With `n`, llama-server reports the usage of the first choice alone."""
+    tokens: int = answer["usage"]["completion_tokens"]
+    if tokens == body["max_tokens"] and body.get("n", 1) > 1:
+        return tokens * sum(choice["finish_reason"] == "length" for choice in answer["choices"])
+    return tokens
