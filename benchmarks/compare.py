@@ -116,7 +116,8 @@ def _peers(arguments: argparse.Namespace, stack: ExitStack) -> list[Peer]:
         settings = LLAMA_SETTINGS if read_gguf(model).get("ssm.state_size") is None else HYBRID_SETTINGS
         peers.append(LlamaServer(LLAMA, arguments.llama_server, model, threads, settings, "-lv", "4"))
     if arguments.ik_llama_server:
-        peers.append(LlamaServer("ik_llama.cpp", arguments.ik_llama_server, model, threads, IK_SETTINGS))
+        quiet = "--log-disable"  # Or it writes llama.log into the current folder.
+        peers.append(LlamaServer("ik_llama.cpp", arguments.ik_llama_server, model, threads, IK_SETTINGS, quiet))
     if arguments.peer_url:
         client = stack.enter_context(connect(arguments.peer_url.rstrip("/").removesuffix("/v1")))
         peers.append(RunningServer(client, arguments.peer_model))
