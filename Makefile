@@ -28,7 +28,8 @@ lint: install
 lock:
 	$(PYTHON) -m venv --clear build/lock
 	build/lock/bin/pip install --quiet --only-binary :all: $$(grep '^torch==' requirements.lock) -e '.[dev]'
-	build/lock/bin/pip freeze --exclude-editable | sed 's/+.*//' | grep -viE '^(nvidia|cuda|triton)' > requirements.lock
+	build/lock/bin/pip freeze --exclude-editable | sed 's/+.*//' | grep -viE '^(nvidia|cuda)' \
+		| sed "/^triton/s/$$/; sys_platform == 'linux'/" > requirements.lock
 
 # Passwords for compose.yaml.
 .env:

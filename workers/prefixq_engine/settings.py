@@ -8,10 +8,13 @@ from prefixq_engine.planning.scheduler import StepLimits
 @dataclass(frozen=True)
 class EngineSettings:
     cache_memory: int | None = None
-    """Bytes for all layer state. By default, a quarter of the memory that the weights leave."""
+    """Bytes for all layer state. By default, a quarter of the memory that the weights leave, or what a GPU has free."""
     threads: int | None = None
     """By default, the physical cores, within a container's quota."""
     reuse: bool = True
     limits: StepLimits = field(default_factory=StepLimits)
+    """A GPU takes larger steps than the default."""
     dtype: str = "auto"
     """Or "float32", for all arithmetic and state."""
+    device: str = "auto"
+    """Or "cpu" or "cuda"."""

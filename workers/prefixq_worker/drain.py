@@ -45,6 +45,7 @@ def start_engine(file: GGUFFile, settings: WorkerSettings) -> Engine:
     engine = Engine(file, settings.engine)
     if not engine.healthy():
         raise ModelError(f"{file.paths[0]} gives no numbers on this machine; check the file and the device")
+    log.info("the model runs on %s", engine.backend.name)
     return engine
 
 

@@ -84,6 +84,12 @@ class WorkerMetrics(Collector):
             counter, "discarded_tokens", "Tokens computed in vain: redone, cancelled or refused.", discarded
         )
         yield self._family(gauge, "running_sequences", "Jobs that take part in steps now.", engine.running)
+        yield self._family(
+            gauge,
+            "kernel_fallbacks",
+            "Kernels that failed their check, and were replaced.",
+            len(engine.backend.fallbacks),
+        )
         use = engine.memory_use()
         for index, (name, meaning) in enumerate((("used", "in use"), ("capacity", "there is"))):
             sizes = {kind: pair[index] for kind, pair in use.items()}

@@ -33,6 +33,7 @@ class Logs(StrEnum):
 class DeviceName(StrEnum):
     auto = "auto"
     cpu = "cpu"
+    cuda = "cuda"
 
 
 class DtypeName(StrEnum):
@@ -155,10 +156,10 @@ class Checkpointing(CheckpointPlace):
 
 @dataclass(frozen=True)
 class Compute:
-    device: Annotated[DeviceName, option("--device", "Where the model runs. Only the CPU is supported.")] = (
+    device: Annotated[DeviceName, option("--device", "Where the model runs. auto takes a GPU if there is one.")] = (
         DeviceName.auto
     )
-    dtype: Annotated[DtypeName, option("--dtype", "Of all arithmetic and state. On the CPU, auto is float32.")] = (
+    dtype: Annotated[DtypeName, option("--dtype", "float32 expands the weights, and is exact but slower.")] = (
         DtypeName.auto
     )
     threads: Annotated[int | None, option("--threads", "[default: the physical cores available]", min=1, max=1024)] = (
@@ -166,14 +167,16 @@ class Compute:
     )
     cache_memory: Annotated[
         int | None,
-        size_option("--cache-memory", "For cached and running prompts. [default: a quarter of what the weights leave]"),
+        size_option("--cache-memory", "For cached and running prompts. [default: from the free memory]"),
     ] = None
     no_cache: Annotated[bool, option("--no-cache", "Reuse nothing: compute every prompt whole.")] = False
 
     def engine_settings(self) -> "EngineSettings":
         from prefixq_engine.settings import EngineSettings
 
-        return EngineSettings(self.cache_memory, self.threads, reuse=not self.no_cache, dtype=self.dtype.value)
+        return EngineSettings(
+            self.cache_memory, self.threads, reuse=not self.no_cache, dtype=self.dtype.value, device=self.device.value
+        )
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,33 @@
+"""Puts the compiled CPU kernels into a wheel. Without a compiler the wheel is pure, and holds only their sources."""
+
+import runpy
+import sysconfig
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+NATIVE = "prefixq_engine/kernels/native"
+
+
+class Kernels(BuildHookInterface):  # type: ignore[type-arg]
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        if version == "editable":  # A checkout builds the one library that it needs on first use.
+            return
+        builder = runpy.run_path(str(Path(self.root, "workers", NATIVE, "build.py")))
+        self._folder = tempfile.TemporaryDirectory()
+
+        def add(instructions: str) -> None:
+            try:
+                path = builder["build"](instructions, Path(self._folder.name))
+            except builder["BuildError"] as error:
+                self.app.display_warning(f"the wheel has no {instructions} kernels: {error}")
+                return
+            build_data["force_include"][str(path)] = f"{NATIVE}/built/{path.name}"
+            platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+            build_data.update(pure_python=False, tag=f"py3-none-{platform}")
+
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(add, builder["INSTRUCTION_SETS"]))
