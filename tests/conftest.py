@@ -1,6 +1,9 @@
 import os
 from functools import cache
 
+# No test takes a GPU: `make gpu-check` does. Triton must know before anything imports it.
+os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+
 import hypothesis
 import pytest
 import torch

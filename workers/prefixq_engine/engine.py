@@ -13,6 +13,7 @@ from torch import Tensor
 
 from prefixq_engine import machine
 from prefixq_engine.backends.choice import choose_backend
+from prefixq_engine.checkpoints.checkpoints import Checkpoints
 from prefixq_engine.checkpoints.store import Store
 from prefixq_engine.errors import ModelError, PromptError
 from prefixq_engine.generation import Generation
@@ -21,7 +22,7 @@ from prefixq_engine.planning import sequence as planned
 from prefixq_engine.planning.budget import Budget
 from prefixq_engine.planning.history import History
 from prefixq_engine.planning.prefix_cache import PrefixCache
-from prefixq_engine.planning.scheduler import Scheduler
+from prefixq_engine.planning.scheduler import Scheduler, StepLimits
 from prefixq_engine.planning.snapshots import MOST_SNAPSHOTS
 from prefixq_engine.probe import Probe
 from prefixq_engine.request import Completion, Failure, Request, TokenLogprobs
@@ -35,7 +36,6 @@ from prefixq_engine.tokens import Tokens, as_tokens
 from prefixq_engine.weights.gguf_file import GGUFFile
 
 if TYPE_CHECKING:
-    from prefixq_engine.checkpoints.checkpoints import Checkpoints
     from prefixq_engine.text.constraint import Constraints
 
 log = logging.getLogger(__name__)
@@ -59,24 +59,26 @@ class Engine:
         self._model = load_model(file, self.backend)
         self._reuse = settings.reuse
 
-        memory = settings.cache_memory or (machine.memory_bytes() - self.backend.weight_bytes) // 4
+        limits = self._limits = self.backend.limits if settings.limits == StepLimits() else settings.limits
+        usual, most = self.backend.cache_room(self._model, limits)
+        memory = settings.cache_memory or max(0, usual)
         needs = self._needs = total_needs(self._model.state_kinds.values(), self.backend.memory.key_dtype.itemsize)
-        self._budget = Budget(memory, needs, most_states=settings.limits.sequences + MOST_SNAPSHOTS)
+        self._budget = Budget(memory, needs, most_states=limits.sequences + MOST_SNAPSHOTS)
         self.capacity = self._budget.capacity
         """The most tokens, prompt and answer together, that one request may have."""
-        if self.capacity < 2 or memory > machine.memory_bytes():
+        if self.capacity < 2 or memory > most:
             rolling = machine.format_bytes(needs.reach * needs.rolling_bytes)
             raise ModelError(
                 f"--cache-memory is {machine.format_bytes(memory)}; this model needs "
                 f"{machine.format_bytes(needs.token_bytes)} per token"
-                f"{f' and up to {rolling} per job' if needs.rolling_bytes else ''}, and the machine has "
-                f"{machine.format_bytes(machine.memory_bytes())}"
+                f"{f' and up to {rolling} per job' if needs.rolling_bytes else ''}, and there are "
+                f"{machine.format_bytes(most)}"
             )
         self._sizes = self._budget.divide()
         self._recent_lengths: deque[int] = deque(maxlen=REMEMBERED_LENGTHS)
-        self._state = ModelState(self._model.state_kinds, self._sizes, self.backend)
+        self._allocate()
         self.cache = PrefixCache(needs, self._sizes)
-        self._scheduler = Scheduler(self.cache, settings.limits)
+        self._scheduler = Scheduler(self.cache, limits)
         self._jobs: dict[int, Generation] = {}
         self._probe = Probe(self._model, needs)
         self.checkpoints: Checkpoints | None = None
@@ -90,8 +92,6 @@ class Engine:
 
     def use_store(self, store: Store, fingerprint: str, least_tokens: int = 512) -> None:
         """Keep checkpoints of the prefixes that save `least_tokens` or more. `fingerprint` is the model's."""
-        from prefixq_engine.checkpoints.checkpoints import Checkpoints  # Needs xxhash, which a bare host may lack.
-
         dtype = str(self.backend.memory.key_dtype).removeprefix("torch.")
         self.checkpoints = Checkpoints(store, self.cache, fingerprint, least_tokens, dtype)
         self._scheduler.ready = self.checkpoints.restoring.ready
@@ -192,8 +192,7 @@ class Engine:
         self.computed_tokens += sum(piece.rows for piece in pieces)
         self.decoded_tokens += sum(piece.rows == 1 and piece.start >= piece.sequence.prompt_length for piece in pieces)
         try:
-            step = Step(self._state, pieces)
-            logits = self._forward(step)
+            step, logits = (self._runner and self._runner(pieces)) or self._forward(Step(self._state, pieces))
         except (MemoryError, RuntimeError) as error:
             if not (_out_of_memory(error) and self._scheduler.shrink()):
                 raise
@@ -231,10 +230,10 @@ class Engine:
     def _generation(self, request: Request, sequence: planned.Sequence) -> Generation:
         return Generation(request, sequence, self.tokenizer, self._constraints if request.grammar else None)
 
-    def _forward(self, step: Step) -> Tensor:
-        """Scores what the step scores, and returns the logits of its sampled rows."""
+    def _forward(self, step: Step) -> tuple[Step, Tensor]:
+        """Scores what the step scores, and returns it with the logits of its sampled rows."""
         if not step.scored:
-            return self._model(step)
+            return step, self._model(step)
         hidden = self._model.hidden(step)
         for piece, row in step.scored:
             job, positions = self._jobs[piece.sequence.key], piece.scores
@@ -244,7 +243,7 @@ class Engine:
                 following = piece.sequence.tokens[some.start + 1 : some.stop + 1].tolist()
                 job.prompt_logprobs += rows_logprobs(logits, following, job.request.logprobs or 0)
                 piece.sequence.scored = some.stop
-        return self._model.logits(hidden[step.sampled_rows])
+        return step, self._model.logits(hidden[step.sampled_rows])
 
     def _sample(self, jobs: list[Generation], logits: Tensor) -> list[Completion | Failure]:
         """Each job has a row of `logits`. One that is to have several answers forks here, and they share its row."""
@@ -311,9 +310,14 @@ class Engine:
     def _empty_cache(self) -> None:
         if self.checkpoints:
             self.checkpoints.restoring.abandon()
-        del self._state
-        self._state = ModelState(self._model.state_kinds, self._sizes, self.backend)
+        self._state.release()
+        del self._state, self._runner
+        self._allocate()
         self.cache.reset(self._sizes)
+
+    def _allocate(self) -> None:
+        self._state = ModelState(self._model.state_kinds, self._sizes, self.backend)
+        self._runner = self.backend.runner(self._model, self._state, self._limits)
 
     def _append(self, job: Generation, token: int | PromptError | None) -> Completion | Failure | None:
         key = job.sequence.key

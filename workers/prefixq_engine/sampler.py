@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from prefixq_engine.request import Sampling, TokenLogprobs
@@ -18,13 +19,13 @@ class Sampler:
     """One per sequence, with its own generator, so that a seeded answer doesn't depend on its neighbours."""
 
     def __init__(self, sampling: Sampling) -> None:
-        self._sampling = sampling
+        self.sampling = sampling
         self.greedy = sampling.temperature < GREEDY_BELOW
         self._random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
 
     def weights(self, logits: Tensor) -> Tensor:
         """Proportional to each token's probability, after the filters."""
-        sampling = self._sampling
+        sampling = self.sampling
         weights = (logits - logits.max()).div_(sampling.temperature).exp_()
         if 0 < sampling.top_k < len(weights):
             top = weights.topk(sampling.top_k)
@@ -43,8 +44,11 @@ class Sampler:
         bucket = self._race(buckets.sum(1))
         return bucket * BUCKET + self._race(buckets[bucket])
 
+    def race_times(self, count: int) -> NDArray[np.float64]:
+        return self._random.standard_exponential(count) + 1e-300
+
     def _race(self, weights: Tensor) -> int:
-        return int((weights.numpy() / (self._random.standard_exponential(len(weights)) + 1e-300)).argmax())
+        return int((weights.numpy() / self.race_times(len(weights))).argmax())
 
 
 def choose(logits: Tensor, samplers: Sequence[Sampler]) -> list[int | None]:

@@ -1,16 +1,18 @@
 """The float32 backend, in plain torch. The others replace its operations, and are checked against them."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from prefixq_engine import machine
+from prefixq_engine.backends.staging import Staging
 from prefixq_engine.kernels.experts import ExpertsInTurn, Mixture
 from prefixq_engine.kernels.feed_forward import FeedForward
 from prefixq_engine.kernels.linear import Activation, Linear, fastest_linear
 from prefixq_engine.kernels.rows import RMSNorm, rotate_
+from prefixq_engine.planning.scheduler import StepLimits
 from prefixq_engine.planning.sequence import Piece
 from prefixq_engine.sampler import Sampler, choose
 from prefixq_engine.state.key_values import KeyValuePool, KeyValueStep
@@ -21,8 +23,10 @@ from prefixq_engine.weights.matrix import Matrix
 
 if TYPE_CHECKING:
     from prefixq_engine.models.decoder import Decoder
+    from prefixq_engine.state.step import ModelState, Step
 
 Lookup = Callable[[Tensor], Tensor]
+Runner = Callable[[Sequence[Piece]], "tuple[Step, Tensor] | None"]
 
 
 class Attending(Protocol):
@@ -37,21 +41,13 @@ class Recurring(Protocol):
     def delta_rule(self, pool: RecurrentPool, *inputs: Tensor) -> Tensor: ...
 
 
-class Staging:
-    """Takes a step's indices to where the model runs."""
-
-    def __call__(self, array: NDArray[Any], a_row: int | None = 1, padding: int = 0) -> Tensor:
-        """A step that is padded has room for `a_row` lines for each of its rows, and fills what is left with
-        `padding`. None stands for a list of slots."""
-        return torch.from_numpy(array)
-
-
 class Backend:
     name = "the CPU, in float32"
     device = torch.device("cpu")
     dtype = torch.float32
     """Of activations."""
     weight_bytes = 0
+    limits = StepLimits()
 
     def __init__(self) -> None:
         self.memory = Memory()
@@ -61,6 +57,14 @@ class Backend:
 
     def verify(self, model: "Decoder") -> None:
         """Compare the kernels that the model uses with their twins, before any job depends on them."""
+
+    def cache_room(self, model: "Decoder", limits: StepLimits) -> tuple[int, int]:
+        """The cache's bytes by default, and at most."""
+        return (machine.memory_bytes() - self.weight_bytes) // 4, machine.memory_bytes()
+
+    def runner(self, model: "Decoder", state: "ModelState", limits: StepLimits) -> Runner | None:
+        """A faster way through some steps, if there is one. It gives the step and its logits, or declines."""
+        return None
 
     def linear(self, matrix: Matrix, bias: Tensor | None = None) -> Linear:
         return fastest_linear(torch.from_numpy(matrix.dequantize()), bias)
@@ -89,6 +93,9 @@ class Backend:
     def rms_norm(self, weight: Tensor, epsilon: float) -> Callable[[Tensor], Tensor]:
         """`weight` is [size], or [heads, size]."""
         return RMSNorm(weight, epsilon)
+
+    def rotation(self, heads: int, size: int, pairs: int) -> None:
+        """Announces a shape that `rotate_` will get."""
 
     def rotate_(self, heads: Tensor, turns: Tensor) -> None:
         rotate_(heads, turns)

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from prefixq_engine.backends.backend import Backend
-from prefixq_engine.kernels.attention import PlainAttention
 from prefixq_engine.kernels.linear import Linear, PlainLinear
 from prefixq_engine.kernels.rows import RMSNorm, rotate_
 from prefixq_engine.planning.attention_plan import in_tree_order
@@ -18,7 +17,7 @@ from prefixq_engine.planning.budget import Needs, PoolSizes
 from prefixq_engine.planning.prefix_cache import PrefixCache
 from prefixq_engine.planning.scheduler import Scheduler, StepLimits
 from prefixq_engine.planning.sequence import Piece, Sequence
-from prefixq_engine.state.key_values import KeyValuePool, KeyValueStep
+from prefixq_engine.state.key_values import KeyValuePool, PlainKeyValueStep
 from prefixq_engine.state.kinds import KeyValues, Recurrent
 from prefixq_engine.state.recurrent import RecurrentPool, RecurrentStep
 from prefixq_engine.tokens import as_tokens
@@ -77,9 +76,8 @@ def check_attention(backend: Backend, kind: KeyValues, tolerance: float = TOLERA
         given, exact = (torch.split(x, parts, 1) for x in made_up(backend, rows, sum(parts), kind.head_size, seed=seed))
         step, scale = backend.attending(kind, SLOTS, pieces, backend.staging), 2 * kind.head_size**-0.5
         step.write(pool, *given[1:])
-        KeyValueStep(kind, SLOTS, pieces).write(plain, *exact[1:])
-        expected = PlainAttention(pieces, kind.window)(exact[0], plain.keys, plain.values, scale)
-        agree(step.attend(pool, given[0], scale), expected, tolerance)
+        (twin := PlainKeyValueStep(kind, SLOTS, pieces)).write(plain, *exact[1:])
+        agree(step.attend(pool, given[0], scale), twin.attend(plain, exact[0], scale), tolerance)
 
 
 def check_recurrence(backend: Backend, kind: Recurrent, tolerance: float = TOLERANCE) -> None:

@@ -6,7 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from prefixq_engine.backends.backend import Attending, Backend, Lookup, Recurring, Staging
+from prefixq_engine.backends.backend import Attending, Backend, Lookup, Recurring
+from prefixq_engine.backends.staging import Staging
 from prefixq_engine.kernels.feed_forward import FeedForward
 from prefixq_engine.kernels.linear import Activation, Linear
 from prefixq_engine.kernels.native import rows

@@ -3,14 +3,16 @@
 The container is written here, since the library would copy each tensor twice on the way out and once on the way in.
 """
 
+import hashlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_128
 
 from prefixq_engine.checkpoints.keys import FORMAT_VERSION
 from prefixq_engine.checkpoints.store import Content, Part
@@ -23,6 +25,13 @@ Dtypes = Mapping[str, np.dtype[Any]]
 FLOAT32 = np.dtype("<f4")
 DTYPE_NAMES: dict[np.dtype[Any], str] = {FLOAT32: "F32", np.dtype("<f2"): "F16", np.dtype("<u2"): "BF16"}
 
+CHECKSUMS: dict[str, Callable[..., Any]] = {"blake2b_128": partial(hashlib.blake2b, digest_size=16)}
+with suppress(ImportError):  # It is far faster, but a host with only the engine's libraries lacks it.
+    from xxhash import xxh3_128
+
+    CHECKSUMS = {"xxh3_128": xxh3_128} | CHECKSUMS
+WRITTEN_WITH = next(iter(CHECKSUMS))
+
 
 class Damaged(Exception):
     """The bytes are not the part that was asked for."""
@@ -30,7 +39,7 @@ class Damaged(Exception):
 
 def encode(part: Part, arrays: Arrays) -> Content:
     data = [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data for array in arrays.values()]
-    checksum = xxh3_128()
+    checksum = CHECKSUMS[WRITTEN_WITH]()
     for each in data:
         checksum.update(each)
     table = _table({name: a.shape for name, a in arrays.items()}, {name: a.dtype for name, a in arrays.items()})
@@ -40,7 +49,7 @@ def encode(part: Part, arrays: Arrays) -> Content:
 def encoded_size(part: Part, shapes: Shapes, dtypes: Dtypes | None = None) -> int:
     table = _table(shapes, dtypes or {})
     data: int = max((entry["data_offsets"][1] for entry in table.values()), default=0)
-    return len(_header(part, table, xxh3_128().hexdigest())) + data
+    return len(_header(part, table, CHECKSUMS[WRITTEN_WITH]().hexdigest())) + data
 
 
 def decode(content: bytes, part: Part, shapes: Shapes, dtypes: Dtypes | None = None) -> Arrays:
@@ -60,28 +69,29 @@ def verify(content: bytes, part: Part) -> tuple[dict[str, Any], memoryview]:
     try:
         table = json.loads(content[8 : 8 + length])
         metadata = table.pop("__metadata__")
-        version, checksum = metadata["version"], metadata["xxh3_128"]
+        name = next((name for name in CHECKSUMS if name in metadata), WRITTEN_WITH)
+        version, checksum = metadata["version"], metadata[name]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise Damaged("it has no readable header") from None
     if version != str(FORMAT_VERSION):
         raise Damaged("it is of a format version that this prefixq doesn't know")
-    if metadata != _metadata(part, checksum):
+    if metadata != _metadata(part, name, checksum):
         raise Damaged("it holds another prefix")
     data = memoryview(content)[8 + length :]
-    if xxh3_128(data).hexdigest() != checksum:
+    if CHECKSUMS[name](data).hexdigest() != checksum:
         raise Damaged("its checksum is wrong")
     return table, data
 
 
 def _header(part: Part, table: dict[str, Any], checksum: str) -> bytes:
-    text = json.dumps({"__metadata__": _metadata(part, checksum)} | table, separators=(",", ":")).encode()
+    text = json.dumps({"__metadata__": _metadata(part, WRITTEN_WITH, checksum)} | table, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
 
 
-def _metadata(part: Part, checksum: str) -> dict[str, str]:
+def _metadata(part: Part, algorithm: str, checksum: str) -> dict[str, str]:
     fields = {"format": "prefixq", "version": FORMAT_VERSION, "key": part.key, "start": part.start, "stop": part.stop}
-    return {name: str(value) for name, value in fields.items()} | {"xxh3_128": checksum}
+    return {name: str(value) for name, value in fields.items()} | {algorithm: checksum}
 
 
 def _table(shapes: Shapes, dtypes: Dtypes) -> dict[str, Any]:

@@ -11,14 +11,11 @@ from prefixq_engine.checkpoints.store import Content, Part, Store
 from prefixq_engine.planning.prefix_state import PrefixState
 from prefixq_engine.planning.slots import Slots
 from prefixq_engine.state.step import ModelState
+from prefixq_engine.state.view import Overwritten as Overwritten
 from prefixq_engine.state.view import PoolView
 
 STALL_SECONDS = 30
 SLOWEST_BYTES_A_SECOND = 2 << 20
-
-
-class Overwritten(Exception):
-    """The engine needed the memory before the checkpoint was copied out of it."""
 
 
 @dataclass

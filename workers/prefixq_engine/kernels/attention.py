@@ -9,27 +9,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prefixq_engine.planning.attention_plan import Bundle, Span, plan_attention
+from prefixq_engine.planning.attention_plan import TILE_ROWS, Bundle, Span, plan_attention
 from prefixq_engine.planning.sequence import Piece
 
 
 class PlainAttention:
-    """Each piece by itself, straight from the definition."""
+    """Each piece by itself, straight from the definition, in float32 on any device."""
 
     def __init__(self, pieces: Sequence[Piece], window: int | None = None) -> None:
         self._pieces = pieces
         self._window = window
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        group = queries.shape[1] // keys.shape[0]
-        outputs = []
+        outputs, device = [], queries.device
         for piece, own in zip(self._pieces, torch.split(queries, [piece.rows for piece in self._pieces]), strict=True):
-            slots = torch.from_numpy(piece.window_slots() if self._window else piece.slots)
-            scores = torch.einsum("qhd,hkd->hqk", own, keys[:, slots].repeat_interleave(group, 0)) * scale
-            age = torch.arange(piece.start, piece.stop)[:, None] - torch.arange(piece.stop - len(slots), piece.stop)
-            weights = scores.masked_fill((age < 0) | (age >= (self._window or piece.stop)), -torch.inf).softmax(-1)
-            outputs.append(torch.einsum("hqk,hkd->qhd", weights, values[:, slots].repeat_interleave(group, 0)))
-        return torch.cat(outputs)
+            slots = torch.from_numpy(piece.window_slots() if self._window else piece.slots).to(device)
+            positions = torch.arange(piece.stop - len(slots), piece.stop, device=device)
+            k, v, grouped = keys[:, slots].float(), values[:, slots].float(), torch.unflatten(own, 1, (len(keys), -1))
+            for q, at in zip(*(torch.split(x, TILE_ROWS) for x in (grouped, positions[-len(own) :])), strict=True):
+                scores, age = torch.einsum("qhgd,hkd->hgqk", q.float(), k) * scale, at[:, None] - positions
+                weights = scores.masked_fill((age < 0) | (age >= (self._window or piece.stop)), -torch.inf).softmax(-1)
+                outputs.append(torch.einsum("hgqk,hkd->qhgd", weights, v).flatten(1, 2))
+        return torch.cat(outputs).to(queries.dtype)
 
 
 class SharedPrefixAttention:

@@ -73,6 +73,8 @@ class Attention:
         bias = torch.cat([parts[name][1][own.ravel()] for name, own in rows.items()])
         self._projection = backend.linear(matrix, bias if bias.any() else None)
         self._turned = kind.heads + kind.kv_heads * self._writes
+        if rope:
+            backend.rotation(self._turned, size, rope.pairs)
         self._values_from_keys = backend.place(torch.argsort(order)) if self._writes and "v" not in parts else None
         self.output = weights.linear(f"{block}.attn_output", weights.width, kind.heads * size)
 
@@ -110,9 +112,8 @@ def _projections(weights: Weights, block: str, heads: dict[str, int], size: int)
 
     def read(name: str, rows: int) -> tuple[Matrix, Tensor]:
         bias = weights.optional(f"{block}.attn_{name}.bias", rows)
-        return weights.matrix(f"{block}.attn_{name}.weight", rows, weights.width), torch.zeros(
-            rows
-        ) if bias is None else bias
+        matrix = weights.matrix(f"{block}.attn_{name}.weight", rows, weights.width)
+        return matrix, torch.zeros(rows) if bias is None else bias
 
     if f"{block}.attn_qkv.weight" not in weights:
         return {name: read(name, count * size) for name, count in heads.items()}

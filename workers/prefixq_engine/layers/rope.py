@@ -19,7 +19,7 @@ class Rope:
         with i + size / 2, and not with its neighbour."""
         self._backend = backend or Backend()
         self._frequencies = frequencies.to(self._backend.device)
-        self._halves = halves
+        self.pairs, self._halves = len(frequencies), halves
         self._magnitude = magnitude
         # The layers of a step all ask for the same positions.
         self._positions = self._turns = torch.empty(0)
@@ -28,7 +28,7 @@ class Rope:
         """A head's dimensions with each pair side by side. Reordering queries and keys alike changes no score."""
         order = torch.arange(head_size)
         if self._halves:
-            size = 2 * len(self._frequencies)
+            size = 2 * self.pairs
             order[:size] = torch.arange(size).view(2, -1).T.flatten()
         return order
 

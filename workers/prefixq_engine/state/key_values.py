@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prefixq_engine.kernels.attention import SharedPrefixAttention
+from prefixq_engine.kernels.attention import PlainAttention, SharedPrefixAttention
 from prefixq_engine.planning.sequence import Piece
 from prefixq_engine.planning.slots import NO_SLOTS, Slots
 from prefixq_engine.state.kinds import KeyValues
@@ -35,12 +35,14 @@ def write_targets(kind: KeyValues, slots: int, pieces: Sequence[Piece]) -> Slots
     return np.concatenate(targets)
 
 
-class KeyValueStep:
+class PlainKeyValueStep:
     """Where a step writes and reads, for all layers of one kind."""
 
-    def __init__(self, kind: KeyValues, slots: int, pieces: Sequence[Piece]) -> None:
-        self._targets = torch.from_numpy(write_targets(kind, slots, pieces))
-        self._attention = SharedPrefixAttention(pieces, kind.heads, kind.kv_heads, slots + 1, kind.window)
+    def __init__(
+        self, kind: KeyValues, slots: int, pieces: Sequence[Piece], device: torch.device | None = None
+    ) -> None:
+        self._targets = torch.from_numpy(write_targets(kind, slots, pieces)).to(device)
+        self._attention: PlainAttention | SharedPrefixAttention = PlainAttention(pieces, kind.window)
 
     def write(self, pool: KeyValuePool, keys: Tensor, values: Tensor) -> None:
         pool.keys[:, self._targets] = keys.transpose(0, 1)
@@ -48,3 +50,11 @@ class KeyValueStep:
 
     def attend(self, pool: KeyValuePool, queries: Tensor, scale: float) -> Tensor:
         return self._attention(queries, pool.keys, pool.values, scale)
+
+
+class KeyValueStep(PlainKeyValueStep):
+    """For the CPU, in float32."""
+
+    def __init__(self, kind: KeyValues, slots: int, pieces: Sequence[Piece]) -> None:
+        super().__init__(kind, slots, pieces)
+        self._attention = SharedPrefixAttention(pieces, kind.heads, kind.kv_heads, slots + 1, kind.window)

@@ -1,6 +1,7 @@
 """Pooled recurrent state, and its use in one step."""
 
 from collections.abc import Iterable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -36,10 +37,13 @@ def stages_of(pieces: Iterable[tuple[Piece, int]], slots: int) -> list[tuple[sli
 class RecurrentStep:
     """Runs the stages in the order of their planning, in which a stage comes after the one whose state it takes."""
 
-    def __init__(self, kind: Recurrent, slots: int, pieces: Iterable[tuple[Piece, int]]) -> None:
+    def __init__(
+        self, kind: Recurrent, slots: int, pieces: Iterable[tuple[Piece, int]], device: torch.device | None = None
+    ) -> None:
         """Takes each piece with its first row."""
         self._stages = stages_of(pieces, slots)
-        self._single_rows = torch.tensor([rows.start for rows, _, _ in self._stages if _single(rows)], dtype=torch.long)
+        indices = partial(torch.tensor, dtype=torch.long, device=device)
+        self._single_rows = indices([rows.start for rows, _, _ in self._stages if _single(rows)])
 
         # A stage's first rows need inputs from before it. They read a table of the tails that earlier steps left
         # (numbered below zero for now) and of this step's rows near the edges of stages.
@@ -55,11 +59,11 @@ class RecurrentStep:
             edges += [[*line, *own[:tail]][at : at + kind.taps] for at in range(min(tail, len(own)))]
             written[target] = [*line, *own[-tail:]][-tail:]
         near = sorted({row for line in [*edges, *written.values()] for row in line if row >= 0})
-        numbers = torch.tensor([*range(-tail * len(read), 0), *near])
-        self._read, self._near, self._written = torch.tensor(read), torch.tensor(near), torch.tensor(list(written))
-        self._edge_rows = torch.tensor([line[-1] for line in edges])
-        self._edge_inputs = torch.searchsorted(numbers, torch.tensor(edges).T.contiguous())
-        self._new_tails = torch.searchsorted(numbers, torch.tensor(list(written.values())).flatten())
+        numbers = indices([*range(-tail * len(read), 0), *near])
+        self._read, self._near, self._written = indices(read), indices(near), indices(list(written))
+        self._edge_rows = indices([line[-1] for line in edges])
+        self._edge_inputs = torch.searchsorted(numbers, indices(edges).T.contiguous())
+        self._new_tails = torch.searchsorted(numbers, indices(list(written.values())).flatten())
 
     def convolve(self, pool: RecurrentPool, x: Tensor, taps: Tensor) -> Tensor:
         """A causal convolution of each channel of x, [rows, channels], with its own `taps`, [taps, channels]."""
@@ -72,11 +76,11 @@ class RecurrentStep:
         if len(edges) < len(x):
             for back in range(1, len(taps)):
                 result[back:].addcmul_(x[:-back], taps[-1 - back])
-        return result.index_copy_(0, self._edge_rows, edges)
+        return result.index_copy_(0, self._edge_rows, edges.to(x.dtype))
 
     def delta_rule(self, pool: RecurrentPool, *inputs: Tensor) -> Tensor:
         """Takes queries, keys, values, decay and strength."""
-        outputs = torch.empty(inputs[2].shape)
+        outputs, inputs = inputs[2].new_empty(inputs[2].shape), tuple(each.float() for each in inputs)
         single, index = SingleRows(*(tensor[self._single_rows] for tensor in inputs)), 0
         for rows, source, target in self._stages:
             before, after = pool.matrices[source], pool.matrices[target]

@@ -6,7 +6,8 @@ from itertools import accumulate
 import numpy as np
 from torch import Tensor
 
-from prefixq_engine.backends.backend import Attending, Backend, Recurring, Staging
+from prefixq_engine.backends.backend import Attending, Backend, Recurring
+from prefixq_engine.backends.staging import Staging
 from prefixq_engine.planning.attention_plan import in_tree_order
 from prefixq_engine.planning.budget import PoolSizes
 from prefixq_engine.planning.sequence import Piece
@@ -30,6 +31,10 @@ class ModelState:
 
     def slots(self, kind: StateKind) -> int:
         return self._sizes.rolling if kind.rolls else self._sizes.tokens
+
+    def release(self) -> None:
+        for view in self.views().values():
+            view.release()
 
     def views(self) -> dict[str, PoolView]:
         """Every tensor of state, under the name that it has in checkpoints."""

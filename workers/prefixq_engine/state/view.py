@@ -20,6 +20,10 @@ def unwritten(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.from_numpy(memory[-memory.ctypes.data % CACHE_LINE :][:size]).view(dtype).view(shape)
 
 
+class Overwritten(Exception):
+    """The engine needed the memory before the checkpoint was copied out of it."""
+
+
 class PoolView:
     """NumPy copies in the calling thread, with none of torch's."""
 
@@ -40,6 +44,9 @@ class PoolView:
         before: tuple[Any, ...] = (slice(None),) * self._axis
         new = values[*before, skip:]
         self._tensor.numpy()[*before, slots[skip:]] = new if new.dtype == self.dtype else new.clip(-65504, 65504)
+
+    def release(self) -> None:
+        """The engine is done with the pool. The host's memory goes when the last checkpoint has been copied."""
 
 
 class Memory:

@@ -1,0 +1,55 @@
+"""Whether a model fits a GPU, and in which form."""
+
+from functools import partial
+
+import torch
+
+from prefixq_engine.backends.cuda import CudaBackend
+from prefixq_engine.errors import ModelError
+from prefixq_engine.kernels.gpu import planes
+from prefixq_engine.kernels.gpu.card import Card
+from prefixq_engine.kernels.gpu.linears import QuantisedLinear
+from prefixq_engine.machine import format_bytes
+from prefixq_engine.settings import EngineSettings
+from prefixq_engine.weights.gguf_file import GGUFFile, StoredTensor
+from prefixq_engine.weights.matrix import Matrix, kept_type
+
+LEAST_ROOM = 1 << 30
+"""Beside the weights, for a step and some cache."""
+USUAL_ROWS = 64
+
+
+def backend_on(card: Card, file: GGUFFile, settings: EngineSettings) -> CudaBackend:
+    """Weights are expanded if that leaves the cache as much as they take, or what it was given, and is faster."""
+    exact, free = settings.dtype == "float32", card.free_bytes()
+    kept, wide = (sum(_bytes(each, expands, exact) for each in file.tensors.values()) for expands in (False, True))
+    if (needed := kept + LEAST_ROOM) > free:
+        raise ModelError(
+            f"{file.paths[0]} needs {format_bytes(needed)}{' in float32' if exact else ''}, and {card.name} has "
+            f"{format_bytes(free)} free. A worker uses one card: use a smaller model or quantisation, or --device cpu"
+        )
+    has_room = wide + (settings.cache_memory or wide) + 4 * LEAST_ROOM <= free
+    expands = exact or (has_room and _expanding_is_faster(card, file))
+    backend = CudaBackend(card, torch.float32 if exact else torch.bfloat16, expands=expands)
+    backend.weight_bytes = wide if expands else kept
+    return backend
+
+
+def _bytes(tensor: StoredTensor, expands: bool, exact: bool) -> int:
+    bits = 32 if exact else 16 if expands else planes.bits_a_weight(kept_type(tensor))
+    return int(tensor.elements * bits / 8)
+
+
+def _expanding_is_faster(card: Card, file: GGUFFile) -> bool:
+    """Timed on a matrix of the commonest type, repeated until it is larger than the card's own cache."""
+    matrices = [tensor for name, tensor in file.tensors.items() if name.startswith("blk.") and len(tensor.shape) > 1]
+    kind = max({each.type for each in matrices}, key=lambda kind: sum(t.elements for t in matrices if t.type == kind))
+    matrix = Matrix.of(max((each for each in matrices if each.type == kind), key=lambda each: each.elements))
+    sample = matrix[: (1 << 24) // matrix.inputs]
+    sample = Matrix.joined([sample] * min(16, (1 << 28) // (sample.outputs * sample.inputs)))
+    x = torch.zeros(USUAL_ROWS, sample.inputs, dtype=torch.bfloat16, device=card.device)
+    try:
+        linear = QuantisedLinear(card, (), [planes.quantised(sample, card.device)], None)
+        return card.seconds(partial(linear.twin(), x)) < card.seconds(partial(linear, x))
+    except Exception:  # Then the kernel is better not used at all.
+        return True

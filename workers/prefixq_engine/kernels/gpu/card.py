@@ -1,0 +1,83 @@
+"""All that the engine asks of CUDA itself. The rest of the GPU path also runs under Triton's interpreter."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+LEAST_CAPABILITY = (8, 0)
+"""The first with bfloat16."""
+
+
+class Card:
+    def __init__(self) -> None:
+        self.device = torch.device("cuda", torch.cuda.current_device())
+        properties = torch.cuda.get_device_properties(self.device)
+        self.name: str = properties.name
+        self.processors: int = properties.multi_processor_count
+        self.total_bytes: int = properties.total_memory
+        self.capability: tuple[int, int] = (properties.major, properties.minor)
+        self._copies, self._captures = (torch.cuda.Stream(self.device) for _ in range(2))
+        self._graph_memory: Any = None
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
+        if all(grid):
+            kernel[grid](*arguments, **constants)
+
+    def free_bytes(self) -> int:
+        torch.cuda.synchronize(self.device)
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def pinned(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """torch hands this memory out again only when the copies that use it have ended."""
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Work on a stream of its own. It starts behind the steps that are under way, and has ended on leaving."""
+        self._copies.wait_stream(torch.cuda.default_stream(self.device))
+        try:
+            with torch.cuda.stream(self._copies):
+                yield
+        finally:
+            self._copies.synchronize()
+
+    def forget_graphs(self) -> None:
+        self._graph_memory = None
+
+    def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Graphs share their memory, so a result lasts only until the next replay of any."""
+        self._captures.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(self._captures):
+            run()  # Compiles, and gives cuBLAS its workspace on this stream.
+        graph = torch.cuda.CUDAGraph()
+        # Checkpoint threads may call CUDA meanwhile.
+        with torch.cuda.graph(graph, self._graph_memory, self._captures, capture_error_mode="thread_local"):
+            result = run()
+        self._graph_memory = graph.pool()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+    def seconds(self, run: Callable[[], object], times: int = 5) -> float:
+        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        run()
+        start.record()
+        for _ in range(times):
+            run()
+        stop.record()
+        stop.synchronize()
+        return float(start.elapsed_time(stop)) / 1000 / times
+
+    def working_bytes(self, run: Callable[[], object]) -> int:
+        """The most memory that it needs at once."""
+        torch.cuda.reset_peak_memory_stats(self.device)
+        before = torch.cuda.memory_allocated(self.device)
+        run()
+        return torch.cuda.max_memory_allocated(self.device) - before

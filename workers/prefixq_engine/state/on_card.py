@@ -1,0 +1,62 @@
+"""Pools in a GPU's memory. Checkpoints copy them on a stream of their own, through pinned memory."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from prefixq_engine.backends.staging import CardStaging
+from prefixq_engine.kernels.gpu.card import Card
+from prefixq_engine.planning.slots import Slots
+from prefixq_engine.state.view import Memory, Overwritten, PoolView
+
+
+class CardView(PoolView):
+    def __init__(self, card: Card, lock: "threading.Lock", tensor: Tensor, slot_axis: int, rolls: bool) -> None:
+        super().__init__(tensor, slot_axis, rolls)
+        self._card, self._lock, self._staging, self._released = card, lock, CardStaging(card), False
+
+    def export(self, slots: Slots) -> NDArray[Any]:
+        with self._copying():
+            pinned = self._card.pinned(*self.shape(len(slots)), dtype=self._tensor.dtype)
+            pinned.copy_(self._tensor.index_select(self._axis, self._staging(slots)), non_blocking=True)
+        return pinned.view(torch.uint8).numpy().view(self.dtype)
+
+    def restore(self, slots: Slots, values: NDArray[Any], skip: int) -> None:
+        before: tuple[Any, ...] = (slice(None),) * self._axis
+        new, bits = values[*before, skip:], values.dtype == np.uint16
+        with self._copying():
+            arrived = self._staging(new.view(np.int16) if bits else new)
+            arrived = arrived.view(torch.bfloat16) if bits else arrived.to(self._tensor.dtype)
+            self._tensor.index_copy_(self._axis, self._staging(slots[skip:]), arrived)
+
+    def release(self) -> None:
+        """A card has no room for two caches, so this one goes now, even if a checkpoint's thread still holds it."""
+        with self._lock:
+            self._released = True
+            self._tensor.untyped_storage().resize_(0)
+
+    @contextmanager
+    def _copying(self) -> Iterator[None]:
+        with self._lock:
+            if self._released:
+                raise Overwritten
+            with torch.inference_mode(), self._card.aside():
+                yield
+
+
+class CardMemory(Memory):
+    def __init__(self, card: Card, key_dtype: torch.dtype) -> None:
+        super().__init__(key_dtype)
+        self._card, self._lock = card, threading.Lock()
+
+    def unwritten(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self._card.device)
+
+    def view(self, tensor: Tensor, slot_axis: int, rolls: bool) -> PoolView:
+        return CardView(self._card, self._lock, tensor, slot_axis, rolls)
