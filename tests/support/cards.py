@@ -1,12 +1,27 @@
 """Stand-ins for a GPU, behind the few calls that `Card` makes to CUDA."""
 
 from contextlib import nullcontext
+from unittest import mock
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
+from triton.runtime import interpreter
 
 from prefixq_engine.kernels.gpu.card import Card
+
+
+def _patching_once():
+    """The interpreter patches its whole language anew at each call of a function, which takes most of its time."""
+    patch, done = interpreter._patch_lang, {}
+
+    def once(function):
+        if function.__module__ not in done:
+            done[function.__module__] = patch(function)
+        return done[function.__module__]
+
+    return mock.patch.object(interpreter, "_patch_lang", once)
 
 
 class InterpretedCard(Card):
@@ -21,7 +36,7 @@ class InterpretedCard(Card):
         self.launched.add(kernel.__name__)
         if self._recording is not None:
             self._recording.append((self.launch, (kernel, grid, *arguments), constants, None))
-        with _disable_current_modes(), torch.device("cpu"):
+        with _disable_current_modes(), torch.device("cpu"), np.errstate(over="ignore"), _patching_once():
             super().launch(kernel, grid, *arguments, **constants)
 
     def free_bytes(self):
@@ -73,3 +88,15 @@ class EmptyCard(InterpretedCard):
 
     def launch(self, kernel, grid, *arguments, **constants):
         assert all(each.device == self.device for each in arguments if isinstance(each, torch.Tensor))
+
+
+class OnlyOn(TorchDispatchMode):
+    def __init__(self, device):
+        super().__init__()
+        self._device = torch.device(device)
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **keywords or {})
+        tensors = [each for each in tree_leaves((arguments, keywords, result)) if isinstance(each, torch.Tensor)]
+        assert {each.device for each in tensors} <= {self._device}, function
+        return result

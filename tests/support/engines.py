@@ -22,11 +22,9 @@ SHARED = Path(__file__).parents[3] / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="no reference files beside the checkout")
 
 
-def load(path, cache_memory=64 << 20, reuse=True, pools=None, dtype="float32", **limits):
+def load(path, cache_memory=64 << 20, reuse=True, pools=None, dtype="float32", device="auto", **limits):
     """`pools` overrules the budget, with room for so many tokens and so many snapshots or running sequences."""
-    engine = Engine(
-        read_gguf(path), EngineSettings(cache_memory, threads=1, reuse=reuse, limits=StepLimits(**limits), dtype=dtype)
-    )
+    engine = Engine(read_gguf(path), EngineSettings(cache_memory, 1, reuse, StepLimits(**limits), dtype, device))
     if pools:
         needs = needs_of(path)
         engine._budget.divide = lambda _: PoolSizes(pools[0], pools[1] * needs.reach if needs.rolling_bytes else 0)
@@ -52,6 +50,17 @@ def logprobs(completion):
 def assert_same_answer(completion, expected, tolerance=1e-3):
     assert completion.tokens == expected.tokens
     assert logprobs(completion) == pytest.approx(logprobs(expected), abs=tolerance)
+
+
+def rounding_error(path, requests, answers):
+    """The mean distance of their logprobs from those that the CPU gives the same tokens in float32, from cold."""
+    whole = [
+        request(key, [*each.prompt, *answer.tokens], 0, score_prompt=True)
+        for key, (each, answer) in enumerate(zip(requests, answers, strict=True))
+    ]
+    exact = complete(load(path, reuse=False, device="cpu"), whole)
+    pairs = (zip(a.logprobs[::-1], b.prompt_logprobs[::-1], strict=False) for a, b in zip(answers, exact, strict=True))
+    return np.mean([abs(ours.chosen - theirs.chosen) for pair in pairs for ours, theirs in pair])
 
 
 def assert_no_leak(cache):

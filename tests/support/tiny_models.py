@@ -57,6 +57,12 @@ SHAPES = {
     "qwen3_5_text": _HYBRID,
     "qwen3_5_moe_text": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 40},
 }
+EXPERTS_OF_32 = {"moe_intermediate_size": 32}
+EVERY_ARCHITECTURE = {
+    **{name: {} for name in ("llama", "qwen2", "qwen3", "cohere2", "gemma3_text", "qwen3_5_text")},
+    **dict.fromkeys(("qwen3_moe", "qwen3_next", "qwen3_5_moe_text"), EXPERTS_OF_32),
+    "gemma4_text": EXPERTS_OF_32 | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2},
+}
 STATE_KINDS = {"full": "llama", "window": "cohere2", "recurrent": "qwen3_5_text"}
 
 
@@ -135,6 +141,13 @@ def write_gguf(path, metadata, tensors, **writer_options):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def write_quantised(path, model):
+    """In Q8_0, where a matrix's size allows."""
+    (metadata, tensors), q8_0 = gguf_parts(model), gguf.GGMLQuantizationType.Q8_0
+    fitting = {name: value for name, value in tensors.items() if value.ndim > 1 and value.shape[-1] % 32 == 0}
+    return write_gguf(path, metadata, tensors | {n: (gguf.quants.quantize(v, q8_0), q8_0) for n, v in fitting.items()})
 
 
 def write_parrot(path, follows):

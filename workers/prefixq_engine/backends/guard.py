@@ -67,7 +67,7 @@ def check_graphs(card: Card, model: "Decoder") -> None:
     """Two steps in a row, so that a graph that has kept anything of an earlier one shows."""
 
     def logits(*, replayed: bool) -> Iterator[Tensor]:
-        state, steps = _made_up_steps(model, [[1] * 5 + [key] * key for key in range(2, 6)], StepLimits())
+        state, steps = made_up_steps(model, [[1] * 5 + [key] * key for key in range(2, 6)], StepLimits())
         graphs = DecodeGraphs(card, model, state, [4]) if replayed else None
         model(Step(state, next(steps)))
         for _ in range(2):
@@ -82,12 +82,12 @@ def check_graphs(card: Card, model: "Decoder") -> None:
 def warm_up(model: "Decoder", limits: StepLimits) -> None:
     """A step of the largest size, and the dearest sampling."""
     rows = limits.prefill_tokens + limits.sequences
-    state, steps = _made_up_steps(model, [[token % 7 for token in range(rows)]], StepLimits(rows))
+    state, steps = made_up_steps(model, [[token % 7 for token in range(rows)]], StepLimits(rows))
     logits = model.logits(model.hidden(Step(state, next(steps))).repeat(limits.sequences, 1))
     model.backend.choose(logits.clone(), [Sampler(Sampling(1.0, top_p=0.9))] * len(logits))
 
 
-def _made_up_steps(
+def made_up_steps(
     model: "Decoder", prompts: list[list[int]], limits: StepLimits
 ) -> tuple[ModelState, Iterator[list[Piece]]]:
     needs, tokens = total_needs(model.state_kinds.values()), sum(map(len, prompts)) + 3 * len(prompts)

@@ -1,0 +1,117 @@
+"""Every kernel compiles for real cards, from the arguments that the backend really passes.
+
+Triton interprets or compiles for a whole process, so each test runs this file as a program.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from prefixq_engine.backends import checks, choice, guard
+from prefixq_engine.backends.cuda import CudaBackend
+from prefixq_engine.state.kinds import KeyValues, Recurrent
+from prefixq_engine.weights.matrix import KEPT_TYPES
+from tests.support.cards import InterpretedCard
+from tests.support.quantised import random_matrix
+
+SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
+"""The most for one program."""
+KERNELS = "_attend _convolve _expand _in_chunks _merge _multiply _norm _prepare _rotate _single_row _store".split()
+
+
+def run(*arguments):
+    command = [sys.executable, "-m", "tests.gpu.test_compiling", *map(str, arguments)]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    return [line.split() for line in result.stdout.splitlines()]
+
+
+@pytest.mark.parametrize("target", SHARED_MEMORY)
+def test_every_kernel_compiles_within_the_cards_shared_memory(target):
+    compiled = run("compile_all", target)
+    assert sorted({name for name, _ in compiled}) == KERNELS
+    assert [(name, used) for name, used in compiled if int(used) > SHARED_MEMORY[target]] == []
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe_text", "gemma4_text"])
+def test_jobs_run_no_variant_of_a_kernel_that_was_not_checked(model_type, tmp_path):
+    from tests.support.tiny_models import EVERY_ARCHITECTURE, hf_model, write_quantised
+
+    sizes = {"head_dim": 32, "num_attention_heads": 8, "num_experts": 16}  # Real ones are multiples of 16.
+    sizes |= {"global_head_dim": 64} if "gemma" in model_type else {"linear_num_value_heads": 8}
+    model = hf_model(model_type, **EVERY_ARCHITECTURE[model_type] | sizes)
+    assert run("new_variants", write_quantised(tmp_path / "q.gguf", model)) == []
+
+
+class NotingCard(InterpretedCard):
+    """Notes what Triton would compile for each launch, and runs nothing."""
+
+    def __init__(self, target):
+        super().__init__(capability=divmod(target, 10))
+        self.target, self.variants = GPUTarget("cuda", target, 32), {}
+        checks.agree = guard.agree = lambda *_: None
+
+    def launch(self, kernel, grid, *arguments, **constants):
+        backend = make_backend(self.target)
+        bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*arguments, **constants)
+        options, *rest = kernel._pack_args(backend, constants, *bound)
+        if all(grid):
+            self.variants[kernel.__name__, str(bound[1:])] = (ASTSource(kernel, *rest), options.__dict__)
+
+
+def compile_all(target):
+    card = NotingCard(int(target))
+    usual, exact = (
+        CudaBackend(card, dtype, expands=dtype == torch.float32) for dtype in (torch.bfloat16, torch.float32)
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        for name, inputs in [*((kind.name, 2048) for kind in KEPT_TYPES if kind.name[0] not in "FB"), ("Q5_0", 96)]:
+            guard.check_product(usual, usual.linear(random_matrix(Path(folder), name, 64, inputs)))
+        table = usual.embedding(random_matrix(Path(folder), "Q6_K", 64, 2048))
+        table(torch.arange(3))
+        for backend, name in ((usual, "Q4_K"), (usual, "BF16"), (exact, "F32")):
+            experts = [random_matrix(Path(folder), name, 512, 512)] * 2
+            guard.check_experts(backend, backend.experts(experts, experts, experts, "silu"))
+    for backend in (usual, exact):
+        for kind in (KeyValues(9, 3, 64), KeyValues(32, 8, 128), KeyValues(16, 2, 256), KeyValues(16, 1, 512)):
+            checks.check_attention(backend, kind)
+        checks.check_recurrence(backend, Recurrent(8192, 4, 32, 128, 128))
+        checks.check_norm(backend, 12288)
+        checks.check_norm(backend, 40, 128)
+        checks.check_rotation(backend, 40, 256, 32)
+    for (name, _), (source, options) in card.variants.items():
+        compiled = triton.compile(source, card.target, options)
+        assert compiled.asm["cubin"]
+        print(name, compiled.metadata.shared)
+
+
+def new_variants(path):
+    from tests.support.engines import complete, load, request
+
+    card, checked, verify = NotingCard(90), set(), CudaBackend.verify
+    choice.find_card = lambda _: card
+    guard.check_graphs = lambda *_: None  # It runs the whole model, and compares no kernel with its twin.
+    CudaBackend.verify = lambda *both: verify(*both) or checked.update(card.variants)
+    engine = load(Path(path), dtype="auto", sequences=20)
+    assert not engine.backend.fallbacks
+    engine.backend.choose = lambda logits, _: [5] * len(logits)
+    for count, length in ((1, 1), (1, 16), (1, 700), (16, 2), (20, 40)):
+        complete(
+            engine, [request(key, [length % 9] * length + [key][: count > 1], logprobs=None) for key in range(count)]
+        )
+    for variant in card.variants.keys() - checked:
+        print(*variant)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](sys.argv[2])

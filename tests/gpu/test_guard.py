@@ -1,0 +1,126 @@
+"""What happens before a GPU takes a job."""
+
+import pytest
+import torch
+from prometheus_client.parser import text_string_to_metric_families
+
+from prefixq_engine.backends import card_choice, guard
+from prefixq_engine.backends.cuda import CudaBackend
+from prefixq_engine.errors import ModelError
+from prefixq_engine.kernels.gpu import sampling
+from prefixq_engine.models.registry import load_model
+from prefixq_engine.planning.scheduler import StepLimits
+from prefixq_engine.state.step import Step
+from prefixq_engine.weights.gguf_file import read_gguf
+from prefixq_engine.weights.matrix import Matrix
+from prefixq_worker.metrics import WorkerMetrics
+from tests.support.cards import EmptyCard, OnlyOn
+from tests.support.engines import complete, load, rounding_error
+from tests.support.stores import text, with_endings
+from tests.support.tiny_models import EVERY_ARCHITECTURE, hf_model, write_quantised
+
+KERNELS = {"products", "embeddings", "experts", "attention", "recurrence", "norm", "rotation"}
+
+
+def quantised(model_type, folder):
+    return write_quantised(folder / "q.gguf", hf_model(model_type, **EVERY_ARCHITECTURE[model_type]))
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    """It uses every kernel."""
+    return quantised("qwen3_5_moe_text", tmp_path_factory.mktemp("hybrid"))
+
+
+def assert_replaced(path, names, caplog):
+    with torch.device("meta"):
+        engine, requests = load(path, dtype="auto", sequences=4), with_endings(text(0, 40), *range(4))
+        answers = complete(engine, requests)
+    assert set(engine.backend.fallbacks) == names
+    assert all(f"GPU's {name} failed" in caplog.text for name in names)
+    families = text_string_to_metric_families(WorkerMetrics("m", engine).exposition().decode())
+    assert [each.samples[0].value for each in families if each.name == "prefixq_kernel_fallbacks"] == [len(names)]
+    assert rounding_error(path, requests, answers) < 0.1
+
+
+def test_kernels_that_do_not_compile_give_way_to_their_twins(card, hybrid, caplog):
+    def launch(*_, **__):
+        raise RuntimeError("out of resource: shared memory")
+
+    card.launch = launch
+    assert_replaced(hybrid, KERNELS, caplog)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "names"),
+    [
+        ({"_merge", "_single_row", "_rotate"}, {"attention", "recurrence", "rotation"}),
+        ({"_multiply", "_store", "_in_chunks", "_norm"}, {"products", "experts", "attention", "recurrence", "norm"}),
+        ({"_expand", "_attend", "_convolve"}, {"products", "embeddings", "attention", "recurrence"}),
+    ],
+)
+def test_kernels_that_are_a_fifth_off_give_way(card, hybrid, wrong, names, caplog):
+    launch = card.launch
+
+    def faulty(kernel, grid, *arguments, **constants):
+        numbers = [each for each in arguments if isinstance(each, torch.Tensor) and each.is_floating_point()]
+        before = [each.clone() for each in numbers]
+        launch(kernel, grid, *arguments, **constants)
+        for old, new in zip(before, numbers, strict=True) if kernel.__name__ in wrong else ():
+            new.copy_(torch.where(new == old, new, 0.8 * new))
+
+    card.launch = faulty
+    assert_replaced(hybrid, names, caplog)
+
+
+def test_graphs_that_replay_nothing_and_a_wrong_sampler_give_way(card, llama, monkeypatch, caplog):
+    monkeypatch.setattr(sampling, "_best", lambda weights, *_: weights)
+    card.capture = lambda run: run().clone
+    assert_replaced(llama, {"graphs", "sampling"}, caplog)
+
+
+@pytest.mark.parametrize("model_type", EVERY_ARCHITECTURE)
+def test_no_layer_waits_for_the_card_or_uses_a_tensor_of_the_host(model_type, tmp_path, monkeypatch):
+    monkeypatch.setattr(CudaBackend, "verify", lambda *_: None)
+    for expands in (False, True):
+        model = load_model(
+            read_gguf(quantised(model_type, tmp_path)), CudaBackend(EmptyCard(), torch.bfloat16, expands=expands)
+        )
+        state, steps = guard.made_up_steps(model, [[1] * 300, [2] * 5], StepLimits())
+        for _ in range(2):
+            step = Step(state, next(steps))
+            step.narrowed = [step.narrowed()].pop  # Its tables are copied up between two layers.
+            with OnlyOn("meta"):
+                assert len(model(step)) == 2
+
+
+def test_a_model_that_cannot_fit_is_refused_before_it_is_read(card, llama, monkeypatch):
+    monkeypatch.delattr(Matrix, "raw")
+    card.total_bytes = card_choice.LEAST_ROOM
+    with pytest.raises(ModelError, match=r"needs 1\.0 GiB, and a stand-in has 1\.0 GiB free\. A worker uses one card"):
+        load(llama, dtype="auto")
+
+
+@pytest.mark.parametrize(
+    ("free", "times", "form"), [(80, [1, 2], "expanded"), (80, [2, 1], "quantised"), (3, [], "quantised")]
+)
+def test_weights_are_expanded_where_there_is_room_and_it_is_faster(card, hybrid, free, times, form, monkeypatch):
+    monkeypatch.setattr(CudaBackend, "verify", lambda *_: None)
+    card.total_bytes, card.seconds = free << 30, lambda run, times=iter(times): next(times)
+    engine, requests = load(hybrid, dtype="auto", sequences=2), with_endings(text(0, 9), 0, 1, max_tokens=6)
+    assert form in engine.backend.name
+    assert rounding_error(hybrid, requests, complete(engine, requests)) < 0.1
+
+
+def test_the_cache_gets_what_is_free_after_the_warm_up(card, model, monkeypatch):
+    monkeypatch.setattr(CudaBackend, "verify", lambda *_: None)
+    card.total_bytes, card.working_bytes = 2000 << 20, lambda run: run() or 900 << 20
+    engine = load(model, None, prefill_tokens=40, sequences=2)
+    assert sum(size for _, size in engine.memory_use().values()) == pytest.approx(120 << 20, rel=0.001)
+    with pytest.raises(ModelError, match=r"--cache-memory is 1\.5 GiB.*there are 1\.1 GiB"):
+        load(model, 1536 << 20, prefill_tokens=40, sequences=2)
+
+
+def test_asking_for_a_gpu_where_there_is_none_says_what_to_do(llama):
+    with pytest.raises(ModelError, match=r"--device cuda cannot be used: .*CUDA.*, or use --device cpu"):
+        load(llama, device="cuda")
