@@ -2,8 +2,9 @@
 
 import argparse
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
@@ -70,13 +71,24 @@ DELTA_NET = {
 
 @dataclass(frozen=True)
 class Shape:
-    """The output head is tied to the embeddings."""
-
     architecture: str
     metadata: Mapping[str, object]
     vocabulary: int
     width: int
     blocks: list[Mapping[str, tuple[int, ...]]]
+    others: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """Further tensors outside the blocks. Without an `output.weight`, the output head is tied to the embeddings."""
+
+    @property
+    def tensors(self) -> dict[str, tuple[int, ...]]:
+        shapes = {
+            "token_embd.weight": (self.vocabulary, self.width),
+            "output_norm.weight": (self.width,),
+            **self.others,
+        }
+        for layer, block in enumerate(self.blocks):
+            shapes |= {f"blk.{layer}.{name}": shape for name, shape in block.items()}
+        return shapes
 
 
 def qwen35_small() -> Shape:
@@ -116,6 +128,21 @@ def llama_small() -> Shape:
 SHAPES = {"qwen35-0.8b": qwen35_small(), "llama-1b": llama_small()}
 
 
+def start_file(path: Path, model: Shape, tokenizer: Mapping[str, Any]) -> gguf.GGUFWriter:
+    """A writer that has all the metadata, with the vocabulary padded to the model's."""
+    metadata = {f"{model.architecture}.{key}": value for key, value in model.metadata.items()} | dict(tokenizer)
+    tokens, types = tokenizer["tokenizer.ggml.tokens"], tokenizer["tokenizer.ggml.token_type"]
+    padding = range(len(tokens), model.vocabulary)
+    metadata["tokenizer.ggml.tokens"] = tokens + [f"pad{index}" for index in padding]
+    metadata["tokenizer.ggml.token_type"] = types + [int(gguf.TokenType.NORMAL)] * len(padding)
+    metadata["tokenizer.chat_template"] = CHATML
+    writer = gguf.GGUFWriter(path, model.architecture)
+    for key, value in metadata.items():
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, kind)
+    return writer
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
@@ -126,25 +153,13 @@ def main() -> None:
     arguments = parser.parse_args()
     model = SHAPES[arguments.shape]
 
-    metadata = {f"{model.architecture}.{key}": value for key, value in model.metadata.items()}
     tokenizer = {key: value for key, value in read_gguf(arguments.tokenizer).metadata.items() if "tokenizer." in key}
-    padding = range(len(tokenizer["tokenizer.ggml.tokens"]), model.vocabulary)
-    tokenizer["tokenizer.ggml.tokens"] += [f"pad{index}" for index in padding]
-    tokenizer["tokenizer.ggml.token_type"] += [int(gguf.TokenType.NORMAL)] * len(padding)
-    tokenizer["tokenizer.chat_template"] = CHATML
-    writer = gguf.GGUFWriter(arguments.output, model.architecture)
-    for key, value in (metadata | tokenizer).items():
-        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        writer.add_key_value(key, value, kind)
-
-    shapes = {"token_embd.weight": (model.vocabulary, model.width), "output_norm.weight": (model.width,)}
-    for layer, block in enumerate(model.blocks):
-        shapes |= {f"blk.{layer}.{name}": shape for name, shape in block.items()}
+    writer = start_file(arguments.output, model, tokenizer)
     random, q8_0 = np.random.default_rng(0), gguf.GGMLQuantizationType.Q8_0
-    for name, shape in shapes.items():
+    for name, shape in model.tensors.items():
         weight = random.standard_normal(shape, np.float32) * shape[-1] ** -0.5
         if name == "token_embd.weight":  # It then says only padding, and never the broken UTF-8 that peers refuse.
-            weight[: padding.start] *= 0.1
+            weight[: len(tokenizer["tokenizer.ggml.tokens"])] *= 0.1
         if name.endswith("ssm_a"):
             writer.add_tensor(name, -np.geomspace(0.001, 8, DELTA_HEADS, dtype=np.float32))
         elif len(shape) == 1 or "conv1d" in name:

@@ -1,0 +1,158 @@
+"""The metadata and tensor shapes of every architecture, from a few sizes."""
+
+from dataclasses import dataclass, replace
+
+from benchmarks.random_model import Shape
+from prefixq_engine.models.registry import ARCHITECTURES, WINDOWED
+
+Tensors = dict[str, tuple[int, ...]]
+DELTA_SIZE, TAPS, WINDOW, EXPERTS, PER_LAYER = 128, 4, 64, 8, 64
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The defaults are shared by the small models, since each new shape costs compilations."""
+
+    architecture: str
+    heads: int = 2
+    kv_heads: int = 1
+    head_size: int = 256
+    layers: int = 2
+    width: int = 256
+    inner: int = 512
+    vocabulary: int = 1024
+    tied: bool = True
+    key_heads: int = 2
+    """Of DeltaNet, which has twice as many value heads."""
+    period: int = 2
+    """The last of so many layers has full attention, where the others have a window or DeltaNet."""
+
+    @property
+    def hybrid(self) -> bool:
+        return ARCHITECTURES[self.architecture] == "qwen_hybrid"
+
+
+_QWEN3 = Sizes("qwen3", 4, 2, 128, tied=False)
+_SPECIAL = [
+    Sizes("llama", 6, 2, 64),
+    Sizes("qwen2", 6, 2, 64),
+    _QWEN3,
+    replace(_QWEN3, architecture="qwen3moe"),
+    Sizes("cohere2", 4, 2, 128),
+    Sizes("gemma4", layers=4),
+]
+SMALL = {name: Sizes(name) for name in ARCHITECTURES} | {sizes.architecture: sizes for sizes in _SPECIAL}
+REAL = {
+    "Qwen3-8B": Sizes("qwen3", 32, 8, 128, 36, 4096, 12288, 151_936, tied=False),
+    "Qwen3.5-4B": Sizes("qwen35", 16, 4, 256, 32, 2560, 9216, 248_320, key_heads=16, period=4),
+}
+
+
+def shape_of(sizes: Sizes) -> Shape:
+    name, width = sizes.architecture, sizes.width
+    metadata: dict[str, object] = {
+        "block_count": sizes.layers,
+        "context_length": 32_768,
+        "embedding_length": width,
+        "attention.head_count": sizes.heads,
+        "attention.head_count_kv": sizes.kv_heads,
+        "attention.key_length": sizes.head_size,
+        "attention.layer_norm_epsilon" if name == "cohere2" else "attention.layer_norm_rms_epsilon": 1e-6,
+        "rope.freq_base": 1e6,
+    }
+    others: Tensors = {} if sizes.tied else {"output.weight": (sizes.vocabulary, width)}
+    if _routed(sizes):
+        metadata |= {"expert_count": EXPERTS, "expert_used_count": 4}  # With fewer, a rounded choice weighs more.
+    if ARCHITECTURES[name] in WINDOWED:
+        metadata |= {"attention.sliding_window": WINDOW, "attention.sliding_window_pattern": sizes.period}
+    if sizes.hybrid:
+        metadata |= {
+            "rope.dimension_count": sizes.head_size // 4,
+            "ssm.conv_kernel": TAPS,
+            "ssm.state_size": DELTA_SIZE,
+            "ssm.group_count": sizes.key_heads,
+            "ssm.time_step_rank": 2 * sizes.key_heads,
+            "ssm.inner_size": 2 * sizes.key_heads * DELTA_SIZE,
+            "full_attention_interval": sizes.period,
+        }
+    if name == "gemma4":
+        metadata |= {
+            "attention.key_length": 2 * sizes.head_size,
+            "attention.key_length_swa": sizes.head_size,
+            "attention.shared_kv_layers": sizes.period,
+            "embedding_length_per_layer_input": PER_LAYER,
+            "final_logit_softcapping": 30.0,
+        }
+        others |= {
+            "per_layer_token_embd.weight": (sizes.vocabulary, sizes.layers * PER_LAYER),
+            "per_layer_model_proj.weight": (sizes.layers * PER_LAYER, width),
+            "per_layer_proj_norm.weight": (PER_LAYER,),
+        }
+    full = [(layer + 1) % sizes.period == 0 for layer in range(sizes.layers)]
+    mixers = [_delta_net(sizes) if sizes.hybrid and not each else _attention(sizes, each) for each in full]
+    return Shape(name, metadata, sizes.vocabulary, width, [_named(each | _rest(sizes)) for each in mixers], others)
+
+
+def _routed(sizes: Sizes) -> bool:
+    return sizes.architecture.endswith(("moe", "next", "gemma4"))
+
+
+def _named(tensors: Tensors) -> Tensors:
+    return {name if "." in name or name == "ssm_a" else f"{name}.weight": shape for name, shape in tensors.items()}
+
+
+def _attention(sizes: Sizes, full: bool) -> Tensors:
+    name, width = sizes.architecture, sizes.width
+    wide = name == "gemma4" and full  # Such a layer's values are its keys.
+    size = sizes.head_size * (1 + wide)
+    rows = {"q": sizes.heads * (1 + sizes.hybrid), "k": sizes.kv_heads} | ({} if wide else {"v": sizes.kv_heads})
+    tensors: Tensors = {f"attn_{part}": (heads * size, width) for part, heads in rows.items()}
+    if name == "qwen2":
+        tensors |= {f"attn_{part}.bias": (heads * size,) for part, heads in rows.items()}
+    if name not in ("llama", "qwen2", "cohere2"):
+        tensors |= {"attn_q_norm": (size,), "attn_k_norm": (size,)}
+    return tensors | {"attn_output": (width, sizes.heads * size)}
+
+
+def _delta_net(sizes: Sizes) -> Tensors:
+    width, heads = sizes.width, 2 * sizes.key_heads
+    values = heads * DELTA_SIZE
+    rates = {"ssm_ba": 2 * heads} if sizes.architecture == "qwen3next" else {"ssm_alpha": heads, "ssm_beta": heads}
+    return {
+        **{name: (rows, width) for name, rows in {"attn_qkv": 2 * values, "attn_gate": values, **rates}.items()},
+        "ssm_conv1d": (2 * values, TAPS),
+        "ssm_a": (heads,),
+        "ssm_dt.bias": (heads,),
+        "ssm_norm": (DELTA_SIZE,),
+        "ssm_out": (width, values),
+    }
+
+
+def _rest(sizes: Sizes) -> Tensors:
+    """A block's norms and networks."""
+    name, width, inner = sizes.architecture, sizes.width, sizes.inner
+
+    def network(suffix: str = "", *stack: int) -> Tensors:
+        parts = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
+        return {f"ffn_{part}{suffix}": (*stack, *shape) for part, shape in parts.items()}
+
+    norms = {"llama": "ffn", "cohere": "", "gemma": "post_attention ffn post_ffw", "qwen_hybrid": "post_attention"}
+    tensors: Tensors = {f"{norm}_norm": (width,) for norm in ["attn", *norms[ARCHITECTURES[name]].split()]}
+    if not _routed(sizes):
+        return tensors | network()
+    tensors["ffn_gate_inp"] = (EXPERTS, width)
+    if name != "gemma4":
+        shared = network("_shexp") | {"ffn_gate_inp_shexp": (width,)} if sizes.hybrid else {}
+        return tensors | network("_exps", EXPERTS) | shared
+    vectors = "post_ffw_norm_1 pre_ffw_norm_2 post_ffw_norm_2 post_norm ffn_gate_inp.scale".split()
+    return {
+        **tensors,
+        **network(),
+        **dict.fromkeys(vectors, (width,)),
+        "ffn_gate_up_exps": (EXPERTS, 2 * inner, width),
+        "ffn_down_exps": (EXPERTS, width, inner),
+        "ffn_down_exps.scale": (EXPERTS,),
+        "inp_gate": (PER_LAYER, width),
+        "proj": (width, PER_LAYER),
+        "layer_output_scale": (1,),
+    }
