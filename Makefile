@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint lock
+.PHONY: install demo test gpu-proofs gpu-check lint lock
 
 install: .venv/.installed
 
@@ -16,7 +16,15 @@ demo: install
 	@$(BIN)/python examples/demo.py
 
 test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --ignore tests/gpu
+
+# What can be shown of the GPU path without a GPU.
+gpu-proofs: install
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 tests/gpu
+
+# Installs nothing: it takes .venv if there is one, and otherwise the host's own Python.
+gpu-check:
+	PYTHONPATH=workers $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

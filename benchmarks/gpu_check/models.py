@@ -20,10 +20,10 @@ MEAN_ERROR, MEAN_ERROR_WITH_EXPERTS = 0.06, 0.15
 which experts a token gets."""
 
 
-def small_engine(file: GGUFFile, device: str, dtype: str = "auto") -> Engine:
-    if device == "cuda":  # An old engine's graphs must not be freed while this one captures its own.
+def small_engine(file: GGUFFile, device: str, dtype: str = "auto", expand: bool = False) -> Engine:
+    if device == "cuda":  # An earlier engine's memory comes back only now.
         gc.collect()
-    return Engine(file, EngineSettings(CACHE_MEMORY, dtype=dtype, device=device))
+    return Engine(file, EngineSettings(CACHE_MEMORY, dtype=dtype, device=device, expand_weights=expand))
 
 
 def prompt_tree(length: int) -> list[Request]:
@@ -39,17 +39,24 @@ def check_models(files: dict[str, GGUFFile], device: str, length: int, report: R
         f"Logprob errors against float32 on the CPU. No kernel may be replaced. float32 must be within {FLOAT32_ERROR} "
         f"and choose the same tokens, ties aside. The default precision must be within {MEAN_ERROR} on average, "
         f"or {MEAN_ERROR_WITH_EXPERTS} with experts.",
-        *("architecture", "float32, largest", "default, mean of prompt", "default, mean of answers", "default backend"),
+        *(
+            "architecture",
+            "float32, largest",
+            "quantised, prompt",
+            "quantised, answers",
+            "expanded, prompt",
+            "expanded, answers",
+        ),
     )
     for name, file in files.items():
         with report.attempt(name):
             report.time_left(0.5)  # The rest is for the benchmarks.
             reference = small_engine(file, "cpu", "float32")
             *exact, regrets = _errors(small_engine(file, device, "float32"), reference, length, report)
-            default = small_engine(file, device)
-            *rounded, _ = _errors(default, reference, length, report)
+            forms = (small_engine(file, device, "auto", expand) for expand in (False, True))
+            rounded = [errors for engine in forms for errors in _errors(engine, reference, length, report)[:2]]
             largest, means = np.concatenate(exact).max(), np.array([errors.mean() for errors in rounded])
-            row(name, f"{largest:.1e}", *(f"{mean:.4f}" for mean in means), default.backend.name)
+            row(name, f"{largest:.1e}", *(f"{mean:.4f}" for mean in means))
             if not regrets.max() <= FLOAT32_ERROR:
                 raise Failed("float32 chose other tokens than the CPU")
             bound = MEAN_ERROR_WITH_EXPERTS if file.get("expert_count") else MEAN_ERROR

@@ -104,3 +104,10 @@ groups:
         annotations:
           summary: Most checkpoints of {{ $labels.model }} are not written.
           runbook: docs/runbook.md#prefixqcheckpointsnotwritten
+
+      - alert: PrefixqKernelReplaced
+        expr: max by (model) (prefixq_kernel_fallbacks) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: A worker of {{ $labels.model }} runs on slower kernels.
+          runbook: docs/runbook.md#prefixqkernelreplaced

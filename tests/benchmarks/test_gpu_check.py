@@ -16,7 +16,6 @@ from benchmarks.gpu_check.shapes import REAL, SMALL, shape_of
 from benchmarks.gpu_check.weights import every_type, write_model
 from benchmarks.workloads import WORKLOADS
 from prefixq_engine.backends.native import NativeBackend
-from prefixq_engine.errors import ModelError
 from prefixq_engine.models.registry import ARCHITECTURES
 from prefixq_engine.weights.matrix import KEPT_TYPES
 
@@ -24,7 +23,7 @@ ON_CPU = ["--device", "cpu", "--small"]
 BARE = """
 import runpy, sys
 absent = "prefixq prefixq_worker sqlalchemy pydantic fastapi huggingface_hub safetensors transformers llguidance"
-for name in [*absent.split(), "pytest", "httpx", "prometheus_client", "psutil", "rich", "typer"]:
+for name in [*absent.split(), "pytest", "httpx", "prometheus_client", "psutil", "rich", "typer", "xxhash"]:
     sys.modules[name] = None
 import torch
 torch.set_num_threads(1)
@@ -86,13 +85,9 @@ def test_what_the_deadline_leaves_out_is_named(capsys):
     assert "(see --deadline): qwen3, full checkpoint, speed." in capsys.readouterr().out
 
 
-def test_a_device_that_cannot_be_used_is_refused_in_one_line(monkeypatch, capsys):
-    def refuse(file, settings):
-        raise ModelError(f"there is no {settings.device}")
-
-    monkeypatch.setattr(models, "Engine", refuse)
+def test_a_device_that_cannot_be_used_is_refused_in_one_line(capsys):
     assert main(["--architectures", "llama"]) == 2
-    assert capsys.readouterr() == ("", "there is no cuda\n")
+    assert re.fullmatch("--device cuda cannot be used: .*\n", capsys.readouterr().err)
 
 
 def test_the_small_models_hold_every_kept_type_with_weights_of_a_sane_size(tmp_path):

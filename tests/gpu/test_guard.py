@@ -1,5 +1,7 @@
 """What happens before a GPU takes a job."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
@@ -106,7 +108,7 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_read(card, llama, monke
 )
 def test_weights_are_expanded_where_there_is_room_and_it_is_faster(card, hybrid, free, times, form, monkeypatch):
     monkeypatch.setattr(CudaBackend, "verify", lambda *_: None)
-    card.total_bytes, card.seconds = free << 30, lambda run, times=iter(times): next(times)
+    card.total_bytes, card.seconds = free << 30, Mock(side_effect=times)
     engine, requests = load(hybrid, dtype="auto", sequences=2), with_endings(text(0, 9), 0, 1, max_tokens=6)
     assert form in engine.backend.name
     assert rounding_error(hybrid, requests, complete(engine, requests)) < 0.1

@@ -24,6 +24,7 @@ HEALTHY = {
     'queue_deadline_seconds{model="m"}': "4000x180",
     'jobs_total{model="m",outcome="completed"}': "0+100x180",
     'jobs_total{model="m",outcome="failed"}': "0+1x180",
+    'kernel_fallbacks{model="m"}': "0x180",
     'step_tokens_sum{model="m"}': "0+9000x180",
     'prefill_tokens_total{model="m"}': "0+6000x180",
     'cached_tokens_total{model="m",tier="memory"}': "0+60000x180",
@@ -47,6 +48,7 @@ FAULTS = [
     ("PrefixqDeadlineAtRisk", {'queue_deadline_seconds{model="m"}': "2000x180"}),
     ("PrefixqReuseCollapsed", {'recomputed_tokens_total{model="m",reason="evicted"}': "0+3000x180"}),
     ("PrefixqReuseCollapsed", {'cached_tokens_total{model="m",tier="memory"}': "0+60000x140 8400000x40"}),
+    ("PrefixqKernelReplaced", {'kernel_fallbacks{model="m"}': "1x180"}),
     ("PrefixqCheckpointsRejected", {'checkpoint_reads_total{model="m",outcome="rejected"}': "0+1x180"}),
     ("PrefixqCheckpointsNotWritten", {'checkpoint_writes_total{model="m",outcome="ok"}': "0x180"}),
 ]

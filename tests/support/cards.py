@@ -1,6 +1,7 @@
 """Stand-ins for a GPU, behind the few calls that `Card` makes to CUDA."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -22,6 +23,10 @@ def _patching_once():
         return done[function.__module__]
 
     return mock.patch.object(interpreter, "_patch_lang", once)
+
+
+# Its check for overflows takes a third of the time, and reports nothing outside debug mode.
+interpreter.interpreter_builder.options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
 
 
 class InterpretedCard(Card):

@@ -18,3 +18,5 @@ class EngineSettings:
     """Or "float32", for all arithmetic and state."""
     device: str = "auto"
     """Or "cpu" or "cuda"."""
+    expand_weights: bool | None = None
+    """To bfloat16, on a GPU. By default, where there is room and it is faster."""

@@ -23,13 +23,14 @@ def backend_on(card: Card, file: GGUFFile, settings: EngineSettings) -> CudaBack
     """Weights are expanded if that leaves the cache as much as they take, or what it was given, and is faster."""
     exact, free = settings.dtype == "float32", card.free_bytes()
     kept, wide = (sum(_bytes(each, expands, exact) for each in file.tensors.values()) for expands in (False, True))
-    if (needed := kept + LEAST_ROOM) > free:
+    if (needed := (wide if settings.expand_weights else kept) + LEAST_ROOM) > free:
         raise ModelError(
             f"{file.paths[0]} needs {format_bytes(needed)}{' in float32' if exact else ''}, and {card.name} has "
             f"{format_bytes(free)} free. A worker uses one card: use a smaller model or quantisation, or --device cpu"
         )
     has_room = wide + (settings.cache_memory or wide) + 4 * LEAST_ROOM <= free
-    expands = exact or (has_room and _expanding_is_faster(card, file))
+    if (expands := exact or settings.expand_weights) is None:
+        expands = has_room and _expanding_is_faster(card, file)
     backend = CudaBackend(card, torch.float32 if exact else torch.bfloat16, expands=expands)
     backend.weight_bytes = wide if expands else kept
     return backend

@@ -111,8 +111,8 @@ class CudaBackend(Backend):
 
     def rms_norm(self, weight: Tensor, epsilon: float) -> Callable[[Tensor], Tensor]:
         self._checks.setdefault(("norm", weight.shape), partial(checks.check_norm, self, *weight.shape))
-        weight = weight.to(self.device).contiguous()
-        twin, kernel = RMSNorm(weight, epsilon), partial(rows.rms_norm, self.card, torch.atleast_2d(weight), epsilon)
+        weight = weight.to(self.device).reshape(-1, weight.shape[-1]).contiguous()
+        twin, kernel = RMSNorm(weight, epsilon), partial(rows.rms_norm, self.card, weight, epsilon)
         return lambda x: twin(x.float()).to(x.dtype) if "norm" in self.fallbacks else kernel(x)
 
     def rotation(self, heads: int, size: int, pairs: int) -> None:

@@ -75,7 +75,7 @@ def check_graphs(card: Card, model: "Decoder") -> None:
             step, found = (graphs.run(pieces) if graphs else None) or (plain := Step(state, pieces), model(plain))
             yield found[np.argsort([sequence.key for sequence in step.sampled_sequences]).tolist()]
 
-    agree(*(torch.cat(list(logits(replayed=replayed))) for replayed in (True, False)))
+    agree(torch.cat(list(logits(replayed=True))), torch.cat(list(logits(replayed=False))))
 
 
 @torch.inference_mode()

@@ -81,8 +81,8 @@ class GpuKeyValueStep:
             given = (items, *asked, *place, parts, totals, *sizes, heads // kv_heads, shape.queries, shape.keys)
             self._card.launch(_attend, (len(items) * kv_heads,), *given, num_warps=shape.warps, num_stages=shape.stages)
         lines = max(1, TILE // padded(size))
-        given = (parts, totals, self._parts, self._spans, rows * heads, out, *sizes, lines)
-        self._card.launch(_merge, (cover(rows * heads, lines),), *given)
+        found = (parts, totals, self._parts, self._spans, rows * heads)
+        self._card.launch(_merge, (cover(rows * heads, lines),), *found, out, *sizes, lines)
         return out
 
 

@@ -1,5 +1,6 @@
 """All that the engine asks of CUDA itself. The rest of the GPU path also runs under Triton's interpreter."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -54,9 +55,13 @@ class Card:
         with torch.cuda.stream(self._captures):
             run()  # Compiles, and gives cuBLAS its workspace on this stream.
         graph = torch.cuda.CUDAGraph()
-        # Checkpoint threads may call CUDA meanwhile.
-        with torch.cuda.graph(graph, self._graph_memory, self._captures, capture_error_mode="thread_local"):
-            result = run()
+        gc.disable()  # Freeing another graph would spoil the capture.
+        try:
+            # Checkpoint threads may call CUDA meanwhile.
+            with torch.cuda.graph(graph, self._graph_memory, self._captures, capture_error_mode="thread_local"):
+                result = run()
+        finally:
+            gc.enable()
         self._graph_memory = graph.pool()
 
         def replay() -> Tensor:

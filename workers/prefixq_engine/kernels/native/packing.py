@@ -67,7 +67,7 @@ def _pack(raw: Tensor, kind: Type) -> Tensor:
         return by_row.permute(0, 2, 3, 1).flatten(2).contiguous().view(torch.uint8)
 
     form, blocks = FORMATS[kind], take_apart(raw, kind)
-    codes = across(blocks.codes.contiguous().view(torch.int32)).unflatten(2, (-1, BLOCK * PANEL))
+    codes = torch.unflatten(across(blocks.codes.contiguous().view(torch.int32)), 2, (-1, BLOCK * PANEL))
     planes = [_plane(codes & (1 << form.low_bits) - 1, form.low_bits)]
     if form.high_bits:
         planes.append(_plane(codes >> form.low_bits, form.high_bits))
