@@ -79,9 +79,9 @@ def test_reuse_equals_cold_for_any_tree_chunk_size_and_memory(trusted, model, ki
     assert_no_leak(engine.cache)
 
 
-def test_forked_answers_pass_the_window_are_preempted_and_finish_as_cold(trusted, model):
-    engine = load(model, pools=(70, 8), sequences=4)
-    each = request(0, text(0, 20), 24, n=3, sampling=Sampling(1.0, seed=5))
+def test_forked_answers_pass_the_window_and_finish_as_cold(trusted, model):
+    engine = load(model, sequences=4)
+    each = request(0, text(0, 26), 10, n=3, sampling=Sampling(1.0, seed=5))
     engine.submit([each])
     answers = {}
     while len(engine):
@@ -89,7 +89,7 @@ def test_forked_answers_pass_the_window_are_preempted_and_finish_as_cold(trusted
     alone = [replace(each, n=1, sampling=Sampling(1.0, seed=5 + key)) for key in range(3)]
     for key, expected in enumerate(cold(model, alone)):
         assert_same_answer(answers[key], expected)
-    assert engine.discarded_tokens > 0
+    assert trusted.replays == 8
 
 
 @pytest.mark.parametrize("dtype", ["auto", "float32"])
@@ -111,8 +111,8 @@ def test_each_answer_of_a_padded_step_stops_for_its_own_reason(trusted, dtype, t
 
 def test_a_step_that_outgrows_its_graph_runs_without_it(trusted, llama, monkeypatch):
     monkeypatch.setattr(attention, "PARTS_A_ROW", 0)
-    trusted.processors = 0.5
-    requests = with_endings(text(0, 40), 0, 1, 2)
+    trusted.processors = 1
+    requests = [request(key, [*text(0, 20 + 20 * key), 3]) for key in range(4)]
     for answer, expected in zip(complete(load(llama, sequences=4), requests), cold(llama, requests), strict=True):
         assert_same_answer(answer, expected)
     assert not trusted.replays

@@ -144,9 +144,9 @@ def write_gguf(path, metadata, tensors, **writer_options):
 
 
 def write_quantised(path, model):
-    """In Q8_0, where a matrix's size allows."""
+    """In Q8_0, where a matrix's size allows. As in llama.cpp's files, routers stay as they are."""
     (metadata, tensors), q8_0 = gguf_parts(model), gguf.GGMLQuantizationType.Q8_0
-    fitting = {name: value for name, value in tensors.items() if value.ndim > 1 and value.shape[-1] % 32 == 0}
+    fitting = {n: v for n, v in tensors.items() if v.ndim > 1 and v.shape[-1] % 32 == 0 and "gate_inp" not in n}
     return write_gguf(path, metadata, tensors | {n: (gguf.quants.quantize(v, q8_0), q8_0) for n, v in fitting.items()})
 
 

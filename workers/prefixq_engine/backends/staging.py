@@ -29,7 +29,7 @@ class CardStaging(Staging):
         return self._pinned(array, len(array), padding).to(self._card.device, non_blocking=True)
 
     def _pinned(self, array: NDArray[Any], lines: int, padding: int | None) -> Tensor:
-        pinned = self._card.pinned(lines, *array.shape[1:], dtype=torch.from_numpy(array).dtype)
+        pinned = self._card.pinned(lines, *array.shape[1:], dtype=_dtype(array))
         pinned.numpy()[: len(array)], pinned.numpy()[len(array) :] = array, padding or 0
         return pinned
 
@@ -51,7 +51,7 @@ class StaticStaging(CardStaging):
         self._next = 0
 
     def __call__(self, array: NDArray[Any], room: int | None = None, padding: int | None = 0) -> Tensor:
-        shape, dtype = (self.rows if room is None else room, *array.shape[1:]), torch.from_numpy(array).dtype
+        shape, dtype = (self.rows if room is None else room, *array.shape[1:]), _dtype(array)
         if self._next is None:
             self._buffers.append(buffer := torch.zeros(shape, dtype=dtype, device=self._card.device))
         elif self._next < len(self._buffers):
@@ -63,3 +63,8 @@ class StaticStaging(CardStaging):
         lines = len(array) if padding is None else len(buffer)
         buffer[:lines].copy_(self._pinned(array, lines, padding), non_blocking=True)
         return buffer
+
+
+def _dtype(array: NDArray[Any]) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, array.dtype.name)
+    return dtype
