@@ -177,8 +177,9 @@ EXPORT int attend(const float *queries, int64_t rows, int64_t stride, int64_t he
 // Rounds [rows][kv heads][size] into the pool. With `numbers`, what is no number becomes 0: a value is multiplied by
 // the zero weights of its neighbours' lanes, and must not spoil them. Its key still spoils its own sequence.
 EXPORT int store(const float *source, int64_t rows, int64_t stride, int64_t kv_heads, int64_t size, uint16_t *pool,
-                 int64_t pool_slots, const int64_t *targets, int64_t numbers) {
-    for (int64_t row = 0; row < rows; row++) for (int64_t head = 0; head < kv_heads; head++) {
+                 int64_t pool_slots, const int64_t *targets, int64_t numbers, int64_t threads) {
+#pragma omp parallel for collapse(2) num_threads(threads) if (rows > 64) // Its cost is that of fresh pages.
+    for (int64_t head = 0; head < kv_heads; head++) for (int64_t row = 0; row < rows; row++) {
         const float *from = source + row * stride + head * size;
         uint16_t *to = pool + (head * pool_slots + targets[row]) * size;
         for (int64_t d = 0; d < size; d += LANES) {

@@ -15,7 +15,7 @@ SIGNATURES = {
     "multiply": "ppipiipiipi",
     "read_rows": "ppipi",
     "attend": "piiiifppiipippipi",
-    "store": "piiiipipi",
+    "store": "piiiipipii",
     "delta_rule": "pipipippiiippipi",
     "rms_norm": "piiiipifpi",
     "rotate": "piiiipii",

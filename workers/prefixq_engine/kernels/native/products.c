@@ -5,7 +5,7 @@
 // each two neighbours within 128. That costs a third of a bit, and halves the instructions that llama.cpp needs.
 #include "panels.h"
 
-#define BAND (24 * TILE) // The rows for which a chunk is unpacked once.
+#define BAND (12 * TILE) // The rows for which a chunk is unpacked once.
 
 enum { PLAIN, SILU, GELU };
 enum { ALONE, TIMES, PLUS };
@@ -74,9 +74,13 @@ INLINE void byte_tile(const int rows, const int group, const int narrow, int blo
                 }
             }
         }
-        EACH(r, rows) EACH(v, WIDE) {
-            const floats scale = AT(floats, chunk->scales[block * (BLOCK / group) + part] + v * LANES) * a->scales[r];
-            AT(floats, c + r * PANEL + v * LANES) += AS(floats, narrow ? pair_words(sums[r][v], ONE_WORDS) : sums[r][v]) * scale;
+        floats scales[WIDE];
+        EACH(v, WIDE) scales[v] = AT(floats, chunk->scales[block * (BLOCK / group) + part] + v * LANES);
+        __asm__("" : "+r"(c)); // Or the compiler keeps a second copy of the tile, and stores everything twice.
+        EACH(r, rows) {
+            const float own = a->scales[r];
+            EACH(v, WIDE) AT(floats, c + r * PANEL + v * LANES) +=
+                AS(floats, narrow ? pair_words(sums[r][v], ONE_WORDS) : sums[r][v]) * (scales[v] * own);
         }
     }
 }
@@ -166,6 +170,11 @@ EXPORT int multiply(const Matrix *parts, const Matrix *gated, int64_t count, con
             for (; panel * PANEL >= parts[p].outputs; p++)
                 panel -= COVER(parts[p].outputs, PANEL), column += parts[p].outputs;
             const int height = MIN(band, rows - first), columns = MIN(PANEL, parts[p].outputs - panel * PANEL);
+            for (int row = 0; row < height; row++) { // Rows lie too far apart for the processor to guess them.
+                const int64_t place = (first + row) * width + column + panel * PANEL;
+                __builtin_prefetch(out + place, 1, 2);
+                if (joining) __builtin_prefetch(other + place, 0, 2);
+            }
             multiply_panel(parts + p, panel, &in, first, height, sums);
             if (gated) multiply_panel(gated + p, panel, &in, first, height, factors);
             for (int row = 0; row < height; row++) {

@@ -27,8 +27,8 @@ class NativeKeyValueStep:
         for numbers, (source, target) in enumerate(((rows_of(keys), pool.keys), (rows_of(values), pool.values))):
             rows, kv_heads, size = source.shape
             assert rows == len(self._targets)
-            place = (target.data_ptr(), target.shape[1], self._targets.data_ptr())
-            self._library.call("store", source.data_ptr(), rows, source.stride(0), kv_heads, size, *place, numbers)
+            place = (target.data_ptr(), target.shape[1], self._targets.data_ptr(), numbers, self._library.threads)
+            self._library.call("store", source.data_ptr(), rows, source.stride(0), kv_heads, size, *place)
 
     def attend(self, pool: KeyValuePool, queries: Tensor, scale: float) -> Tensor:
         queries, (rows, heads, size), out = rows_of(queries), queries.shape, torch.empty(queries.shape)
