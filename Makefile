@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test gpu-proofs gpu-check lint lock
+.PHONY: install demo test test-slow gpu-proofs gpu-check lint lock
 
 install: .venv/.installed
 
@@ -16,7 +16,10 @@ demo: install
 	@$(BIN)/python examples/demo.py
 
 test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --ignore tests/gpu
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --ignore tests/gpu -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --ignore tests/gpu -m slow
 
 # What can be shown of the GPU path without a GPU.
 gpu-proofs: install

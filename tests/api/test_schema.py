@@ -6,12 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from prefixq.protocol import schemas
 from tests.support.processes import COMPLETIONS, jsonl, line, prefilled, serve
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 
 
+@pytest.mark.slow
 def test_generated_requests_find_no_failure_and_no_hang(llama, tmp_path):
     # A short context bounds the work that a generated request can ask for.
     with serve(llama, tmp_path / "data", "--context-length", "48") as server:

@@ -35,6 +35,7 @@ def rows(output, name):
     return [line.strip("| ").split(" | ")[1:] for line in output.splitlines() if line.startswith(f"| {name} |")]
 
 
+@pytest.mark.slow
 def test_the_whole_command_passes_on_a_bare_host_and_compares_with_a_server(server):
     command = [sys.executable, "-c", BARE, *ON_CPU, "--peer-url", str(server.http.base_url)]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=600)
@@ -49,6 +50,7 @@ def test_the_whole_command_passes_on_a_bare_host_and_compares_with_a_server(serv
     assert done.stdout.count("No comparison") == 2
 
 
+@pytest.mark.slow
 def test_transformers_is_compared_where_it_is_installed(capsys):
     assert main([*ON_CPU, "--only", "speed"]) == 0
     assert capsys.readouterr().out.count("against `generate` of transformers") == 2

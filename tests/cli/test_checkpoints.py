@@ -56,6 +56,7 @@ def test_tomorrows_run_and_a_server_start_from_todays_checkpoint(tiny, run, tmp_
     assert not list(data.rglob("*.safetensors"))
 
 
+@pytest.mark.slow
 def test_checkpoints_and_files_on_s3_and_a_store_that_cannot_be_reached(llama, run, tmp_path, monkeypatch):
     s3 = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     s3.start()

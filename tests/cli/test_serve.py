@@ -35,6 +35,7 @@ def test_a_stopped_server_resumes_its_batch_and_keeps_what_had_finished(llama, t
         assert_whole(server, batch, earlier)
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_frozen_past_its_lease_and_then_killed_loses_no_job(llama, tmp_path):
     with serve(llama, tmp_path / "data", "--lease-seconds", "1") as server:
         batch = server.submit(LINES[:1])

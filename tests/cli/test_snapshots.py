@@ -2,11 +2,14 @@
 
 import random
 
+import pytest
+
 from tests.support.engines import trie_size
 from tests.support.processes import COMPLETIONS, line, prefilled, serve
 from tests.support.tiny_models import VOCABULARY
 
 
+@pytest.mark.slow
 def test_a_batch_that_spans_many_claims_behind_a_long_system_prompt_and_a_miss_that_says_why(model, kind, tmp_path):
     rng = random.Random(0)
 

@@ -39,6 +39,7 @@ def service(request, tiny, tmp_path):
         yield cluster.ready().client(), [cluster.port, second, worker.port]
 
 
+@pytest.mark.slow
 def test_a_real_prometheus_answers_every_panel_and_alert(service, tmp_path, pytestconfig):
     (client, ports), port = service, free_port()
     rules = pytestconfig.rootpath / "grafana/prometheus/alerts.yml"

@@ -155,6 +155,7 @@ def test_what_is_submitted_while_redis_is_down_runs_when_it_is_back(stack):
 
 
 @pytest.mark.parametrize("crash", ["raise ValueError", "os.abort()"])
+@pytest.mark.slow
 def test_a_job_that_crashes_its_worker_every_time_fails_alone(stack, llama, crash):
     name, client = crash[:2], stack.client()
     fault = IN_THE_MODEL.format(f"if 444 in step.tokens: {crash}")
@@ -183,6 +184,7 @@ def test_a_job_that_crashes_its_worker_every_time_fails_alone(stack, llama, cras
         ("hangs", "if len(calls) > 1: time.sleep(600)", 4),
     ],
 )
+@pytest.mark.slow
 def test_a_worker_with_a_broken_device_ends_and_fails_no_job(stack, llama, name, fault, status):
     worker = stack.add_worker(llama, "--stall-seconds", 2, name=name, fault=IN_THE_MODEL.format(fault)).ready()
     client = stack.client()
