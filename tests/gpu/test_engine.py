@@ -25,9 +25,11 @@ from tests.support.stores import Site, text, with_endings
 from tests.support.tiny_models import (
     END_OF_TEXT,
     EVERY_ARCHITECTURE,
+    EXPERTS_OF_32,
     IM_END,
     VOCABULARY,
     hf_model,
+    without_choice,
     write_parrot,
     write_quantised,
 )
@@ -51,7 +53,7 @@ def cold(model, requests):
 
 @pytest.mark.parametrize("model_type", EVERY_ARCHITECTURE)
 def test_a_quantised_model_passes_its_checks_and_stays_close_to_float32(card, model_type, tmp_path):
-    path = write_quantised(tmp_path / "q.gguf", hf_model(model_type, **EVERY_ARCHITECTURE[model_type]))
+    path = write_quantised(tmp_path / "q.gguf", without_choice(model_type))
     with torch.device("meta"):  # A tensor that was made without naming its device is then of no use.
         engine, requests = load(path, dtype="auto", sequences=8), with_endings(text(0, 40), *range(6))
         card.replays = 0
@@ -59,6 +61,13 @@ def test_a_quantised_model_passes_its_checks_and_stays_close_to_float32(card, mo
     assert (engine.backend.fallbacks, card.replays) == ({}, 3)
     assert "quantised" in engine.backend.name
     assert rounding_error(path, requests, answers) < BFLOAT16
+
+
+def test_rows_go_to_their_own_experts(trusted, tmp_path):
+    path = write_quantised(tmp_path / "q.gguf", hf_model("qwen3_5_moe_text", **EXPERTS_OF_32))
+    requests = with_endings(text(0, 20), 0, 1, 2)
+    for answer, expected in zip(complete(load(path, sequences=4), requests), cold(path, requests), strict=True):
+        assert_same_answer(answer, expected)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -89,7 +98,7 @@ def test_forked_answers_pass_the_window_and_finish_as_cold(trusted, model):
     alone = [replace(each, n=1, sampling=Sampling(1.0, seed=5 + key)) for key in range(3)]
     for key, expected in enumerate(cold(model, alone)):
         assert_same_answer(answers[key], expected)
-    assert trusted.replays == 8
+    assert trusted.replays == 9
 
 
 @pytest.mark.parametrize("dtype", ["auto", "float32"])

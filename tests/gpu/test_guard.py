@@ -19,13 +19,13 @@ from prefixq_worker.metrics import WorkerMetrics
 from tests.support.cards import EmptyCard, OnlyOn
 from tests.support.engines import complete, load, rounding_error
 from tests.support.stores import text, with_endings
-from tests.support.tiny_models import EVERY_ARCHITECTURE, hf_model, write_quantised
+from tests.support.tiny_models import EVERY_ARCHITECTURE, without_choice, write_quantised
 
 KERNELS = {"products", "embeddings", "experts", "attention", "recurrence", "norm", "rotation"}
 
 
 def quantised(model_type, folder):
-    return write_quantised(folder / "q.gguf", hf_model(model_type, **EVERY_ARCHITECTURE[model_type]))
+    return write_quantised(folder / "q.gguf", without_choice(model_type))
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +99,7 @@ def test_no_layer_waits_for_the_card_or_uses_a_tensor_of_the_host(model_type, tm
 def test_a_model_that_cannot_fit_is_refused_before_it_is_read(card, llama, monkeypatch):
     monkeypatch.delattr(Matrix, "raw")
     card.total_bytes = card_choice.LEAST_ROOM
-    with pytest.raises(ModelError, match=r"needs 1\.0 GiB, and a stand-in has 1\.0 GiB free\. A worker uses one card"):
+    with pytest.raises(ModelError, match=r"needs 2\.0 GiB, and a stand-in has 2\.0 GiB free\. A worker uses one card"):
         load(llama, dtype="auto")
 
 
@@ -116,11 +116,17 @@ def test_weights_are_expanded_where_there_is_room_and_it_is_faster(card, hybrid,
 
 def test_the_cache_gets_what_is_free_after_the_warm_up(card, model, monkeypatch):
     monkeypatch.setattr(CudaBackend, "verify", lambda *_: None)
-    card.total_bytes, card.working_bytes = 2000 << 20, lambda run: run() or 900 << 20
+    card.total_bytes, card.working_bytes = 2500 << 20, lambda run: run() or 1140 << 20
     engine = load(model, None, prefill_tokens=40, sequences=2)
     assert sum(size for _, size in engine.memory_use().values()) == pytest.approx(120 << 20, rel=0.001)
-    with pytest.raises(ModelError, match=r"--cache-memory is 1\.5 GiB.*there are 1\.1 GiB"):
+    with pytest.raises(ModelError, match=r"--cache-memory is 1\.5 GiB.*there are 1\.3 GiB"):
         load(model, 1536 << 20, prefill_tokens=40, sequences=2)
+
+
+def test_running_out_of_memory_at_the_start_is_a_refusal_and_no_fault_of_a_kernel(card, llama):
+    card.launch = Mock(side_effect=torch.OutOfMemoryError)
+    with pytest.raises(ModelError, match="leaves no memory for a step"):
+        load(llama)
 
 
 def test_asking_for_a_gpu_where_there_is_none_says_what_to_do(llama):

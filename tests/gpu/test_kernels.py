@@ -52,6 +52,11 @@ def test_products_and_embeddings_equal_those_of_the_dequantised_weights(usual, n
     checks.check_linear(usual, linear, weight, 5, bias)
 
 
+def test_a_long_matrix_is_checked_on_its_first_rows(usual, tmp_path):
+    linear, x = usual.linear(random_matrix(tmp_path, "Q5_K", 70, 256)), checks.made_up(usual, 3, 256)[0]
+    assert torch.equal(linear.shortened(32)(x), linear(x)[:, :38])
+
+
 def test_rows_of_several_types_and_a_rare_one_make_one_product(usual, tmp_path):
     parts = [random_matrix(tmp_path, name, 24, 256) for name in ("Q4_K", "Q4_K", "Q8_0", "F16", "IQ3_S")]
     matrix = Matrix.joined([parts[0][np.arange(24)[::-1]], *parts[1:]])
@@ -142,5 +147,6 @@ def test_sampling_draws_what_the_cpu_draws(usual):
         for row in range(60)
     ]
     given, same = ([Sampler(each) for each in options] for _ in range(2))
-    for _ in range(3):
-        assert usual.choose(logits, given) == choose(logits, same)
+    for rows in (range(60), [row for row, each in enumerate(options) if each.top_k in (1, 40)], range(60)):
+        drawn = usual.choose(logits[rows], [given[row] for row in rows])
+        assert drawn == choose(logits[rows], [same[row] for row in rows])

@@ -41,7 +41,7 @@ class InterpretedCard(Card):
         self.launched.add(kernel.__name__)
         if self._recording is not None:
             self._recording.append((self.launch, (kernel, grid, *arguments), constants, None))
-        with _disable_current_modes(), torch.device("cpu"), np.errstate(over="ignore"), _patching_once():
+        with _disable_current_modes(), torch.device("cpu"), np.errstate(all="ignore"), _patching_once():
             super().launch(kernel, grid, *arguments, **constants)
 
     def free_bytes(self):
@@ -49,6 +49,12 @@ class InterpretedCard(Card):
 
     def pinned(self, *shape, dtype):
         return torch.empty(shape, dtype=dtype, device="cpu")
+
+    def mark(self):
+        return lambda: None
+
+    def forget_graphs(self):
+        pass
 
     def aside(self):
         return nullcontext()

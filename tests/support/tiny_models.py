@@ -114,6 +114,12 @@ def hf_model(model_type, seed=0, **changes):
     return model
 
 
+def without_choice(model_type):
+    """Each row takes all experts. Otherwise bfloat16 changes some choices, in transformers too, and hides the rest."""
+    changes = EVERY_ARCHITECTURE[model_type]
+    return hf_model(model_type, **changes | ({"num_experts_per_tok": 6, "top_k_experts": 6} if changes else {}))
+
+
 def hf_logprobs(model, prompt, answer):
     """The logprob of each token of `answer`, and the tokens that the model likes best at those positions."""
     with torch.no_grad():

@@ -56,11 +56,16 @@ class Engine:
         self.tokenizer = Tokenizer(file.metadata)
         self._suppressed = torch.tensor(self.tokenizer.suppressed, dtype=torch.long, device=self.backend.device)
         self._message_starts = MessageStarts(self.tokenizer)
-        self._model = load_model(file, self.backend)
         self._reuse = settings.reuse
-
         limits = self._limits = self.backend.limits if settings.limits == StepLimits() else settings.limits
-        usual, most = self.backend.cache_room(self._model, limits)
+        try:
+            self._model = load_model(file, self.backend)
+            usual, most = self.backend.cache_room(self._model, limits)
+        except torch.OutOfMemoryError:
+            raise ModelError(
+                f"{file.paths[0]} leaves no memory for a step on {self.backend.name}; use a smaller model"
+            ) from None
+
         memory = settings.cache_memory or max(0, usual)
         needs = self._needs = total_needs(self._model.state_kinds.values(), self.backend.memory.key_dtype.itemsize)
         self._budget = Budget(memory, needs, most_states=limits.sequences + MOST_SNAPSHOTS)
@@ -191,15 +196,12 @@ class Engine:
             self._jobs[piece.sequence.key].started_at = self._jobs[piece.sequence.key].started_at or time.monotonic()
         self.computed_tokens += sum(piece.rows for piece in pieces)
         self.decoded_tokens += sum(piece.rows == 1 and piece.start >= piece.sequence.prompt_length for piece in pieces)
-        try:
-            step, logits = (self._runner and self._runner(pieces)) or self._forward(Step(self._state, pieces))
-        except (MemoryError, RuntimeError) as error:
-            if not (_out_of_memory(error) and self._scheduler.shrink()):
-                raise
+        if (ran := self._run(pieces)) is None:
             log.warning("a step ran out of memory; going on with smaller steps. A smaller --cache-memory may help")
             self._scheduler.rewind()
             self._empty_cache()
             return []
+        step, logits = ran
         for sequence in step.sampled_sequences:
             if self.checkpoints and len(sequence.tokens) == sequence.prompt_length:
                 self.checkpoints.persisting.consider(self._state, sequence)
@@ -230,6 +232,15 @@ class Engine:
     def _generation(self, request: Request, sequence: planned.Sequence) -> Generation:
         return Generation(request, sequence, self.tokenizer, self._constraints if request.grammar else None)
 
+    def _run(self, pieces: list[planned.Piece]) -> tuple[Step, Tensor] | None:
+        """None if it ran out of memory. The error is dropped here, and with it what the step had taken."""
+        try:
+            return (self._runner and self._runner(pieces)) or self._forward(Step(self._state, pieces))
+        except (MemoryError, RuntimeError) as error:
+            if not (_out_of_memory(error) and self._scheduler.shrink()):
+                raise
+            return None
+
     def _forward(self, step: Step) -> tuple[Step, Tensor]:
         """Scores what the step scores, and returns it with the logits of its sampled rows."""
         if not step.scored:
@@ -248,11 +259,14 @@ class Engine:
     def _sample(self, jobs: list[Generation], logits: Tensor) -> list[Completion | Failure]:
         """Each job has a row of `logits`. One that is to have several answers forks here, and they share its row."""
         forks = [(row, fork) for row, job in enumerate(jobs) for fork in self._forks(job)]
-        if forks:
-            logits = logits[[*range(len(jobs)), *(row for row, _ in forks)]]
-            jobs = jobs + [fork for _, fork in forks]
-        if not jobs:
-            return []
+        ended = self._advance(jobs, logits) if jobs else []
+        for first in range(0, len(forks), self._limits.sequences):  # A step's worth at a time, as logits are large.
+            some = forks[first : first + self._limits.sequences]
+            ended += self._advance([fork for _, fork in some], logits[[row for row, _ in some]])
+        self._scheduler.add_forks([fork.sequence for _, fork in forks if fork.sequence.key in self._jobs])
+        return ended
+
+    def _advance(self, jobs: list[Generation], logits: Tensor) -> list[Completion | Failure]:
         allowed, errors = logits, {}
         if len(self._suppressed) or any(job.shapes_logits for job in jobs):
             allowed = logits.index_fill(1, self._suppressed, -torch.inf)
@@ -264,7 +278,6 @@ class Engine:
         tokens = self.backend.choose(allowed, [job.sampler for job in jobs])
         self._record_logprobs(jobs, logits, tokens)
         ended = [self._append(job, errors.get(row) or tokens[row]) for row, job in enumerate(jobs)]
-        self._scheduler.add_forks([fork.sequence for _, fork in forks if fork.sequence.key in self._jobs])
         return [outcome for outcome in ended if outcome is not None]
 
     def _forks(self, job: Generation) -> list[Generation]:
@@ -312,6 +325,7 @@ class Engine:
             self.checkpoints.restoring.abandon()
         self._state.release()
         del self._state, self._runner
+        self.backend.memory.tidy()
         self._allocate()
         self.cache.reset(self._sizes)
 

@@ -15,7 +15,8 @@ def memory_bytes() -> int:
 
 def cpu_quota() -> int | None:
     """The cores that a container may keep busy, if it is limited."""
-    quota = _numbers(CGROUP / "cpu.max")
+    older = _numbers(CGROUP / "cpu/cpu.cfs_quota_us") + _numbers(CGROUP / "cpu/cpu.cfs_period_us")
+    quota = _numbers(CGROUP / "cpu.max") or older
     return math.ceil(quota[0] / quota[1]) if len(quota) == 2 else None
 
 

@@ -107,11 +107,13 @@ class Drain:
         return not self._unsaved
 
     def _step(self) -> None:
+        outcomes = None
         try:
             with self._watchdog:
                 outcomes = self._engine.step()
         except Exception:
             log.exception("a step failed")
+        if outcomes is None:  # Only now has the error let go of the step's memory.
             self._engine.reset()
             self._check_device()
             self._supply.crashed()

@@ -9,13 +9,14 @@ from typing import IO
 
 import typer
 
+from prefixq.cli.batch_input import PROBLEMS_SHOWN as PROBLEMS_SHOWN
 from prefixq.cli.batch_input import batch_input
 from prefixq.cli.batch_output import BatchOutput, is_stream
 from prefixq.cli.batch_output import check_output as check_output
 from prefixq.cli.failure import fail
 from prefixq.cli.report import BatchProgress, print_summary
 from prefixq.cli.table_options import TableOptions
-from prefixq.protocol.objects import batch_object, output_line
+from prefixq.protocol.objects import output_line
 from prefixq.store import batches, files, jobs
 from prefixq.store.columns import Record
 from prefixq.store.folder import read_parts
@@ -54,12 +55,11 @@ def run_batch(embedded: Embedded, source: IO[bytes], output: Path | BatchOutput)
                 fail(str(problem))
             with embedded.database.read() as connection:
                 batch = batches.by_key(connection, batch.pk)
-            progress.show(batch_object(batch), model_loaded=embedded.supervisor.capacity is not None)
+            progress.show(batch, model_loaded=embedded.supervisor.capacity is not None)
     if not batch.errors:
         with embedded.database.read() as connection:
             output.write(map(output_line, jobs.outputs(connection, batch.pk)))
-            failures = map(output_line, jobs.outputs(connection, batch.pk, False))
-            print_summary(batch_object(batch), time.monotonic() - started, failures, output.path)
+            print_summary(batch, time.monotonic() - started, jobs.outputs(connection, batch.pk, False), output.path)
     embedded.stop()
     with embedded.database.write() as connection:
         file_ids = batches.forget_scope(connection, embedded.scope)

@@ -5,13 +5,17 @@ from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from prefixq.protocol.errors import quoted
-from prefixq.protocol.objects import Json
+from prefixq.protocol.objects import Json, batch_object, output_line
+
+if TYPE_CHECKING:
+    from prefixq.store.columns import Record
 
 LOG_EVERY_SECONDS = 15
 FAILURES_SHOWN = 5
@@ -43,7 +47,8 @@ class BatchProgress:
         if not self._bar.disable:
             self._bar.stop()
 
-    def show(self, batch: Json, *, model_loaded: bool = True) -> None:
+    def show(self, batch: "Json | Record", *, model_loaded: bool = True) -> None:
+        batch = batch if isinstance(batch, dict) else batch_object(batch)
         now, counts = time.monotonic(), batch["request_counts"]
         total, completed, done = counts["total"], counts["completed"], counts["completed"] + counts["failed"]
         if model_loaded and self._start is None:
@@ -82,13 +87,17 @@ def print_table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
         )
 
 
-def print_summary(batch: Json, seconds: float, failures: Iterable[Json], output: Path | None) -> None:
+def print_summary(
+    batch: "Json | Record", seconds: float, failures: "Iterable[Json | Record]", output: Path | None
+) -> None:
+    batch = batch if isinstance(batch, dict) else batch_object(batch)
     counts, results = batch["request_counts"], f" Results: {output}" if output else ""
     lines = [f"{counts['completed']:,} of {counts['total']:,} requests succeeded in {seconds:.1f} s.{results}"]
     lines += token_lines(batch)
     if failed := counts["failed"]:
         lines.append(f"{failed:,} failed{', among them' if failed > FAILURES_SHOWN else ''}:")
-        for line in islice(failures, min(failed, FAILURES_SHOWN)):
+        for job in islice(failures, min(failed, FAILURES_SHOWN)):
+            line = job if isinstance(job, dict) else output_line(job)
             lines.append(f"  {quoted(line['custom_id'])}: {printable(line['error']['message'][:300])}")
     typer.echo("\n".join(lines), err=True)
 

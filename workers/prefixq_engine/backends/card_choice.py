@@ -10,12 +10,15 @@ from prefixq_engine.kernels.gpu import planes
 from prefixq_engine.kernels.gpu.card import Card
 from prefixq_engine.kernels.gpu.linears import QuantisedLinear
 from prefixq_engine.machine import format_bytes
+from prefixq_engine.planning.scheduler import StepLimits
 from prefixq_engine.settings import EngineSettings
 from prefixq_engine.weights.gguf_file import GGUFFile, StoredTensor
 from prefixq_engine.weights.matrix import Matrix, kept_type
 
-LEAST_ROOM = 1 << 30
+LEAST_ROOM = 2 << 30
 """Beside the weights, for a step and some cache."""
+AMPLE_ROOM, SMALL_STEPS = 16 << 30, StepLimits(prefill_tokens=1024, sequences=64)
+"""With less, steps are small, which leaves more to the cache."""
 USUAL_ROWS = 64
 
 
@@ -28,11 +31,13 @@ def backend_on(card: Card, file: GGUFFile, settings: EngineSettings) -> CudaBack
             f"{file.paths[0]} needs {format_bytes(needed)}{' in float32' if exact else ''}, and {card.name} has "
             f"{format_bytes(free)} free. A worker uses one card: use a smaller model or quantisation, or --device cpu"
         )
-    has_room = wide + (settings.cache_memory or wide) + 4 * LEAST_ROOM <= free
+    has_room = wide + (settings.cache_memory or wide) + 2 * LEAST_ROOM <= free
     if (expands := exact or settings.expand_weights) is None:
         expands = has_room and _expanding_is_faster(card, file)
     backend = CudaBackend(card, torch.float32 if exact else torch.bfloat16, expands=expands)
     backend.weight_bytes = wide if expands else kept
+    if free - backend.weight_bytes < AMPLE_ROOM:
+        backend.limits = SMALL_STEPS
     return backend
 
 

@@ -68,7 +68,7 @@ class CudaBackend(Backend):
             self._try("graphs", partial(guard.check_graphs, self.card, model))
 
     def cache_room(self, model: "Decoder", limits: StepLimits) -> tuple[int, int]:
-        working = self.card.working_bytes(partial(guard.warm_up, model, limits))
+        working = guard.warm_up(self.card, model, limits)
         # Real steps have longer pasts than the warm-up's, and so more parts to merge.
         free = self.card.free_bytes() - working
         return free - working - int(SPARE * self.card.total_bytes), free
@@ -147,6 +147,8 @@ class CudaBackend(Backend):
         try:
             if kernel not in self.fallbacks:
                 check()
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:  # Triton fails in the ways of its compiler, its assembler and the driver.
             self._give_up(kernel, error)
 

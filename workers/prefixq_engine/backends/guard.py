@@ -26,8 +26,12 @@ from prefixq_engine.tokens import as_tokens
 if TYPE_CHECKING:
     from prefixq_engine.models.decoder import Decoder
 
+MOST_OUTPUTS = 1 << 15
+"""The output layer is checked on so many of its rows, since its twin may not fit beside it."""
+
 
 def check_product(backend: Backend, linear: QuantisedLinear) -> None:
+    linear = linear.shortened(MOST_OUTPUTS)
     twin = linear.twin()
     for rows in (3, LOW_TILE + 1, FEW_ROWS + 1):
         x = made_up(backend, rows, linear.shape[1])[0]
@@ -79,12 +83,16 @@ def check_graphs(card: Card, model: "Decoder") -> None:
 
 
 @torch.inference_mode()
-def warm_up(model: "Decoder", limits: StepLimits) -> None:
-    """A step of the largest size, and the dearest sampling."""
+def warm_up(card: Card, model: "Decoder", limits: StepLimits) -> int:
+    """Returns the memory that a step of the largest size takes, with the dearest sampling."""
     rows = limits.prefill_tokens + limits.sequences
     state, steps = made_up_steps(model, [[token % 7 for token in range(rows)]], StepLimits(rows))
-    logits = model.logits(model.hidden(Step(state, next(steps))).repeat(limits.sequences, 1))
-    model.backend.choose(logits.clone(), [Sampler(Sampling(1.0, top_p=0.9))] * len(logits))
+
+    def run() -> None:
+        logits = model.logits(model.hidden(Step(state, next(steps))).repeat(limits.sequences, 1))
+        model.backend.choose(logits.clone(), [Sampler(Sampling(1.0, top_p=0.9))] * len(logits))
+
+    return card.working_bytes(run)
 
 
 def made_up_steps(

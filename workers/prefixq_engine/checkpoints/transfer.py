@@ -30,6 +30,7 @@ class _Transfer:
     def __post_init__(self) -> None:
         self.started = self.progressed = time.monotonic()
         self.bytes = 0
+        self._wait_for_steps = self.state.backend.memory.mark()
         self._dtypes = {} if self.exact else {name: view.dtype for name, view in self.state.views().items()}
         self._largest = max(
             encoded_size(part, self._shapes(part), self._dtypes) for part in (self.parts[0], self.parts[-1])
@@ -59,6 +60,7 @@ class Write(_Transfer):
         self.progressed = time.monotonic()
 
     def _content(self, part: Part) -> Content:
+        self._wait_for_steps()
         arrays = {name: view.export(slots) for name, view, slots in self._views(part)}
         if not self.prefix.intact(part.start, part.stop, rolling=part.resumes):
             raise Overwritten
@@ -89,6 +91,7 @@ class Read(_Transfer):
             return
         content = self.store.read(part)
         arrays = decode(content, part, self._shapes(part), self._dtypes)
+        self._wait_for_steps()  # One of them may still read the slots for their last owner.
         with self._copying[part]:
             if self._abandoned:
                 return

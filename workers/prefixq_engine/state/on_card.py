@@ -1,7 +1,7 @@
 """Pools in a GPU's memory. Checkpoints copy them on a stream of their own, through pinned memory."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -60,3 +60,9 @@ class CardMemory(Memory):
 
     def view(self, tensor: Tensor, slot_axis: int, rolls: bool) -> PoolView:
         return CardView(self._card, self._lock, tensor, slot_axis, rolls)
+
+    def mark(self) -> Callable[[], None]:
+        return self._card.mark()
+
+    def tidy(self) -> None:
+        self._card.free_bytes()  # Or pools of other sizes would split the old blocks, and pin them.

@@ -1,6 +1,7 @@
 """The memory of pools, and one tensor of a pool as checkpoints copy it."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -60,3 +61,10 @@ class Memory:
 
     def view(self, tensor: Tensor, slot_axis: int, rolls: bool) -> PoolView:
         return PoolView(tensor, slot_axis, rolls)
+
+    def mark(self) -> Callable[[], None]:
+        """Gives a way for any thread to wait for the steps that have been started so far."""
+        return lambda: None
+
+    def tidy(self) -> None:
+        """Call between the release of pools and the making of others."""

@@ -26,6 +26,8 @@ from prefixq_engine.state.kinds import KeyValues
 WORTH_SHARING = 256
 PARTS_A_ROW = 8
 """A padded step has room for so many, beside those that come from splitting."""
+MOST_KEYS = 1 << 22
+"""Of a padded step. One with more takes so long that a graph would save nothing."""
 NOTHING = tl.constexpr(-1e30)
 
 
@@ -60,7 +62,7 @@ class GpuKeyValueStep:
         items = plan_items(segments, narrow, wide, wanted)
         self._targets = staging(write_targets(kind, slots, pieces), padding=slots)
         self._positions = staging(np.concatenate([NO_SLOTS, *(np.arange(p.start, p.stop) for p in pieces)]))
-        self._slots = staging(keys.astype(np.int32), 2 * slots + rows * WORTH_SHARING, padding=None)
+        self._slots = staging(keys.astype(np.int32), min(2 * slots + rows * WORTH_SHARING, MOST_KEYS), padding=None)
         self._items = [staging(each.astype(np.int32), 3 * rows + wanted) for each in (items.narrow, items.wide)]
         self._parts = staging(items.parts, PARTS_A_ROW * rows + wanted * min(rows, wide), padding=None)
         self._spans = staging(items.spans.astype(np.int32))

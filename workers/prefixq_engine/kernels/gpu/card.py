@@ -20,8 +20,9 @@ class Card:
         self.processors: int = properties.multi_processor_count
         self.total_bytes: int = properties.total_memory
         self.capability: tuple[int, int] = (properties.major, properties.minor)
-        self._copies, self._captures = (torch.cuda.Stream(self.device) for _ in range(2))
-        self._graph_memory: Any = None
+        self._copies = torch.cuda.Stream(self.device, priority=-1)  # So never one of the streams that capture.
+        self.forget_graphs()
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
         if all(grid):
@@ -36,10 +37,15 @@ class Card:
         """torch hands this memory out again only when the copies that use it have ended."""
         return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
+    def mark(self) -> Callable[[], None]:
+        """Gives a way for any thread to wait for the steps that have been started so far."""
+        event = torch.cuda.Event(blocking=True)
+        event.record()
+        return event.synchronize
+
     @contextmanager
     def aside(self) -> Iterator[None]:
-        """Work on a stream of its own. It starts behind the steps that are under way, and has ended on leaving."""
-        self._copies.wait_stream(torch.cuda.default_stream(self.device))
+        """Work on a stream of its own, beside the steps. It has ended on leaving."""
         try:
             with torch.cuda.stream(self._copies):
                 yield
@@ -47,21 +53,23 @@ class Card:
             self._copies.synchronize()
 
     def forget_graphs(self) -> None:
-        self._graph_memory = None
+        """When a graph is freed, so is cuBLAS's workspace for its stream. So later ones get another stream."""
+        self._captures = torch.cuda.Stream(self.device)
+        self._graph_memory: Any = None
 
     def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Graphs share their memory, so a result lasts only until the next replay of any."""
-        self._captures.wait_stream(torch.cuda.current_stream(self.device))
-        with torch.cuda.stream(self._captures):
-            run()  # Compiles, and gives cuBLAS its workspace on this stream.
         graph = torch.cuda.CUDAGraph()
-        gc.disable()  # Freeing another graph would spoil the capture.
-        try:
-            # Checkpoint threads may call CUDA meanwhile.
-            with torch.cuda.graph(graph, self._graph_memory, self._captures, capture_error_mode="thread_local"):
-                result = run()
-        finally:
-            gc.enable()
+        self._captures.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(self._captures):  # torch itself would stay on it if the capture failed.
+            run()  # Compiles, and gives cuBLAS its workspace.
+            gc.disable()  # Freeing another graph would spoil the capture.
+            try:
+                # Checkpoint threads may call CUDA meanwhile.
+                with torch.cuda.graph(graph, self._graph_memory, self._captures, capture_error_mode="thread_local"):
+                    result = run()
+            finally:
+                gc.enable()
         self._graph_memory = graph.pool()
 
         def replay() -> Tensor:

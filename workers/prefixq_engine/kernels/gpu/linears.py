@@ -63,6 +63,14 @@ class QuantisedLinear:
             part.expand_into(own)
         return ExpandedLinear(weight, self._bias)
 
+    def shortened(self, most: int) -> "QuantisedLinear":
+        """Its first outputs alone, if there are more than `most`, by the same compiled code."""
+        if len(self.parts) > 1 or self.shape[0] <= most:
+            return self
+        count = most + self.shape[0] % 16  # Triton specialises on multiples of 16.
+        bias = None if self._bias is None else self._bias[:count]
+        return QuantisedLinear(self._card, self._failed, [self.parts[0].first(count)], bias)
+
     def _fuses(self, x: Tensor) -> bool:
         return len(x) <= FEW_ROWS and "products" not in self._failed
 

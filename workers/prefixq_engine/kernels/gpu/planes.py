@@ -28,6 +28,10 @@ class Planes:
     def __len__(self) -> int:
         return len(self.low)
 
+    def first(self, count: int) -> "Planes":
+        high, scales, offsets = (None if x is None else x[:count] for x in (self.high, self.scales, self.offsets))
+        return Planes(self.inputs, self.low[:count], self.form, high, scales, offsets, self.table)
+
     def expand(self, rows: Tensor | slice, dtype: torch.dtype) -> Tensor:
         if self.form is None or self.scales is None:
             return self.low[rows].to(dtype)

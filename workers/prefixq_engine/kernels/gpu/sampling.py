@@ -28,7 +28,7 @@ def _draw(shifted: Tensor, samplers: list[Sampler], staging: Staging) -> Tensor:
     weights = shifted.div_(temperature).exp_()
     if len(cut := np.flatnonzero((numbers[:, 2] < size) | (numbers[:, 3] < 1))):
         rows = staging(cut)
-        weights.index_copy_(0, rows, _best(weights[rows], top_k[rows], top_p[rows]))
+        weights.index_copy_(0, rows, _best(weights[rows], top_k[rows], top_p[rows], int(numbers[cut, 2].max())))
     if numbers[:, 1].any():
         weights.masked_fill_(weights < min_p, 0)
     buckets = F.pad(weights, (0, -size % BUCKET)).view(len(weights), -1, BUCKET)
@@ -38,9 +38,9 @@ def _draw(shifted: Tensor, samplers: list[Sampler], staging: Staging) -> Tensor:
     return bucket * BUCKET + (inside / times[:, -BUCKET:]).argmax(1)
 
 
-def _best(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    ranked, order = weights.sort(dim=1, descending=True, stable=True)
+def _best(weights: Tensor, top_k: Tensor, top_p: Tensor, most: int) -> Tensor:
+    ranked, order = weights.topk(most) if most < weights.shape[1] else weights.sort(1, descending=True)
     ranked.masked_fill_(torch.arange(ranked.shape[1], device=ranked.device) >= top_k, 0)
     sums = ranked.cumsum(1)
     last = (sums < sums[:, -1:] * top_p).sum(1, keepdim=True).clamp_(max=ranked.shape[1] - 1)
-    return weights.scatter_(1, order, ranked.masked_fill_((ranked < ranked.gather(1, last)) & (top_p < 1), 0))
+    return weights.zero_().scatter_(1, order, ranked.masked_fill_((ranked < ranked.gather(1, last)) & (top_p < 1), 0))
