@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+EXACT = tl.constexpr("ieee")  # Triton 3.6 takes no plain string as a default.
 TILE = 4096
 """The numbers that one program takes, where any shape would do."""
 
@@ -25,7 +26,7 @@ def rows_of(x: Tensor) -> Tensor:
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None, PRECISION: tl.constexpr = "ieee") -> tl.tensor:
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None, PRECISION: tl.constexpr = EXACT) -> tl.tensor:
     if INTERPRETED:  # NumPy has no bfloat16.
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, total, input_precision=PRECISION)
