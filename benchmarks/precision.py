@@ -33,7 +33,7 @@ from prefixq_engine.text.tokenizer import Tokenizer
 from prefixq_engine.tokens import Tokens, as_tokens
 from prefixq_engine.weights.gguf_file import GGUFFile, read_gguf
 from prefixq_worker.bench import NEVER
-from prefixq_worker.checkpoint_store import CheckpointSettings, CheckpointStore
+from prefixq_worker.inference.checkpoint_store import CheckpointSettings, CheckpointStore
 
 CHUNK = 512
 POSITIONS = range(CHUNK // 2, CHUNK - 1)

@@ -23,8 +23,8 @@ from prefixq.store.database import Database
 from prefixq.store.folder import open_folder
 from prefixq.store.results import Result
 from prefixq_engine.text.tokenizer import Tokenizer
-from prefixq_worker.dispatcher import Dispatcher
-from prefixq_worker.model_card import describe
+from prefixq_worker.dispatch.dispatcher import Dispatcher
+from prefixq_worker.inference.model_info import describe
 
 RUBRIC_TOKENS = 3000
 DONE = Result("completed", 200, {"choices": [{"text": "x" * 400}]})

@@ -9,7 +9,7 @@ from sqlalchemy import select
 
 from prefixq.store import checkpoints
 from prefixq.store.folder import LocalFolder
-from prefixq.store.tables import checkpoint_parts
+from prefixq.store.schema import checkpoint_parts
 from tests.support.engines import complete, request
 from tests.support.stores import Site, text, with_endings
 from tests.support.tiny_models import IM_END, IM_START, hf_tokenizer

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.workloads import batch, prose
 from prefixq_engine.text.tokenizer import Tokenizer
-from prefixq_worker.plan import make_plan
+from prefixq_worker.dispatch.plan import make_plan
 from tests.support.engines import SHARED, needs_shared, trie_size
 from tests.support.processes import jsonl, line, prefixq
 from tests.support.tiny_models import tokenizer_metadata

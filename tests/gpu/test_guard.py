@@ -15,7 +15,7 @@ from prefixq_engine.planning.scheduler import StepLimits
 from prefixq_engine.state.step import Step
 from prefixq_engine.weights.gguf_file import read_gguf
 from prefixq_engine.weights.matrix import Matrix
-from prefixq_worker.metrics import WorkerMetrics
+from prefixq_worker.inference.metrics import WorkerMetrics
 from tests.support.cards import EmptyCard, OnlyOn
 from tests.support.engines import complete, load, rounding_error
 from tests.support.stores import text, with_endings

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from sqlalchemy import func, select, update
 
-from prefixq.store import batches, claims, jobs, leases, results, tables
+from prefixq.store import batches, claims, jobs, leases, results, schema
 from prefixq.store.results import Result
 from prefixq_engine.tokens import common_length
 
@@ -20,7 +20,7 @@ def test_shared_text_is_stored_once_and_comes_back_whole(queue):
     prompts = [[*range(3000), ticket, ticket] for ticket in range(50)]
     queue.add_batch(prompts)
     assert (
-        queue.do(lambda connection: connection.scalar(select(func.count()).select_from(tables.token_chunks))) == 23 + 1
+        queue.do(lambda connection: connection.scalar(select(func.count()).select_from(schema.token_chunks))) == 23 + 1
     )
     assert [tokens(job) for job in queue.claim(queue.lease())] == prompts
 
@@ -89,7 +89,7 @@ def test_a_result_is_refused_once_its_lease_has_expired_or_its_job_was_cancelled
     queue.add_batch([[1], [2]])
     stale = queue.lease()
     first, second = queue.claim(stale)
-    queue.do(lambda connection: connection.execute(update(tables.leases).values(expires_at=0)))
+    queue.do(lambda connection: connection.execute(update(schema.leases).values(expires_at=0)))
     assert not queue.do(leases.renew, stale, 60)
     assert queue.do(leases.commit, stale, {first.pk: DONE}).job_pks == []
 

@@ -5,7 +5,7 @@ import pytest
 from sqlalchemy import create_engine, text
 
 from prefixq.store.database import Database, StoreError, default_url
-from prefixq.store.tables import metadata
+from prefixq.store.schema import metadata
 from tests.support.processes import PREFIXQ
 
 POSTGRES_SCHEMA = [

@@ -4,7 +4,7 @@ import pytest
 
 from prefixq.store import batches, files, models
 from prefixq.store.folder import open_folder
-from prefixq_worker.dispatcher import Dispatcher
+from prefixq_worker.dispatch.dispatcher import Dispatcher
 from tests.support.processes import jsonl, line, until
 from tests.support.tiny_models import tokenizer_metadata
 

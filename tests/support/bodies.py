@@ -4,12 +4,12 @@ import json
 from types import SimpleNamespace
 
 from prefixq.protocol import schemas
+from prefixq.protocol.lengths import LengthLimit
 from prefixq.protocol.requests import Options
 from prefixq_engine.weights.gguf_file import read_gguf
-from prefixq_worker.lengths import LengthLimit
-from prefixq_worker.prompter import Prompter
-from prefixq_worker.requests import Requests
-from prefixq_worker.responses import answered
+from prefixq_worker.dispatch.prompter import Prompter
+from prefixq_worker.inference.requests import Requests
+from prefixq_worker.inference.responses import answered
 from tests.support.engines import load
 from tests.support.processes import CHAT, COMPLETIONS
 

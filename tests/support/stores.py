@@ -5,9 +5,9 @@ import random
 from sqlalchemy import update
 
 from prefixq.store.database import Database, default_url
-from prefixq.store.tables import checkpoint_parts
+from prefixq.store.schema import checkpoint_parts
 from prefixq_engine.weights.fingerprint import fingerprint
-from prefixq_worker.checkpoint_store import CheckpointSettings, CheckpointStore, whole_checkpoints
+from prefixq_worker.inference.checkpoint_store import CheckpointSettings, CheckpointStore, whole_checkpoints
 from tests.support.engines import assert_no_leak, assert_same_answer, complete, computed, load, poison, request
 from tests.support.tiny_models import VOCABULARY
 

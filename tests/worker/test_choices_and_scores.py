@@ -7,7 +7,7 @@ from prefixq.protocol.errors import RequestError
 from prefixq.protocol.requests import COMPLETIONS
 from prefixq_engine.request import Sampling
 from prefixq_engine.weights.gguf_file import read_gguf
-from prefixq_worker.prompter import Prompter
+from prefixq_worker.dispatch.prompter import Prompter
 from tests.support.bodies import Answering
 from tests.support.engines import assert_no_leak, assert_same_answer, complete, load, poison, request
 from tests.support.tiny_models import VOCABULARY, hf_logprobs, hf_model

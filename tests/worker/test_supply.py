@@ -1,9 +1,9 @@
 import pytest
 from sqlalchemy import update
 
-from prefixq.store import models, tables
+from prefixq.store import models, schema
 from prefixq.store.database import Database, default_url
-from prefixq_worker.supply import Supply
+from prefixq_worker.inference.supply import Supply
 from tests.store.conftest import Queue
 from tests.support.engines import load
 
@@ -18,7 +18,7 @@ def queue(tmp_path):
 
 def add_jobs(queue, count, prompts, **options):
     queue.add_batch([[5] * prompts] * count)
-    change = update(tables.jobs).values(options={"prompt_lengths": [1] * prompts, **options})
+    change = update(schema.jobs).values(options={"prompt_lengths": [1] * prompts, **options})
     queue.do(lambda connection: connection.execute(change))
 
 

@@ -1,1 +1,1 @@
-"""The task bodies (prepare, drain, finalize, sweep), and the embedded mode that runs them."""
+"""The dispatcher and the inference worker, and the two ways to run them: embedded, and distributed through Celery."""

@@ -14,7 +14,7 @@ from prefixq_engine.engine import Engine
 from prefixq_engine.planning.optimum import optimum_tokens
 from prefixq_engine.request import Completion, Failure, Request
 from prefixq_engine.tokens import as_tokens
-from prefixq_worker.checkpoint_store import CheckpointSettings, CheckpointStore
+from prefixq_worker.inference.checkpoint_store import CheckpointSettings, CheckpointStore
 
 NEVER = 1 << 30
 

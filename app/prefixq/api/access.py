@@ -8,7 +8,7 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from prefixq.api.service import TheService
 from prefixq.protocol.errors import RequestError
 from prefixq.store import keys
-from prefixq.store.tables import DEFAULT_TENANT
+from prefixq.store.schema import DEFAULT_TENANT
 
 Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from prefixq.store import overview
 from prefixq.store.database import Database
-from prefixq.store.tables import ENDED_JOB
+from prefixq.store.schema import ENDED_JOB
 
 
 class QueueMetrics(Collector):

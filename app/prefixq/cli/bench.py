@@ -89,9 +89,9 @@ def bench(
 def _read(path: Path, engine: "Engine", card: "ModelCard") -> "list[Request]":
     from prefixq.cli.local_batch import checked_input
     from prefixq.protocol.errors import RequestError, quoted
-    from prefixq_worker.lengths import LengthLimit
-    from prefixq_worker.prompter import Prompter
-    from prefixq_worker.requests import Requests
+    from prefixq.protocol.lengths import LengthLimit
+    from prefixq_worker.dispatch.prompter import Prompter
+    from prefixq_worker.inference.requests import Requests
 
     limits = (LengthLimit.of_context(card.context_length), LengthLimit.of_cache(engine.capacity))
     maker = Requests(limits, card.default_max_tokens)

@@ -11,7 +11,7 @@ from prefixq.cli.failure import reporting_failures
 from prefixq.cli.groups import with_groups
 
 if TYPE_CHECKING:
-    from prefixq_worker.checkpoint_store import CheckpointStore
+    from prefixq_worker.inference.checkpoint_store import CheckpointStore
 
 
 class Action(StrEnum):
@@ -32,7 +32,7 @@ def checkpoints(
 
     verify reads every part. A damaged one is replaced by the next write, and makes the exit status 1.
     """
-    from prefixq_worker.checkpoint_store import CheckpointSettings, CheckpointStore
+    from prefixq_worker.inference.checkpoint_store import CheckpointSettings, CheckpointStore
 
     with reporting_failures():
         # Sweeping after `clear` must not apply limits other than the workers'.
@@ -44,7 +44,7 @@ def checkpoints(
 def _list(store: "CheckpointStore", model: str | None, as_json: bool) -> None:
     from prefixq.cli.report import ago, print_table
     from prefixq_engine.machine import format_bytes
-    from prefixq_worker.checkpoint_store import whole_checkpoints
+    from prefixq_worker.inference.checkpoint_store import whole_checkpoints
 
     rows = store.rows()
     chains = sorted((c for c in whole_checkpoints(rows) if model in (None, c[0].model)), key=lambda c: -c[0].used_at)
@@ -73,7 +73,7 @@ def _list(store: "CheckpointStore", model: str | None, as_json: bool) -> None:
 
 def _verify(store: "CheckpointStore", model: str | None, as_json: bool) -> None:
     from prefixq_engine.checkpoints.format import Damaged, verify
-    from prefixq_worker.checkpoint_store import as_part
+    from prefixq_worker.inference.checkpoint_store import as_part
 
     parts, damaged = [as_part(row) for row in store.rows() if row.ready and model in (None, row.model)], {}
     for part in parts:

@@ -22,7 +22,7 @@ def dispatcher(
 ) -> None:
     """Tokenise submissions, write result files, and take jobs back from silent workers. It needs no weights."""
     from prefixq.store.models import SERVICE
-    from prefixq_worker.dispatcher import Dispatcher
+    from prefixq_worker.dispatch.dispatcher import Dispatcher
     from prefixq_worker.distributed.broker import Broker
     from prefixq_worker.distributed.dispatching import run_dispatcher
 

@@ -21,8 +21,8 @@ from prefixq.store import batches, files, jobs
 from prefixq.store.columns import Record
 from prefixq.store.folder import read_parts
 from prefixq.store.models import ModelCard
-from prefixq.store.tables import DEFAULT_TENANT, ENDED_BATCH
-from prefixq_worker.embedded import Embedded
+from prefixq.store.schema import DEFAULT_TENANT, ENDED_BATCH
+from prefixq_worker.embedded.service import Embedded
 
 
 @contextmanager

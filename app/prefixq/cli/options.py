@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from prefixq.store.folder import Folder
     from prefixq.store.models import ModelCard
     from prefixq_engine.settings import EngineSettings
-    from prefixq_worker.checkpoint_store import CheckpointSettings
-    from prefixq_worker.settings import WorkerSettings
+    from prefixq_worker.inference.checkpoint_store import CheckpointSettings
+    from prefixq_worker.inference.settings import WorkerSettings
 
 DEFAULT_MAX_TOKENS = 1024
 DEFAULT_LEASE_SECONDS = 60.0
@@ -144,7 +144,7 @@ class Checkpointing(CheckpointPlace):
 
     def checkpoint_settings(self, storage: Storage) -> "CheckpointSettings | None":
         from prefixq.store.folder import open_folder
-        from prefixq_worker.checkpoint_store import CheckpointSettings
+        from prefixq_worker.inference.checkpoint_store import CheckpointSettings
 
         if self.no_checkpoints:
             return None
@@ -189,7 +189,7 @@ class Lengths:
     ] = DEFAULT_MAX_TOKENS
 
     def describe(self, model: str, *, named: bool = False) -> "tuple[Path, ModelCard]":
-        from prefixq_worker.model_card import describe
+        from prefixq_worker.inference.model_info import describe
 
         name, _, spelling = (
             model.partition("=") if named and "=" in model and not Path(model).exists() else ("", "", model)
@@ -205,7 +205,7 @@ class Working(Checkpointing, Compute, Lengths):
     )
 
     def settings(self, storage: Storage, log_format: Logs = Logs.text) -> "WorkerSettings":
-        from prefixq_worker.settings import WorkerSettings
+        from prefixq_worker.inference.settings import WorkerSettings
 
         engine, checkpoints = self.engine_settings(), self.checkpoint_settings(storage)
         return WorkerSettings(engine, checkpoints, self.lease_seconds, self.stall_seconds, log_format == Logs.json)

@@ -14,7 +14,7 @@ from prefixq.cli.table_options import TableOptions
 
 if TYPE_CHECKING:
     from prefixq_engine.tokens import Tokens
-    from prefixq_worker.plan import Group, Plan
+    from prefixq_worker.dispatch.plan import Group, Plan
 
 
 @with_groups
@@ -34,9 +34,9 @@ def plan(
     from prefixq.cli.batch_input import batch_input
     from prefixq_engine.weights.gguf_file import read_gguf
     from prefixq_engine.weights.source import resolve
-    from prefixq_worker.model_card import context_of
-    from prefixq_worker.plan import make_plan
-    from prefixq_worker.prompter import Prompter
+    from prefixq_worker.dispatch.plan import make_plan
+    from prefixq_worker.dispatch.prompter import Prompter
+    from prefixq_worker.inference.model_info import context_of
 
     failed: dict[str, str] = {}
     ids: dict[str, Tokens | list[Tokens]] = {}

@@ -28,7 +28,7 @@ def run(
     from prefixq.cli.batch_input import batch_input
     from prefixq.cli.batch_output import BatchOutput, check_output
     from prefixq.cli.local_batch import run_batch, run_scope
-    from prefixq_worker.embedded import Embedded
+    from prefixq_worker.embedded.service import Embedded
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -15,7 +15,7 @@ from prefixq.cli.listening import Listening
 if TYPE_CHECKING:
     import uvicorn
 
-    from prefixq_worker.supervisor import Supervisor
+    from prefixq_worker.embedded.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def serve(
 ) -> None:
     """Serve the REST API, with a worker for one model."""
     from prefixq.store.models import SERVICE
-    from prefixq_worker.embedded import Embedded
+    from prefixq_worker.embedded.service import Embedded
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once it has stopped.
     with reporting_failures(log_format):

@@ -34,7 +34,7 @@ def worker(
 
         from prefixq_engine.weights.gguf_file import read_gguf
         from prefixq_worker.distributed.working import run_worker
-        from prefixq_worker.drain import Drain, start_engine
+        from prefixq_worker.inference.drain import Drain, start_engine
 
         engine = start_engine(read_gguf(path), settings)
         with database.write() as connection:  # Only now: a model that cannot load must not replace one that runs.

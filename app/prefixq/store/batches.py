@@ -13,8 +13,8 @@ from prefixq.store.columns import Now, Record, has_id, new_id
 from prefixq.store.idempotency import Idempotency
 from prefixq.store.models import SERVICE
 from prefixq.store.paging import read_page
-from prefixq.store.tables import OPEN_BATCH, batches, leases, models, token_chunks
-from prefixq.store.tables import files as files_table
+from prefixq.store.schema import OPEN_BATCH, batches, leases, models, token_chunks
+from prefixq.store.schema import files as files_table
 
 _BATCHES = select(batches, models.c.name.label("model_name"), Now().label("now")).outerjoin_from(batches, models)
 

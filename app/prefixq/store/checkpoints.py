@@ -10,8 +10,8 @@ from sqlalchemy import ColumnElement, Connection, delete, exists, func, insert, 
 
 from prefixq.store.columns import Now, Record
 from prefixq.store.database import take_turns
-from prefixq.store.tables import checkpoint_parts as parts
-from prefixq.store.tables import installation
+from prefixq.store.schema import checkpoint_parts as parts
+from prefixq.store.schema import installation
 
 GRACE_SECONDS = 60
 """A part that was used this lately may be being read or written, and is not evicted."""

@@ -8,8 +8,8 @@ from sqlalchemy import Connection, bindparam, func, select, update
 
 from prefixq.store import leases, neighbours, prompts, shares
 from prefixq.store.columns import Now, Record
-from prefixq.store.tables import QUEUED, batches, jobs
-from prefixq.store.tables import leases as leases_table
+from prefixq.store.schema import QUEUED, batches, jobs
+from prefixq.store.schema import leases as leases_table
 
 MOST_TENANTS = 1000
 DEFAULT_ANSWER_TOKENS = 256

@@ -9,7 +9,7 @@ from prefixq.protocol.errors import not_found
 from prefixq.store.columns import Now, Record, has_id
 from prefixq.store.models import SERVICE
 from prefixq.store.paging import read_page
-from prefixq.store.tables import OPEN_BATCH, batches, files
+from prefixq.store.schema import OPEN_BATCH, batches, files
 
 _VISIBLE = select(files).where(files.c.scope == SERVICE, or_(files.c.expires_at.is_(None), files.c.expires_at > Now()))
 

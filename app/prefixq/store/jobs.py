@@ -14,7 +14,7 @@ from prefixq.store.idempotency import Idempotency
 from prefixq.store.paging import read_page
 from prefixq.store.prompts import StoredPrompt
 from prefixq.store.results import Result
-from prefixq.store.tables import RECEIVED, jobs, models
+from prefixq.store.schema import RECEIVED, jobs, models
 
 PAGE = 500
 _JOBS = select(*results.OUTPUT_COLUMNS, *jobs.c["pk", "tenant", "url", "priority", "created_at", "finished_at"])

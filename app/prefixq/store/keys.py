@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from sqlalchemy import Connection, delete, insert, select
 
 from prefixq.store.columns import Now, Record, has_id
-from prefixq.store.tables import api_keys
+from prefixq.store.schema import api_keys
 
 
 def create(connection: Connection, tenant: str) -> tuple[str, str]:

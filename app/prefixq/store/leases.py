@@ -10,7 +10,7 @@ from prefixq.store import results
 from prefixq.store.columns import Now
 from prefixq.store.database import take_turns
 from prefixq.store.results import Committed, Result
-from prefixq.store.tables import jobs, leases, models
+from prefixq.store.schema import jobs, leases, models
 
 SUSPECT_CRASHES = 2
 ALONE_CRASHES = 4

@@ -12,7 +12,7 @@ from prefixq.protocol.errors import RequestError, quoted
 from prefixq.protocol.json_text import to_json
 from prefixq.store.columns import Now, Record
 from prefixq.store.database import take_turns
-from prefixq.store.tables import jobs, leases, models, totals
+from prefixq.store.schema import jobs, leases, models, totals
 
 SERVICE = ""
 """The scope of everything that the REST routes see."""

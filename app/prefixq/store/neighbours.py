@@ -7,7 +7,7 @@ from sqlalchemy import Connection, bindparam, select
 
 from prefixq.store import leases, prompts
 from prefixq.store.columns import Record
-from prefixq.store.tables import QUEUED, jobs
+from prefixq.store.schema import QUEUED, jobs
 
 _NEAR = (
     select(jobs.c.pk, jobs.c.sort_key)

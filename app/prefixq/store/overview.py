@@ -6,7 +6,7 @@ from sqlalchemy import Connection, case, exists, func, select, update
 
 from prefixq.store.columns import Now, Record
 from prefixq.store.models import SERVICE
-from prefixq.store.tables import (
+from prefixq.store.schema import (
     OPEN_BATCH,
     QUEUED,
     RECEIVED,

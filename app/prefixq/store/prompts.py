@@ -8,7 +8,7 @@ from functools import lru_cache
 from sqlalchemy import Connection, insert, select
 
 from prefixq.store.columns import Record
-from prefixq.store.tables import token_chunks
+from prefixq.store.schema import token_chunks
 
 CHUNK_BYTES = 128 * 4
 DIGEST_BYTES = 16

@@ -10,7 +10,7 @@ from sqlalchemy import Connection, bindparam, select, text, update
 from prefixq.protocol.errors import RequestError
 from prefixq.protocol.json_text import to_json
 from prefixq.store.columns import Now, Record
-from prefixq.store.tables import batches, jobs, totals
+from prefixq.store.schema import batches, jobs, totals
 
 TOKEN_COUNTS = ("prompt_tokens", "cached_tokens", "generated_tokens", "restored_tokens")
 ANSWER_COUNTS = ("reasoning_tokens", "cut_off_answers", "empty_answers")

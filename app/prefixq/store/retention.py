@@ -4,7 +4,7 @@ from sqlalchemy import Connection, delete, func, select, update
 
 from prefixq.store.columns import Now
 from prefixq.store.models import SERVICE
-from prefixq.store.tables import ENDED_BATCH, batches, files, jobs
+from prefixq.store.schema import ENDED_BATCH, batches, files, jobs
 
 ROWS = 5000
 

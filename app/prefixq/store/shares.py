@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, insert, select, update
 
-from prefixq.store.tables import shares
+from prefixq.store.schema import shares
 
 CLOCK = ""
 """In place of a tenant: where the latest turn started. Nobody stands behind that, so idle time earns no credit."""

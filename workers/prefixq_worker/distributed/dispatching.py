@@ -6,9 +6,9 @@ from collections.abc import Callable
 from prefixq.store import batches, jobs, overview
 from prefixq.store.database import Database
 from prefixq.store.models import SERVICE
-from prefixq_worker.dispatcher import Dispatcher
+from prefixq_worker.dispatch.dispatcher import Dispatcher
+from prefixq_worker.dispatch.poller import Poller, attempt
 from prefixq_worker.distributed.broker import ADVANCE_BATCHES, PREPARE_JOBS, Broker
-from prefixq_worker.poller import Poller, attempt
 
 
 def run_dispatcher(database: Database, broker: Broker, dispatcher: Dispatcher) -> None:

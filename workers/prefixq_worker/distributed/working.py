@@ -5,7 +5,7 @@ import os
 import threading
 
 from prefixq_worker.distributed.broker import DRAIN, Broker
-from prefixq_worker.drain import BrokenDevice, Drain
+from prefixq_worker.inference.drain import BrokenDevice, Drain
 
 log = logging.getLogger(__name__)
 

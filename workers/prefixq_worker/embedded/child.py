@@ -17,7 +17,7 @@ from prefixq.logs import configure_logs
 from prefixq.store.database import Database
 from prefixq_engine.errors import ModelError
 from prefixq_engine.weights.gguf_file import read_gguf
-from prefixq_worker.settings import WorkerSettings
+from prefixq_worker.inference.settings import WorkerSettings
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def main() -> None:
     threading.Thread(target=_answer_parent, args=(requests, metrics), daemon=True).start()
 
     # Only this process loads torch.
-    from prefixq_worker.drain import BrokenDevice, Drain, start_engine
+    from prefixq_worker.inference.drain import BrokenDevice, Drain, start_engine
 
     try:
         engine = start_engine(read_gguf(settings.model_path), settings.worker)

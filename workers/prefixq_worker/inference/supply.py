@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from prefixq.protocol.errors import RequestError
+from prefixq.protocol.lengths import LengthLimit
 from prefixq.protocol.requests import Options
 from prefixq.store import claims, leases
 from prefixq.store.claims import ClaimedJob, Prompt
@@ -17,9 +18,8 @@ from prefixq_engine.engine import Engine
 from prefixq_engine.errors import PromptError
 from prefixq_engine.request import Completion, Request
 from prefixq_engine.tokens import Tokens
-from prefixq_worker.lease import Lease
-from prefixq_worker.lengths import LengthLimit
-from prefixq_worker.requests import Requests, job_number
+from prefixq_worker.inference.lease import Lease
+from prefixq_worker.inference.requests import Requests, job_number
 
 log = logging.getLogger(__name__)
 

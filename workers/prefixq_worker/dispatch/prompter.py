@@ -10,6 +10,7 @@ import numpy as np
 
 from prefixq.protocol.batch_file import Line, read_lines
 from prefixq.protocol.errors import RequestError
+from prefixq.protocol.lengths import COMPLETION_MAX_TOKENS, LengthLimit
 from prefixq.protocol.requests import MAX_LOGPROBS, ChatRequest, CompletionRequest, Options, parse_request
 from prefixq.store import models, prompts
 from prefixq.store.database import Database
@@ -19,8 +20,7 @@ from prefixq_engine.errors import PromptError
 from prefixq_engine.text.chat_template import ChatTemplate
 from prefixq_engine.text.tokenizer import Tokenizer
 from prefixq_engine.tokens import Tokens, as_tokens
-from prefixq_worker.answer_form import AnswerForms
-from prefixq_worker.lengths import COMPLETION_MAX_TOKENS, LengthLimit
+from prefixq_worker.dispatch.answer_form import AnswerForms
 
 log = logging.getLogger(__name__)
 

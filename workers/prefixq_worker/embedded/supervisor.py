@@ -10,14 +10,14 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
-from prefixq_worker.child import ChildSettings
+from prefixq_worker.embedded.child import ChildSettings
 
 log = logging.getLogger(__name__)
 
 STOP_SECONDS = 20
 RESTART_SECONDS = 1
 # -P: a file in the user's folder must not shadow a module.
-COMMAND = (sys.executable, "-P", "-c", "from prefixq_worker.child import main; main()")
+COMMAND = (sys.executable, "-P", "-c", "from prefixq_worker.embedded.child import main; main()")
 
 
 class Supervisor:

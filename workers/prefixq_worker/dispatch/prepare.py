@@ -13,7 +13,7 @@ from prefixq.store.database import Database
 from prefixq.store.folder import Folder
 from prefixq.store.jobs import Prepared
 from prefixq.store.results import Result
-from prefixq_worker.prompter import Prompter, Prompters
+from prefixq_worker.dispatch.prompter import Prompter, Prompters
 
 SLICE_LINES = 500
 SLICE_SECONDS = 0.5

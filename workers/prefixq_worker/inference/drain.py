@@ -20,13 +20,13 @@ from prefixq_engine.engine import Engine
 from prefixq_engine.errors import ModelError
 from prefixq_engine.request import Completion, Failure
 from prefixq_engine.weights.gguf_file import GGUFFile
-from prefixq_worker.checkpoint_store import CheckpointStore
-from prefixq_worker.metrics import WorkerMetrics
-from prefixq_worker.requests import job_number
-from prefixq_worker.responses import answered
-from prefixq_worker.settings import WorkerSettings
-from prefixq_worker.supply import Supply
-from prefixq_worker.watchdog import Watchdog
+from prefixq_worker.inference.checkpoint_store import CheckpointStore
+from prefixq_worker.inference.metrics import WorkerMetrics
+from prefixq_worker.inference.requests import job_number
+from prefixq_worker.inference.responses import answered
+from prefixq_worker.inference.settings import WorkerSettings
+from prefixq_worker.inference.supply import Supply
+from prefixq_worker.inference.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 

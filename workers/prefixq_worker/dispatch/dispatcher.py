@@ -11,9 +11,9 @@ from prefixq.store.columns import Record
 from prefixq.store.database import Database
 from prefixq.store.folder import Folder
 from prefixq.store.models import SERVICE
-from prefixq_worker.finalize import finalize
-from prefixq_worker.prepare import SLICE_LINES, early_ending, prepare_batch, prepare_received, validate
-from prefixq_worker.prompter import Prompters
+from prefixq_worker.dispatch.finalize import finalize
+from prefixq_worker.dispatch.prepare import SLICE_LINES, early_ending, prepare_batch, prepare_received, validate
+from prefixq_worker.dispatch.prompter import Prompters
 
 log = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ from prefixq.store import leases, models
 from prefixq.store.database import Database, StoreError
 from prefixq.store.folder import Folder
 from prefixq.store.models import SERVICE, ModelCard
-from prefixq_worker.child import ChildSettings
-from prefixq_worker.dispatcher import Dispatcher
-from prefixq_worker.poller import Poller
-from prefixq_worker.settings import WorkerSettings
-from prefixq_worker.supervisor import Supervisor
+from prefixq_worker.dispatch.dispatcher import Dispatcher
+from prefixq_worker.dispatch.poller import Poller
+from prefixq_worker.embedded.child import ChildSettings
+from prefixq_worker.embedded.supervisor import Supervisor
+from prefixq_worker.inference.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from prefixq_engine.settings import EngineSettings
-from prefixq_worker.checkpoint_store import CheckpointSettings
+from prefixq_worker.inference.checkpoint_store import CheckpointSettings
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterable
 
+from prefixq.protocol.lengths import COMPLETION_MAX_TOKENS, LengthLimit
 from prefixq.protocol.requests import CHAT, MAX_CHOICES, Options
 from prefixq_engine.request import Request, Sampling
 from prefixq_engine.text.thinking import Thinking
 from prefixq_engine.tokens import Tokens
-from prefixq_worker.lengths import COMPLETION_MAX_TOKENS, LengthLimit
 
 
 class Requests:

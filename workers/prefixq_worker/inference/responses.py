@@ -14,7 +14,7 @@ from prefixq_engine.request import Completion, Request
 from prefixq_engine.text.thinking import Markers
 from prefixq_engine.text.tokenizer import Tokenizer
 from prefixq_engine.text.tool_calls import CallFormat, parse_calls
-from prefixq_worker import logprobs
+from prefixq_worker.inference import logprobs
 
 Json = dict[str, Any]
 

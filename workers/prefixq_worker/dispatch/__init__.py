@@ -1,0 +1,1 @@
+"""The work that needs no weights: preparing jobs, finalizing batches and sweeping. Imports no torch."""

@@ -1,0 +1,1 @@
+"""The service on one machine: the dispatcher in threads, and the worker in a child process."""

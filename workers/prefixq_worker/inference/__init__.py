@@ -1,0 +1,1 @@
+"""The worker that runs a model: it claims jobs, steps the engine and commits the results."""
