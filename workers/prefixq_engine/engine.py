@@ -118,6 +118,20 @@ class Engine:
         """The keys of the answers that have been in a step."""
         return [key for key, job in self._jobs.items() if job.started_at]
 
+    @property
+    def started_requests(self) -> set[int]:
+        """The keys of the unfinished requests of which any answer has been in a step."""
+        return {job.request.key for job in self._jobs.values() if job.started_at}
+
+    def waiting_requests(self, priority: int) -> list[int]:
+        """For each answer that would start before a new request of this priority, in order: its request's key."""
+        return [self._jobs[key].request.key for key in self.waiting_at(priority)]
+
+    def cancel_requests(self, request_keys: Iterable[int]) -> None:
+        """Cancel all unfinished answers of these requests. Unknown keys are ignored."""
+        cancelled = set(request_keys)
+        self.cancel([key for key, job in self._jobs.items() if job.request.key in cancelled])
+
     def waiting_at(self, priority: int) -> list[int]:
         """The keys of the requests that would start before a new one of this priority, in their order."""
         return [sequence.key for sequence in self._scheduler.waiting if sequence.priority >= priority]
@@ -343,7 +357,7 @@ class Engine:
             reason = job.append(token)
         except PromptError as error:
             self.cancel([key])
-            return Failure(key, str(error), error.code)
+            return Failure(key, str(error), error.code, job.request.key, job.index)
         if reason is None:
             job.sequence.append(token)
             return None

@@ -25,6 +25,7 @@ class Generation:
     ) -> None:
         self.request, self.sequence = request, sequence
         sampling, index = request.sampling, sequence.key - request.key
+        self.index = index
         self.sampler = Sampler(sampling if sampling.seed is None else replace(sampling, seed=sampling.seed + index))
         self.answer = Answer(tokenizer, request.max_tokens, request.stop, request.ignore_eos, request.thinking)
         self._constraint = constraints.start(request.grammar, self.answer) if constraints and request.grammar else None
@@ -89,4 +90,6 @@ class Generation:
             answer.reasoning,
             answer.reasoning_tokens,
             self.prompt_logprobs,
+            self.request.key,
+            self.index,
         )

@@ -82,6 +82,9 @@ class Completion:
     reasoning_tokens: int = 0
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     """Of the prompt's tokens from the second on."""
+    request_key: int = 0
+    index: int = 0
+    """Which of the request's `n` answers this is."""
 
 
 @dataclass(frozen=True)
@@ -92,3 +95,5 @@ class Failure:
     message: str
     code: str = "model_error"
     """Any other blames the request."""
+    request_key: int = 0
+    index: int = 0
