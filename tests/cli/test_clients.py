@@ -14,7 +14,6 @@ import pytest
 from typer.testing import CliRunner
 
 from prefixq.cli.main import app
-from prefixq.cli.remote_batch import Submission
 from prefixq.client import Client
 from tests.support.processes import PREFIXQ, jsonl, line, parse_jsonl, prefixq, until
 
@@ -108,14 +107,14 @@ def test_a_batch_whose_window_ends_is_retried(client, paused, tmp_path):
 def test_a_batch_that_ends_while_validating_keeps_the_output_and_is_retried_whole(client, tmp_path):
     (tmp_path / "in.jsonl").write_bytes(jsonl([line("a"), line("b")]))
     (tmp_path / "out.jsonl").write_text("earlier")
-    post = Submission._post
+    post = Client.create_batch
 
-    def cancelled_at_once(submission, note):
+    def cancelled_at_once(*given, **named):
         counts = {"total": 0, "completed": 0, "failed": 0}
-        return post(submission, note) | {"status": "cancelled", "request_counts": counts}
+        return post(*given, **named) | {"status": "cancelled", "request_counts": counts}
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Submission, "_post", cancelled_at_once)
+        patch.setattr(Client, "create_batch", cancelled_at_once)
         first = client("submit", "in.jsonl", "-o", "out.jsonl")
     assert (first.exit_code, (tmp_path / "out.jsonl").read_text()) == (2, "earlier")
     with pytest.MonkeyPatch.context() as patch:

@@ -109,7 +109,7 @@ def test_a_malformed_file_is_refused_with_line_numbers_and_the_output_left_alone
 
 
 def test_the_services_process_never_loads_torch():
-    modules = "prefixq.cli.main, prefixq.cli.local_batch, prefixq.api.application, prefixq_worker.inference.model_info"
+    modules = "prefixq.cli.main, prefixq.batches.local, prefixq.api.application, prefixq_worker.inference.model_info"
     assert (
         subprocess.run([sys.executable, "-c", f"import sys, {modules}; sys.exit('torch' in sys.modules)"]).returncode
         == 0

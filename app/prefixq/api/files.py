@@ -1,6 +1,5 @@
 """OpenAI's Files API."""
 
-import codecs
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO, Annotated, Literal
@@ -16,7 +15,7 @@ from prefixq.api.service import Service, TheService
 from prefixq.protocol import schemas
 from prefixq.protocol.batch_file import MAX_LINES
 from prefixq.protocol.errors import RequestError, not_found, quoted
-from prefixq.protocol.file_text import BROKEN_GZIP, is_wide, start_of, unpacked
+from prefixq.protocol.file_text import BLOCK_BYTES, BROKEN_GZIP, UTF_8, marked_encoding, open_text
 from prefixq.protocol.objects import Json, file_object, page
 from prefixq.protocol.requests import validated
 from prefixq.protocol.submissions import Expiry
@@ -107,21 +106,25 @@ def _store(service: Service, tenant: str, form: FormData) -> Json:
         return file_object(files.add(connection, file_id, lifetime, scope=SERVICE, tenant=tenant, **row))
 
 
-def _count_lines(file: IO[bytes], most_bytes: int) -> int:
-    """The limits hold for a compressed file as it unpacks. A damaged one is explained when a batch reads it."""
-    lines, last = 0, "\n"
-    with suppress(*BROKEN_GZIP, UnicodeError):
-        text = unpacked(file)
-        for part in codecs.iterdecode(read_parts(text), "utf-16" if is_wide(start_of(text)) else "latin-1", "replace"):
-            lines, last = lines + part.count("\n"), part[-1:]
-            if lines + (last != "\n") > MAX_LINES:
+def _count_lines(file: IO[bytes], max_bytes: int) -> int:
+    """Returns the number of lines, and leaves the file at its start. Raises RequestError if it is over a limit.
+
+    The limits hold for a compressed file as it unpacks. A damaged file passes, and is explained when a batch reads it.
+    """
+    ended_lines = 0
+    lines = 0
+    with suppress(*BROKEN_GZIP), open_text(file, marked_encoding(file) or UTF_8, errors="replace") as text:
+        while block := text.read(BLOCK_BYTES):
+            ended_lines += block.count("\n")
+            lines = ended_lines if block.endswith("\n") else ended_lines + 1
+            if lines > MAX_LINES:
                 message = f"The file has more lines than the limit of {MAX_LINES:,}. Split it."
                 raise RequestError(message, code="too_many_lines", param="file", status=413)
-            if text.tell() > most_bytes:
-                message = f"Unpacked, the file is over the limit of {most_bytes:,} bytes. Split it."
+            if text.buffer.tell() > max_bytes:
+                message = f"Unpacked, the file is over the limit of {max_bytes:,} bytes. Split it."
                 raise RequestError(message, code="too_large", param="file", status=413)
     file.seek(0)
-    return lines + (last != "\n")
+    return lines
 
 
 def _closing(content: IO[bytes]) -> Iterator[bytes]:

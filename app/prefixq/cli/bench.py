@@ -87,7 +87,7 @@ def bench(
 
 
 def _read(path: Path, engine: "Engine", card: "ModelCard") -> "list[Request]":
-    from prefixq.cli.local_batch import checked_input
+    from prefixq.batches.input import open_input
     from prefixq.protocol.errors import RequestError, quoted
     from prefixq.protocol.lengths import LengthLimit
     from prefixq_worker.dispatch.prompter import Prompter
@@ -97,8 +97,8 @@ def _read(path: Path, engine: "Engine", card: "ModelCard") -> "list[Request]":
     maker = Requests(limits, card.default_max_tokens)
     requests: list[Request] = []
     failed: dict[str, str] = {}
-    with checked_input(path) as source:
-        for line, request, tokens in Prompter(card.tokenizer, card.context_length).read_file(source, failed):
+    with open_input(path) as source:
+        for line, request, tokens in Prompter(card.tokenizer, card.context_length).read_file(source.file, failed):
             try:  # A seed makes every iteration generate the same.
                 seeded = request.model_copy(update={"seed": line.number}) if request.seed is None else request
                 requests += maker.of_job(line.number, line.url, seeded, tokens, "")

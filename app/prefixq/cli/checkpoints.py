@@ -9,6 +9,7 @@ import typer
 from prefixq.cli import options
 from prefixq.cli.failure import reporting_failures
 from prefixq.cli.groups import with_groups
+from prefixq.cli.terminal import ago, print_columns
 
 if TYPE_CHECKING:
     from prefixq_worker.inference.checkpoint_store import CheckpointStore
@@ -42,7 +43,6 @@ def checkpoints(
 
 
 def _list(store: "CheckpointStore", model: str | None, as_json: bool) -> None:
-    from prefixq.cli.report import ago, print_table
     from prefixq_engine.machine import format_bytes
     from prefixq_worker.inference.checkpoint_store import whole_checkpoints
 
@@ -67,7 +67,7 @@ def _list(store: "CheckpointStore", model: str | None, as_json: bool) -> None:
         )
         for each in listed
     ]
-    print_table(("key", "model", "tokens", "size", "last used"), cells)
+    print_columns(("key", "model", "tokens", "size", "last used"), cells)
     typer.echo(f"{len(listed):,} checkpoints. The store holds {format_bytes(total)}, with shared blocks counted once.")
 
 

@@ -10,6 +10,7 @@ import typer
 from prefixq.cli import options
 from prefixq.cli.failure import fail, reporting_failures
 from prefixq.cli.groups import with_groups
+from prefixq.cli.terminal import ago, print_columns
 
 
 class Action(StrEnum):
@@ -30,7 +31,6 @@ def keys(
 
     A tenant sees only its own jobs, files and cached prefixes. What was sent without a key is the tenant "default"'s.
     """
-    from prefixq.cli.report import ago, print_table
     from prefixq.store import keys as stored
 
     if key_id and action != Action.revoke:
@@ -50,6 +50,8 @@ def keys(
             json.dumps([{"id": row.id, "tenant": row.tenant, "created_at": int(row.created_at)} for row in rows])
         )
     elif rows:
-        print_table(("id", "tenant", "created"), [(row.id, row.tenant, ago(row.now - row.created_at)) for row in rows])
+        print_columns(
+            ("id", "tenant", "created"), [(row.id, row.tenant, ago(row.now - row.created_at)) for row in rows]
+        )
     else:
         typer.echo("There is no key. An API on loopback, or with --allow-unauthenticated, is open to all.")

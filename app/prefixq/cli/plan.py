@@ -11,6 +11,7 @@ from prefixq.cli import options
 from prefixq.cli.failure import fail, reporting_failures
 from prefixq.cli.groups import with_groups
 from prefixq.cli.table_options import TableOptions
+from prefixq.cli.terminal import print_notice, printable
 
 if TYPE_CHECKING:
     from prefixq_engine.tokens import Tokens
@@ -31,7 +32,7 @@ def plan(
 
     It takes the options of `run`, so that one command line serves both.
     """
-    from prefixq.cli.batch_input import batch_input
+    from prefixq.batches.input import open_input
     from prefixq_engine.weights.gguf_file import read_gguf
     from prefixq_engine.weights.source import resolve
     from prefixq_worker.dispatch.plan import make_plan
@@ -40,12 +41,12 @@ def plan(
 
     failed: dict[str, str] = {}
     ids: dict[str, Tokens | list[Tokens]] = {}
-    with reporting_failures(), batch_input(input_file, table) as given:
+    with reporting_failures(), open_input(input_file, table.input_options(), print_notice) as source:
         file = read_gguf(resolve(model))
         prompter = Prompter(file.metadata, context_of(file, working.context_length))
 
         def prompts() -> "Iterator[tuple[str | None, Tokens]]":
-            for line, request, tokens in prompter.read_file(given.file, failed):
+            for line, request, tokens in prompter.read_file(source.file, failed):
                 own = [tokens[span] for span in request.prompt_spans()]
                 if with_tokens:
                     ids[line.custom_id] = own if len(own) > 1 else tokens
@@ -62,8 +63,6 @@ def plan(
 
 
 def _describe(plan: "Plan", failed: dict[str, str]) -> Iterator[str]:
-    from prefixq.cli.report import printable
-
     share = 1 - plan.optimum_tokens / plan.prompt_tokens
     yield f"{plan.requests:,} requests, {plan.prompt_tokens:,} prompt tokens"
     yield f"Optimum: {plan.optimum_tokens:,} tokens. Sharing saves {share:.1%}."
@@ -96,7 +95,5 @@ def _draw(groups: "list[Group]", requests: int, indent: str) -> Iterator[str]:
 
 
 def _excerpt(text: str) -> str:
-    from prefixq.cli.report import printable
-
     text = printable(text.replace("\n", "\\n"))
     return f'"{text[:60]}{"…" if len(text) > 60 else ""}"'

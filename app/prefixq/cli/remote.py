@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from prefixq.cli.failure import fail
+from prefixq.cli.failure import INTERRUPTED, describe_os_error, fail, reporting_batch_errors
 from prefixq.cli.options import OUTPUT, option
+from prefixq.cli.terminal import print_notice, printable
 
 if TYPE_CHECKING:
     from prefixq.client import Client
@@ -27,18 +28,19 @@ class Server:
 
     @contextmanager
     def client(self, *, when_interrupted: str = "") -> "Iterator[Client]":
-        from prefixq.cli.report import printable
+        """Yields a client, and ends the command if the block fails or is interrupted, also by SIGTERM."""
         from prefixq.client import Client, ClientError
 
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
-            yield Client(self.url, self.api_key)
+            with reporting_batch_errors():
+                yield Client(self.url, self.api_key)
         except ClientError as error:
             fail(printable(str(error)))
-        except BrokenPipeError:  # As behind `head`.
+        except BrokenPipeError:  # The reader, such as `head`, has had enough. Typer ends quietly.
             raise
         except OSError as error:
-            fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+            fail(describe_os_error(error))
         except KeyboardInterrupt:
-            typer.echo(f"Interrupted. {when_interrupted}".strip(), err=True)
-            raise typer.Exit(130) from None
+            print_notice(f"Interrupted. {when_interrupted}".strip())
+            raise typer.Exit(INTERRUPTED) from None

@@ -1,135 +1,167 @@
-"""What a person sees of a batch: progress while it runs, and a summary when it ends. All on standard error."""
+"""What a person sees of a batch, on standard error: progress while it runs, and a summary when it ends."""
 
 import time
-from collections.abc import Iterable, Sequence
 from datetime import timedelta
-from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple, NoReturn, Self
 
+import rich.progress
 import typer
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from prefixq.batches.progress import Outcome, Progress
+from prefixq.cli.failure import SOME_LINES_FAILED
+from prefixq.cli.terminal import print_notice, printable
+from prefixq.client import ENDED
 from prefixq.protocol.errors import quoted
-from prefixq.protocol.objects import Json, batch_object, output_line
-
-if TYPE_CHECKING:
-    from prefixq.store.columns import Record
+from prefixq.protocol.objects import Json
 
 LOG_EVERY_SECONDS = 15
-FAILURES_SHOWN = 5
+MESSAGE_CHARACTERS_SHOWN = 300
 
 
-class BatchProgress:
-    """A bar on a terminal; elsewhere a line now and then."""
+class _Start(NamedTuple):
+    time: float
+    completed: int
+
+
+class ProgressBar:
+    """Draws a bar on a terminal, and elsewhere prints a line now and then.
+
+    The bar appears with the first report and goes when the batch has ended, so other output never lands in it.
+    """
 
     def __init__(self) -> None:
         console = Console(stderr=True)
-        columns = (
-            TextColumn("{task.description}"),
-            BarColumn(),
-            MofNCompleteColumn(),
-            TextColumn("{task.fields[note]}"),
+        self._bar = rich.progress.Progress(
+            rich.progress.TextColumn("{task.description}"),
+            rich.progress.BarColumn(),
+            rich.progress.MofNCompleteColumn(),
+            rich.progress.TextColumn("{task.fields[estimate]}"),
+            console=console,
+            auto_refresh=False,
+            transient=True,
+            disable=not console.is_terminal,
         )
-        self._bar = Progress(
-            *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
-        )
-        self._task = self._bar.add_task("Loading the model", total=None, note="")
-        self._start: tuple[float, int] | None = None
-        self._logged = time.monotonic()
+        self._task = self._bar.add_task("", total=None, estimate="")
+        self._start: _Start | None = None
+        self._logged_at = time.monotonic()
 
-    def __enter__(self) -> "BatchProgress":
-        self._bar.start()
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._erase()
+
+    def show(self, progress: Progress) -> None:
+        if progress.batch["status"] in ENDED:
+            self._erase()
+            return
+        now = time.monotonic()
+        counts = progress.batch["request_counts"]
+        done = counts["completed"] + counts["failed"]
+        if progress.model_loaded and self._start is None:
+            self._start = _Start(now, counts["completed"])
+        stage = "Running" if progress.model_loaded else "Loading the model"
+        estimate = self._estimate(progress.batch, now)
         if not self._bar.disable:
+            total = counts["total"] or None
+            self._bar.update(self._task, description=stage, total=total, completed=done, estimate=estimate)
+            self._bar.start()
+            self._bar.refresh()
+        elif now > self._logged_at + LOG_EVERY_SECONDS:
+            self._logged_at = now
+            print_notice(f"{stage}: {done:,}/{counts['total']:,}, {estimate}")
+
+    def _estimate(self, batch: Json, now: float) -> str:
+        """Results come in bursts, a prefix at a time, so the rate over the whole run predicts best."""
+        counts = batch["request_counts"]
+        if self._start is None or counts["completed"] <= self._start.completed:
+            return "ETA -:--:--"
+        seconds_each = (now - self._start.time) / (counts["completed"] - self._start.completed)
+        remaining = counts["total"] - counts["completed"] - counts["failed"]
+        usage = batch["usage"]
+        cached_share = usage["input_tokens_details"]["cached_tokens"] / usage["input_tokens"]
+        return f"ETA {timedelta(seconds=round(remaining * seconds_each))}, {cached_share:.0%} of prompt tokens cached"
+
+    def _erase(self) -> None:
+        if self._bar.live.is_started:
             self._bar.stop()
 
-    def show(self, batch: "Json | Record", *, model_loaded: bool = True) -> None:
-        batch = batch if isinstance(batch, dict) else batch_object(batch)
-        now, counts = time.monotonic(), batch["request_counts"]
-        total, completed, done = counts["total"], counts["completed"], counts["completed"] + counts["failed"]
-        if model_loaded and self._start is None:
-            self._start = (now, completed)
-        note = "ETA -:--:--"
-        # Results come in bursts, a prefix at a time, so the rate over the whole run predicts best.
-        if self._start and completed > self._start[1]:
-            seconds = (total - done) * (now - self._start[0]) / (completed - self._start[1])
-            cached = batch["usage"]["input_tokens_details"]["cached_tokens"] / batch["usage"]["input_tokens"]
-            note = f"ETA {timedelta(seconds=round(seconds))}, {cached:.0%} of prompt tokens cached"
-        stage = "Running" if model_loaded else "Loading the model"
-        self._bar.update(self._task, description=stage, total=total or None, completed=done, note=note, refresh=True)
-        if self._bar.disable and now > self._logged + LOG_EVERY_SECONDS:
-            self._logged = now
-            typer.echo(f"{stage}: {done:,}/{total:,}, {note}", err=True)
+
+def exit_with_summary(outcome: Outcome, output: Path | None, *, can_retry: bool) -> NoReturn:
+    """Prints how the batch went, and ends the command with status 1 if any line failed and 0 otherwise."""
+    counts = outcome.batch["request_counts"]
+    headline = f"{counts['completed']:,} of {counts['total']:,} requests succeeded in {outcome.seconds:.1f} s."
+    if output:
+        headline += f" Results: {output}"
+    lines = [headline, *usage_lines(outcome.batch), *_failure_lines(outcome)]
+    if outcome.failed and can_retry:
+        lines.append(f"`prefixq retry {outcome.batch['id']}` submits those again.")
+    print_notice("\n".join(lines))
+    raise typer.Exit(SOME_LINES_FAILED if outcome.failed else 0)
 
 
-def printable(text: str) -> str:
-    """Users' text must not steer a terminal."""
-    return "".join(character if character.isprintable() else " " for character in text)
+def status_line(batch: Json) -> str:
+    """Returns a sentence with the batch's status and counts."""
+    counts = "{completed:,} of {total:,} requests succeeded, {failed:,} failed".format(**batch["request_counts"])
+    return f"{batch['id']} is {batch['status']}: {counts}."
 
 
-def ago(seconds: float) -> str:
-    unit, length = next((pair for pair in (("d", 86400), ("h", 3600), ("min", 60)) if seconds >= pair[1]), ("s", 1))
-    return f"{max(0, int(seconds // length))} {unit} ago"
-
-
-def print_table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """On standard output. Numbers stand to the right."""
-    cells = [[f"{cell:,}" if isinstance(cell, int) else printable(str(cell)) for cell in row] for row in (heads, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for line in cells if rows else ():
-        aligned = zip(line, widths, rows[0], strict=True)
-        typer.echo(
-            "  ".join(f"{text:{'>' if isinstance(like, int) else '<'}{n}}" for text, n, like in aligned).rstrip()
-        )
-
-
-def print_summary(
-    batch: "Json | Record", seconds: float, failures: "Iterable[Json | Record]", output: Path | None
-) -> None:
-    batch = batch if isinstance(batch, dict) else batch_object(batch)
-    counts, results = batch["request_counts"], f" Results: {output}" if output else ""
-    lines = [f"{counts['completed']:,} of {counts['total']:,} requests succeeded in {seconds:.1f} s.{results}"]
-    lines += token_lines(batch)
-    if failed := counts["failed"]:
-        lines.append(f"{failed:,} failed{', among them' if failed > FAILURES_SHOWN else ''}:")
-        for job in islice(failures, min(failed, FAILURES_SHOWN)):
-            line = job if isinstance(job, dict) else output_line(job)
-            lines.append(f"  {quoted(line['custom_id'])}: {printable(line['error']['message'][:300])}")
-    typer.echo("\n".join(lines), err=True)
-
-
-def token_lines(batch: Json) -> list[str]:
-    """What the finished requests took and saved, and how many of their answers are of little use."""
-    usage, answers = batch["usage"], batch["answer_counts"]
-    prompt, cached = usage["input_tokens"], usage["input_tokens_details"]["cached_tokens"]
-    if not prompt:
+def usage_lines(batch: Json) -> list[str]:
+    """Returns the tokens that the finished requests took and saved, and how many answers were cut off or empty."""
+    if not batch["usage"]["input_tokens"]:
         return []
-    prefilled, optimum = prompt - cached, batch["optimum_tokens"] or 0
-    rows = (
-        ("prompt", prompt, ""),
-        ("cached", cached, f"  {cached / prompt:.1%} of the prompts saved"),
-        ("restored", batch["restored_tokens"], "  of those, read from checkpoints"),
-        ("prefilled", prefilled, f"  {prefilled / optimum:.3f} x the optimum" if optimum else ""),
-        ("optimum", optimum, "  each shared prefix exactly once"),
-        ("generated", usage["output_tokens"], ""),
-        ("thinking", usage["output_tokens_details"]["reasoning_tokens"], "  of those"),
-    )
-    lines = [
-        f"  {name:<10}{count:>{max(len(f'{row[1]:,}') for row in rows)},} tokens{note}"
-        for name, count, note in rows
-        if count or name not in ("restored", "optimum", "thinking")
-    ]
-    if answers["cut_off"]:
-        lines.append(f"{_answers(answers['cut_off'])} cut off by max_tokens or the context.")
-    if answers["empty"]:
-        thought = " Thinking counts towards max_tokens." if usage["output_tokens_details"]["reasoning_tokens"] else ""
-        lines.append(f"{_answers(answers['empty'])} empty.{thought}")
+    return [*_token_lines(batch), *_answer_lines(batch)]
+
+
+def _token_lines(batch: Json) -> list[str]:
+    usage = batch["usage"]
+    prompt = usage["input_tokens"]
+    cached = usage["input_tokens_details"]["cached_tokens"]
+    thinking = usage["output_tokens_details"]["reasoning_tokens"]
+    prefilled = prompt - cached
+    optimum = batch["optimum_tokens"]
+
+    rows = [("prompt", prompt, ""), ("cached", cached, f"{cached / prompt:.1%} of the prompts saved")]
+    if batch["restored_tokens"]:
+        rows.append(("restored", batch["restored_tokens"], "of those, read from checkpoints"))
+    if optimum:
+        rows.append(("prefilled", prefilled, f"{prefilled / optimum:.3f} x the optimum"))
+        rows.append(("optimum", optimum, "each shared prefix exactly once"))
+    else:
+        rows.append(("prefilled", prefilled, ""))
+    rows.append(("generated", usage["output_tokens"], ""))
+    if thinking:
+        rows.append(("thinking", thinking, "of those"))
+
+    width = max(len(f"{count:,}") for _, count, _ in rows)
+    return [f"  {name:<10}{count:>{width},} tokens  {remark}".rstrip() for name, count, remark in rows]
+
+
+def _answer_lines(batch: Json) -> list[str]:
+    counts = batch["answer_counts"]
+    lines = []
+    if counts["cut_off"]:
+        lines.append(f"{_answers_were(counts['cut_off'])} cut off by max_tokens or the context.")
+    if counts["empty"]:
+        line = f"{_answers_were(counts['empty'])} empty."
+        if batch["usage"]["output_tokens_details"]["reasoning_tokens"]:
+            line += " Thinking counts towards max_tokens."
+        lines.append(line)
     return lines
 
 
-def _answers(count: int) -> str:
+def _answers_were(count: int) -> str:
     return "1 answer was" if count == 1 else f"{count:,} answers were"
+
+
+def _failure_lines(outcome: Outcome) -> list[str]:
+    if not outcome.failed:
+        return []
+    all_shown = outcome.failed <= len(outcome.first_failures)
+    lines = [f"{outcome.failed:,} failed:" if all_shown else f"{outcome.failed:,} failed, among them:"]
+    for failure in outcome.first_failures:
+        message = printable(failure["error"]["message"][:MESSAGE_CHARACTERS_SHOWN])
+        lines.append(f"  {quoted(failure['custom_id'])}: {message}")
+    return lines

@@ -1,5 +1,6 @@
 """`prefixq results`"""
 
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +11,7 @@ from prefixq.cli import options, remote
 from prefixq.cli.failure import fail
 from prefixq.cli.groups import with_groups
 from prefixq.cli.table_options import Rows
+from prefixq.cli.terminal import print_notice
 
 
 @with_groups
@@ -25,28 +27,37 @@ def results(
     wait: remote.Wait = False,
 ) -> None:
     """Fetch a batch's results in input order, failures too. While it runs, these are the results so far."""
-    from prefixq.cli.batch_input import reporting_table_errors, rewindable
-    from prefixq.cli.batch_output import AnswersAlone, BatchOutput, check_output
-    from prefixq.cli.remote_batch import conclude, follow, refuse_if_never_run
-    from prefixq.cli.report import token_lines
-    from prefixq.tables.reading import read_table
+    from prefixq.batches.input import open_table
+    from prefixq.batches.output import DEFAULT_ANSWER_COLUMN, OutputFormat, check_output
+    from prefixq.batches.remote import outcome_of, require_results, wait_for
+    from prefixq.cli.report import ProgressBar, exit_with_summary, status_line, usage_lines
 
-    if (rows.id_column or rows.encoding) and not table:
-        fail(f"{'--id-column' if rows.id_column else '--encoding'} needs --table")
-    with server.client() as client, ExitStack() as stack:
+    if rows.id_column and not table:
+        fail("--id-column needs --table")
+    if rows.encoding and not table:
+        fail("--encoding needs --table")
+    with server.client() as client, ExitStack() as open_files:
         if output:
-            check_output(table, output)
-        target: BatchOutput = AnswersAlone(output, rows=rows)
+            check_output(output, table)
+        output_format = OutputFormat(answer_column=rows.answer_column, ids_as_table=True)
         if table:
-            stack.enter_context(reporting_table_errors(table))
-            read = read_table(
-                stack.enter_context(rewindable(table, snapshot=True)), [rows.id_column or ""], rows.encoding
+            output_format = OutputFormat(
+                table=open_files.enter_context(open_table(table, [rows.id_column], rows.encoding)),
+                id_column=rows.id_column,
+                answer_column=rows.answer_column or DEFAULT_ANSWER_COLUMN,
             )
-            target = BatchOutput(output, read, Rows(rows.id_column, rows.answer_column or "answer"))
-        batch = follow(client, client.batch(batch_id)) if wait else client.batch(batch_id)
-        refuse_if_never_run(batch)
-        target.write(client.results(batch_id))
+
+        batch = client.batch(batch_id)
         if wait:
-            conclude(client, batch, output)
-    counts = "{completed:,} of {total:,} requests succeeded, {failed:,} failed".format(**batch["request_counts"])
-    typer.echo("\n".join([f"{batch['id']} is {batch['status']}: {counts}.", *token_lines(batch)]), err=True)
+            with ProgressBar() as bar:
+                batch = wait_for(client, batch, bar.show)
+        require_results(batch)
+
+        if output:
+            output_format.write(output, client.results(batch_id))
+        else:
+            sys.stdout.buffer.writelines(output_format.encode(client.results(batch_id)))
+            sys.stdout.flush()
+        if wait:
+            exit_with_summary(outcome_of(client, batch), output, can_retry=True)
+    print_notice("\n".join([status_line(batch), *usage_lines(batch)]))

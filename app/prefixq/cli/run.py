@@ -7,9 +7,10 @@ from typing import Annotated
 import typer
 
 from prefixq.cli import options
-from prefixq.cli.failure import reporting_failures
+from prefixq.cli.failure import INTERRUPTED, reporting_failures
 from prefixq.cli.groups import with_groups
 from prefixq.cli.table_options import TableOptions
+from prefixq.cli.terminal import print_notice
 
 
 @with_groups
@@ -25,21 +26,29 @@ def run(
 
     Exit status 0: all lines succeeded. 1: some failed. 2: the batch could not run.
     """
-    from prefixq.cli.batch_input import batch_input
-    from prefixq.cli.batch_output import BatchOutput, check_output
-    from prefixq.cli.local_batch import run_batch, run_scope
-    from prefixq_worker.embedded.service import Embedded
+    from prefixq.batches.input import open_input
+    from prefixq.batches.local import LocalSetup, run_batch
+    from prefixq.batches.output import check_output
+    from prefixq.cli.report import ProgressBar, exit_with_summary
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with reporting_failures(), batch_input(input_file, table) as given:
-            check_output(input_file, output)
-            settings, contents = working.settings(storage), options.Files().open(storage)
-            path, card = working.describe(model)
-            database, scope = storage.open_database(migrate=True), run_scope(given.file, output, card)
-            with Embedded(database, contents, storage.folder, scope, path, card, settings) as embedded:
-                failed = run_batch(embedded, given.file, BatchOutput(output, given.table, table, table.limit))
+        # The input and the output are checked first, since fetching the model may take long.
+        with reporting_failures(), open_input(input_file, table.input_options(), print_notice) as source:
+            check_output(output, input_file)
+            settings = working.settings(storage)
+            model_path, model_info = working.describe(model)
+            setup = LocalSetup(
+                data_dir=storage.folder,
+                database=storage.open_database(migrate=True),
+                contents=options.Files().open(storage),
+                model_path=model_path,
+                model=model_info,
+                settings=settings,
+            )
+            with ProgressBar() as bar:
+                outcome = run_batch(source, output, setup, on_progress=bar.show, on_notice=print_notice)
     except KeyboardInterrupt:
-        typer.echo("Interrupted. Finished results are kept: run the same command to resume.", err=True)
-        raise typer.Exit(130) from None
-    raise typer.Exit(1 if failed else 0)
+        print_notice("Interrupted. Finished results are kept: run the same command to resume.")
+        raise typer.Exit(INTERRUPTED) from None
+    exit_with_summary(outcome, output, can_retry=False)

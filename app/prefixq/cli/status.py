@@ -9,8 +9,10 @@ import typer
 
 from prefixq.cli import options, remote
 from prefixq.cli.groups import with_groups
+from prefixq.cli.terminal import ago, print_columns, print_notice, printable
 
-LISTED = 20
+BATCHES_LISTED = 20
+HEADINGS = ("batch", "status", "submitted", "requests", "succeeded", "failed", "tokens saved", "ETA")
 
 
 @with_groups
@@ -21,26 +23,11 @@ def status(
     as_json: options.AsJson = False,
 ) -> None:
     """Show how far a batch is, when it should end, and the tokens that it has saved."""
-    from prefixq.cli.remote_batch import problems
-    from prefixq.cli.report import print_table, token_lines
-
     with server.client() as client:
-        batches = [client.batch(batch_id)] if batch_id is not None else client.batches(LISTED)
-    if as_json:
-        whole = [batch | {"eta_seconds": _seconds_left(batch)} for batch in batches]
-        typer.echo(json.dumps(whole if batch_id is None else whole[0]))
-    elif batch_id is not None:
-        batch, eta = batches[0], _eta(batches[0])
-        counts = "{completed:,} of {total:,} requests succeeded, {failed:,} failed".format(**batch["request_counts"])
-        head = f"{batch['id']} is {batch['status']}: {counts}.{f' ETA {eta}' if eta else ''}"
-        typer.echo("\n".join([head, *token_lines(batch), *problems(batch)]))
-    elif batches:
-        print_table(
-            ["batch", "status", "submitted", "requests", "succeeded", "failed", "tokens saved", "ETA"],
-            list(map(_row, batches)),
-        )
-    else:
-        typer.echo("There are no batches.", err=True)
+        if batch_id is None:
+            _print_batches(client.batches(BATCHES_LISTED), as_json)
+        else:
+            _print_batch(client.batch(batch_id), as_json)
 
 
 @with_groups
@@ -51,24 +38,61 @@ def cancel(batch_id: remote.BatchId, server: remote.Server, storage: options.Sto
     typer.echo(f"{batch['id']} is {batch['status']}. `prefixq results {batch['id']}` gives what had finished.")
 
 
-def _row(batch: dict[str, Any]) -> list[object]:
-    from prefixq.cli.report import ago
+def _print_batch(batch: dict[str, Any], as_json: bool) -> None:
+    from prefixq.batches.remote import refusal_reasons
+    from prefixq.cli.report import status_line, usage_lines
 
-    age, saved = ago(time.time() - batch["created_at"]), batch["usage"]["input_tokens_details"]["cached_tokens"]
-    return [batch["id"], batch["status"], age, *batch["request_counts"].values(), saved, _eta(batch)]
+    if as_json:
+        typer.echo(json.dumps(_with_eta(batch)))
+        return
+    headline = status_line(batch)
+    eta = _eta(batch)
+    if eta:
+        headline += f" ETA {eta}"
+    reasons = [printable(reason) for reason in refusal_reasons(batch)]
+    typer.echo("\n".join([headline, *usage_lines(batch), *reasons]))
+
+
+def _print_batches(batches: list[dict[str, Any]], as_json: bool) -> None:
+    if as_json:
+        typer.echo(json.dumps([_with_eta(batch) for batch in batches]))
+    elif batches:
+        print_columns(HEADINGS, [_row(batch) for batch in batches])
+    else:
+        print_notice("There are no batches.")
+
+
+def _row(batch: dict[str, Any]) -> list[object]:
+    counts = batch["request_counts"]
+    return [
+        batch["id"],
+        batch["status"],
+        ago(time.time() - batch["created_at"]),
+        counts["total"],
+        counts["completed"],
+        counts["failed"],
+        batch["usage"]["input_tokens_details"]["cached_tokens"],
+        _eta(batch),
+    ]
+
+
+def _with_eta(batch: dict[str, Any]) -> dict[str, Any]:
+    return batch | {"eta_seconds": _seconds_left(batch)}
 
 
 def _seconds_left(batch: dict[str, Any]) -> int | None:
-    """At the batch's rate so far, in which any wait behind other batches counts."""
+    """Estimates from the batch's rate so far, which includes any wait behind other batches. None if it has no rate."""
     counts = batch["request_counts"]
     if batch["status"] != "in_progress" or not counts["completed"]:
         return None
-    left = counts["total"] - counts["completed"] - counts["failed"]
-    seconds: float = left * max(0, time.time() - batch["in_progress_at"]) / counts["completed"]
+    remaining = counts["total"] - counts["completed"] - counts["failed"]
+    elapsed = max(0, time.time() - batch["in_progress_at"])
+    seconds: float = remaining * elapsed / counts["completed"]
     return round(seconds)
 
 
 def _eta(batch: dict[str, Any]) -> str:
-    if (seconds := _seconds_left(batch)) is None:
-        return "unknown" if batch["status"] in ("validating", "in_progress") else ""
-    return str(timedelta(seconds=seconds))
+    seconds = _seconds_left(batch)
+    if seconds is not None:
+        return str(timedelta(seconds=seconds))
+    return "unknown" if batch["status"] in ("validating", "in_progress") else ""

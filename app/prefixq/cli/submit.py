@@ -1,15 +1,19 @@
 """`prefixq submit` and `prefixq retry`"""
 
-import tempfile
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from prefixq.cli import options, remote
-from prefixq.cli.failure import fail
 from prefixq.cli.groups import with_groups
 from prefixq.cli.table_options import Changes, TableOptions
+from prefixq.cli.terminal import print_notice
 
+if TYPE_CHECKING:
+    from prefixq.batches.remote import Submission
+
+REATTACH = "The batch goes on: run the same command to reattach, or `prefixq cancel` to end it."
 WINDOW = "Lines that are not done after so long expire. Such as 90m, 24h or 7d."
 
 
@@ -30,16 +34,20 @@ def submit(
 
     After an interruption, the same command reattaches. With --wait, the exit status is that of `run`.
     """
-    from prefixq.cli.batch_input import batch_input
-    from prefixq.cli.batch_output import BatchOutput, check_output
-    from prefixq.cli.remote_batch import REATTACH, Submission
+    from prefixq.batches import remote as remote_batches
+    from prefixq.batches.input import open_input
+    from prefixq.batches.output import check_output
 
-    with server.client(when_interrupted=REATTACH) as client, batch_input(input_file, table, model) as given:
+    with (
+        server.client(when_interrupted=REATTACH) as client,
+        open_input(input_file, table.input_options(model), print_notice) as source,
+    ):
         if output:
-            check_output(input_file, output)
-        fields = {"endpoint": given.survey.endpoint, "completion_window": window}
-        submission = Submission(client, storage.folder, given.file, input_file.name, fields)
-        submission.run(BatchOutput(output, given.table, table, table.limit), wait=wait)
+            check_output(output, input_file)
+        submission = remote_batches.submit(
+            client, source, storage.folder, completion_window=window, on_notice=print_notice
+        )
+        _follow(submission, output, wait=wait)
 
 
 @with_groups
@@ -53,37 +61,32 @@ def retry(
     window: Annotated[str, typer.Option("--completion-window", help=WINDOW)] = "24h",
 ) -> None:
     """Submit an ended batch's failed, expired and cancelled lines as a new batch, and print its id."""
-    from prefixq.cli.batch_input import write_lines
-    from prefixq.cli.batch_output import AnswersAlone, check_output
-    from prefixq.cli.remote_batch import REATTACH, Submission, never_ran, refuse_if_failed
-    from prefixq.cli.report import printable
-    from prefixq.client import ENDED
-    from prefixq.protocol.batch_file import Line, Survey, read_lines
+    from prefixq.batches import remote as remote_batches
+    from prefixq.batches.output import check_output
 
-    with (
-        server.client(when_interrupted=REATTACH) as client,
-        tempfile.TemporaryFile() as original,
-        tempfile.TemporaryFile() as again,
-    ):
+    with server.client(when_interrupted=REATTACH) as client:
         if output:
-            check_output(None, output)
-        fields, batch = changes.fields(), client.batch(batch_id)
-        refuse_if_failed(batch)
-        if batch["status"] not in ENDED:
-            fail(f"{batch['id']} is {batch['status']}; wait until it has ended, or cancel it")
-        if not (batch["request_counts"]["failed"] or never_ran(batch)):
-            typer.echo(f"No line of {batch['id']} failed.", err=True)
-            return
-        client.download(batch["input_file_id"], original)
-        if (survey := Survey(original, endpoint=None)).problems:
-            fail(f"the file of {batch['id']} is not a valid batch file: {printable(survey.problems[0].message)}")
-        done = {line["custom_id"] for line in client.results(batch_id) if not line["error"]}
-        original.seek(0)
-        lines = (line for line in read_lines(original, None) if isinstance(line, Line) and line.custom_id not in done)
-        write_lines(again, lines, changes, fields)
-        typer.echo(f"Submitting {survey.total - len(done):,} of {survey.total:,} lines again.", err=True)
-        metadata = dict(list((batch["metadata"] or {}).items())[:15]) | {"retry_of": batch["id"]}
-        wanted = {"endpoint": batch["endpoint"], "completion_window": window, "metadata": metadata}
-        Submission(client, storage.folder, again, f"{batch['id']}_retry.jsonl", wanted).run(
-            AnswersAlone(output), wait=wait
+            check_output(output)
+        submission = remote_batches.retry(
+            client,
+            batch_id,
+            storage.folder,
+            changes=changes.request_changes(),
+            completion_window=window,
+            on_notice=print_notice,
         )
+        if submission:
+            _follow(submission, output, wait=wait)
+
+
+def _follow(submission: "Submission", output: Path | None, *, wait: bool) -> None:
+    """Prints the batch's id. If asked to wait or given an output, it then ends the command as `run` does."""
+    from prefixq.cli.report import ProgressBar, exit_with_summary
+
+    typer.echo(submission.batch["id"])
+    if not wait and not output:
+        submission.detach()
+        return
+    with ProgressBar() as bar:
+        outcome = submission.finish(output, bar.show)
+    exit_with_summary(outcome, output, can_retry=True)

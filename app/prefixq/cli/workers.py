@@ -8,6 +8,7 @@ import typer
 from prefixq.cli import options
 from prefixq.cli.failure import fail, reporting_failures
 from prefixq.cli.groups import with_groups
+from prefixq.cli.terminal import ago, print_columns
 
 
 @with_groups
@@ -19,7 +20,6 @@ def workers(
     as_json: options.AsJson = False,
 ) -> None:
     """List the models, their live workers and their open jobs."""
-    from prefixq.cli.report import ago, print_table
     from prefixq.protocol.objects import system_fingerprint
     from prefixq.store import models, overview
 
@@ -55,5 +55,5 @@ def workers(
         for each in listed
         for one in each["workers"] or [{"name": "none", "jobs": 0}]
     ]
-    print_table(("model", "fingerprint", "new jobs", "open jobs", "worker", "its jobs"), rows)
+    print_columns(("model", "fingerprint", "new jobs", "open jobs", "worker", "its jobs"), rows)
     typer.echo("No dispatcher has ever run." if since_sweep is None else f"A dispatcher last swept {ago(since_sweep)}.")

@@ -1,34 +1,46 @@
-"""Read a batch file: JSON Lines, a request a line. Streams, so a file of any size takes little memory."""
+"""Reads a batch file: JSON Lines with a request on each line. It streams, so a file of any size takes little memory.
+
+Every function takes a file that can seek, and reads it from its start.
+"""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
+from prefixq.protocol import file_text
 from prefixq.protocol.errors import quoted
-from prefixq.protocol.file_text import BROKEN_GZIP, decoded, is_wide, other_kind, start_of, unpacked
 from prefixq.protocol.json_text import MAX_REQUEST_BYTES, parse_json
 from prefixq.protocol.requests import ENDPOINTS
 
 MAX_LINES = 2_000_000
 MAX_CUSTOM_ID = 512
 MAX_PROBLEMS = 100
-TOO_LONG = f"The line is over {MAX_REQUEST_BYTES >> 20} MiB. Shorten it."
-UNDECODED = re.compile("[\udc80-\udcff]")
+MAX_MODELS_NOTED = 100
 
 
 @dataclass(frozen=True)
 class Line:
+    """A well-formed line. Its `number` counts from 1."""
+
     number: int
     custom_id: str
     url: str
     body: Any
-    """Not checked here: a bad body fails its own line, not the file."""
+    """It is not checked here, since a bad body fails its own line and not the file."""
+
+
+@dataclass(frozen=True)
+class JsonObject:
+    """A line that holds a JSON object of any shape."""
+
+    number: int
+    fields: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Problem:
-    """OpenAI's BatchError."""
+    """Why a file is refused, in the shape of OpenAI's BatchError."""
 
     code: str
     message: str
@@ -36,46 +48,100 @@ class Problem:
     param: str | None = None
 
 
+class Survey:
+    """Checks a whole file before any of it runs. The file is a valid batch file if `problems` is empty."""
+
+    def __init__(self, file: IO[bytes], endpoint: str | None) -> None:
+        self.problems: list[Problem] = []
+        self.models: dict[str | None, int] = {}
+        """The first models that the lines name, each with the line where it first appears."""
+        self.endpoint = endpoint
+        """If none was given, that of the first line."""
+        self._line_of_id: dict[str, int] = {}
+        for entry in read_lines(file, endpoint):
+            if isinstance(entry, Problem):
+                self.problems.append(entry)
+            else:
+                self._add(entry)
+            if len(self.problems) == MAX_PROBLEMS or self.total > MAX_LINES:
+                break
+        if not self.total and not self.problems:
+            self.problems.append(Problem("empty_file", "The file holds no requests. Write one JSON object a line."))
+
+    @property
+    def total(self) -> int:
+        """The number of well-formed lines with distinct ids."""
+        return len(self._line_of_id)
+
+    def _add(self, line: Line) -> None:
+        self.endpoint = self.endpoint or line.url
+        first_line = self._line_of_id.setdefault(line.custom_id, line.number)
+        if first_line != line.number:
+            message = f"The custom_id {quoted(line.custom_id)} is also on line {first_line}. Give each line its own."
+            self.problems.append(Problem("duplicate_custom_id", message, line.number, "custom_id"))
+        elif self.total > MAX_LINES:
+            message = f"A batch holds at most {MAX_LINES:,} requests. Split it."
+            self.problems.append(Problem("too_many_lines", message, line.number))
+        elif isinstance(line.body, dict) and len(self.models) < MAX_MODELS_NOTED:
+            model = line.body.get("model")
+            self.models.setdefault(None if model is None else str(model), line.number)
+
+
 def read_lines(file: IO[bytes], endpoint: str | None) -> Iterator[Line | Problem]:
-    """With an `endpoint`, every line must name it."""
+    """Yields a request or a problem for each line that is not blank. With an `endpoint`, every line must name it."""
     for entry in read_objects(file):
-        yield entry if isinstance(entry, Problem) else _request(*entry, endpoint)
+        yield entry if isinstance(entry, Problem) else _as_request(entry, endpoint)
 
 
-def read_objects(file: IO[bytes]) -> Iterator[tuple[int, dict[str, Any]] | Problem]:
-    """Each with its line's number. A problem that concerns the whole file is the last entry."""
+def valid_lines(file: IO[bytes]) -> Iterator[Line]:
+    """Yields the requests of a file in which a `Survey` has found no problem."""
+    return (entry for entry in read_lines(file, None) if isinstance(entry, Line))
+
+
+def read_objects(file: IO[bytes]) -> Iterator[JsonObject | Problem]:
+    """Yields an object or a problem for each line that is not blank. A problem of the whole file is the last entry."""
     try:
-        start = start_of(file := unpacked(file))
-        if kind := other_kind(start):
-            yield Problem("invalid_encoding", f"The file is {kind}.")
+        unsupported = file_text.unsupported_format(file)
+        if unsupported:
+            yield Problem("invalid_encoding", f"The file is {unsupported}.")
             return
-        encoding = ("utf-16", "strict") if is_wide(start) else ("utf-8", "surrogateescape")
-        # Only "\n" ends a line: U+2028 and its kin may stand unescaped inside a JSON string.
-        with decoded(file, *encoding, newline="\n") as text:
+        encoding = file_text.marked_encoding(file) or file_text.UTF_8
+        # In UTF-8, a damaged line is reported by its number. In UTF-16, nothing after the damage can be trusted.
+        errors = "strict" if encoding == file_text.UTF_16 else "surrogateescape"
+        # Only "\n" ends a line: U+2028 and the like may stand unescaped inside a JSON string.
+        with file_text.open_text(file, encoding, errors=errors, newline="\n") as text:
             yield from _objects(text)
     except UnicodeError:
         yield Problem("invalid_encoding", "The file starts as UTF-16 but is damaged. Save it as UTF-8.")
-    except BROKEN_GZIP:
+    except file_text.BROKEN_GZIP:
         yield Problem("invalid_encoding", "The file starts as gzip but is damaged or cut off. Compress it again.")
 
 
-def _objects(text: IO[str]) -> Iterator[tuple[int, dict[str, Any]] | Problem]:
-    number, first = 0, True
-    while line := text.readline(MAX_REQUEST_BYTES + 1):
-        number, too_long = number + 1, len(line) > MAX_REQUEST_BYTES
-        if not (line := line.removeprefix("\ufeff").strip()) and not too_long:  # Joined files have a BOM on any line.
+def _objects(text: IO[str]) -> Iterator[JsonObject | Problem]:
+    is_first = True
+    for number, raw_line in enumerate(iter(lambda: text.readline(MAX_REQUEST_BYTES + 1), ""), 1):
+        line = raw_line.removeprefix("\ufeff").strip()  # Files that were joined have a byte order mark on any line.
+        too_long = len(raw_line) > MAX_REQUEST_BYTES
+        entry: JsonObject | Problem
+        if too_long:
+            entry = Problem("line_too_long", f"The line is over {MAX_REQUEST_BYTES >> 20} MiB. Shorten it.", number)
+        elif line:
+            entry = _as_object(number, line)
+        else:
             continue
-        entry = Problem("line_too_long", TOO_LONG, number) if too_long else _object(number, line)
-        if first and isinstance(entry, Problem) and (layout := _other_layout(line)):
-            yield Problem("invalid_json_line", layout, number)
-            return
+        if is_first and isinstance(entry, Problem):
+            layout = _explain_layout(line)
+            if layout:
+                yield Problem("invalid_json_line", layout, number)
+                return
         yield entry
-        first = False
         if too_long:
             return
+        is_first = False
 
 
-def _other_layout(first_line: str) -> str | None:
+def _explain_layout(first_line: str) -> str | None:
+    """Returns a message if the first line shows that the file is JSON, but not laid out as JSON Lines."""
     if re.match(r"\[\s*(\{|$)", first_line):
         return "The file is a JSON array, not JSON Lines. Put each object on one line: jq -c '.[]' does that."
     if first_line == "{":
@@ -85,68 +151,35 @@ def _other_layout(first_line: str) -> str | None:
     return None
 
 
-class Survey:
-    """Checks a whole file before anything of it runs."""
-
-    def __init__(self, file: IO[bytes], endpoint: str | None) -> None:
-        self.problems: list[Problem] = []
-        self.models: dict[str | None, int] = {}
-        """The first few models named, with the line where each first appears."""
-        self.endpoint = endpoint
-        """If none was given, that of the first line."""
-        self._lines: dict[str, int] = {}
-        for entry in read_lines(file, endpoint):
-            if problem := entry if isinstance(entry, Problem) else self._count(entry):
-                self.problems.append(problem)
-            if len(self.problems) == MAX_PROBLEMS or self.total > MAX_LINES:
-                break
-        if not self.total and not self.problems:
-            self.problems.append(Problem("empty_file", "The file holds no requests. Write one JSON object a line."))
-
-    @property
-    def total(self) -> int:
-        return len(self._lines)
-
-    def _count(self, line: Line) -> Problem | None:
-        self.endpoint = self.endpoint or line.url
-        if (first := self._lines.setdefault(line.custom_id, line.number)) != line.number:
-            message = f"The custom_id {quoted(line.custom_id)} is also on line {first}. Give each line its own."
-            return Problem("duplicate_custom_id", message, line.number, "custom_id")
-        if self.total > MAX_LINES:
-            return Problem("too_many_lines", f"A batch holds at most {MAX_LINES:,} requests. Split it.", line.number)
-        if isinstance(line.body, dict) and len(self.models) < MAX_PROBLEMS:
-            model = line.body.get("model")
-            self.models.setdefault(None if model is None else str(model), line.number)
-        return None
-
-
-def _object(number: int, text: str) -> tuple[int, dict[str, Any]] | Problem:
-    if not text.isascii() and UNDECODED.search(text):
+def _as_object(number: int, line: str) -> JsonObject | Problem:
+    if not line.isascii() and file_text.UNDECODED.search(line):
         return Problem("invalid_encoding", "The line is not valid UTF-8. Save the file as UTF-8.", number)
     try:
-        entry = parse_json(text)
+        value = parse_json(line)
     except ValueError as error:
         message = f"The line is not valid JSON: {error}. Write each request as one JSON object on one line."
         return Problem("invalid_json_line", message, number)
-    if not isinstance(entry, dict):
+    if not isinstance(value, dict):
         message = "The line is not a JSON object. Write each request as an object on its own line, without [ ]."
         return Problem("invalid_json_line", message, number)
-    return number, entry
+    return JsonObject(number, value)
 
 
-def _request(number: int, entry: dict[str, Any], endpoint: str | None) -> Line | Problem:
-    for field in ("custom_id", "url", "body"):
-        if entry.get(field) is None:
-            message = f"The line has no '{field}'. Each needs custom_id, method, url and body."
-            return Problem("missing_required_parameter", message, number, field)
-    custom_id = str(entry["custom_id"])
-    if type(entry["custom_id"]) not in (str, int, float) or len(custom_id) > MAX_CUSTOM_ID:
+def _as_request(entry: JsonObject, endpoint: str | None) -> Line | Problem:
+    number = entry.number
+    fields = entry.fields
+    for name in ("custom_id", "url", "body"):
+        if fields.get(name) is None:
+            message = f"The line has no '{name}'. Each needs custom_id, method, url and body."
+            return Problem("missing_required_parameter", message, number, name)
+    custom_id = str(fields["custom_id"])
+    if type(fields["custom_id"]) not in (str, int, float) or len(custom_id) > MAX_CUSTOM_ID:
         message = f"The custom_id must be a string of at most {MAX_CUSTOM_ID} characters."
         return Problem("invalid_custom_id", message, number, "custom_id")
-    if str(entry.get("method") or "POST").upper() != "POST":
-        return Problem("invalid_method", f"The method is {quoted(entry['method'])}. Write POST.", number, "method")
+    if str(fields.get("method") or "POST").upper() != "POST":
+        return Problem("invalid_method", f"The method is {quoted(fields['method'])}. Write POST.", number, "method")
     allowed = ENDPOINTS if endpoint is None else (endpoint,)
-    if entry["url"] not in allowed:
-        message = f"The url is {quoted(entry['url'])}. This batch takes {' or '.join(allowed)}."
+    if fields["url"] not in allowed:
+        message = f"The url is {quoted(fields['url'])}. This batch takes {' or '.join(allowed)}."
         return Problem("invalid_url", message, number, "url")
-    return Line(number, custom_id, entry["url"], entry["body"])
+    return Line(number=number, custom_id=custom_id, url=fields["url"], body=fields["body"])

@@ -1,1 +1,0 @@
-"""A user's table as a batch, and the answers as a table."""
