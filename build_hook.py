@@ -9,14 +9,14 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-NATIVE = "prefixq_engine/kernels/native"
+BACKEND = "prefixq_engine/backends/cpu"
 
 
 class Kernels(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if version == "editable":  # A checkout builds the one library that it needs on first use.
             return
-        builder = runpy.run_path(str(Path(self.root, "workers", NATIVE, "build.py")))
+        builder = runpy.run_path(str(Path(self.root, "workers", BACKEND, "build.py")))
         self._folder = tempfile.TemporaryDirectory()
 
         def add(instructions: str) -> None:
@@ -25,7 +25,7 @@ class Kernels(BuildHookInterface):  # type: ignore[type-arg]
             except builder["BuildError"] as error:
                 self.app.display_warning(f"the wheel has no {instructions} kernels: {error}")
                 return
-            build_data["force_include"][str(path)] = f"{NATIVE}/built/{path.name}"
+            build_data["force_include"][str(path)] = f"{BACKEND}/built/{path.name}"
             platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
             build_data.update(pure_python=False, tag=f"py3-none-{platform}")
 

@@ -48,6 +48,18 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def quantised(tmp_path_factory):
+    """Likewise, in Q8_0."""
+
+    @cache
+    def written(model_type):
+        model = tiny_models.hf_model(model_type, **tiny_models.EVERY_ARCHITECTURE[model_type])
+        return tiny_models.write_quantised(tmp_path_factory.mktemp("models") / "tiny.gguf", model)
+
+    return written
+
+
+@pytest.fixture(scope="session")
 def llama(tiny):
     return tiny("llama")
 

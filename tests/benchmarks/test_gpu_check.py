@@ -15,7 +15,7 @@ from benchmarks.gpu_check.checkpoints import STATE_KINDS, MemoryStore
 from benchmarks.gpu_check.shapes import REAL, SMALL, shape_of
 from benchmarks.gpu_check.weights import every_type, write_model
 from benchmarks.workloads import WORKLOADS
-from prefixq_engine.backends.native import NativeBackend
+from prefixq_engine.backends.cpu.backend import CpuBackend
 from prefixq_engine.models.registry import ARCHITECTURES
 from prefixq_engine.weights.matrix import KEPT_TYPES
 
@@ -61,7 +61,7 @@ def test_a_wrong_kernel_fails_the_check(monkeypatch, capsys):
 
     def without_positions(*arguments):
         engine = build(*arguments)
-        if isinstance(engine.backend, NativeBackend):
+        if isinstance(engine.backend, CpuBackend):
             engine.backend.rotate_ = lambda heads, turns: None
         return engine
 
@@ -71,7 +71,7 @@ def test_a_wrong_kernel_fails_the_check(monkeypatch, capsys):
 
 
 def test_a_replaced_kernel_fails_the_check(monkeypatch, capsys):
-    monkeypatch.setattr(NativeBackend, "verify", lambda backend, model: backend.fallbacks.update(norm="it differs"))
+    monkeypatch.setattr(CpuBackend, "verify", lambda backend, model: backend.fallbacks.update(norm="it differs"))
     assert main([*ON_CPU, "--only", "models", "--architectures", "llama"]) == 1
     assert "FAILED llama: norm was replaced (it differs)" in capsys.readouterr().out
 

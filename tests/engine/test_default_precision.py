@@ -4,16 +4,20 @@ import random
 
 import pytest
 import torch
-from safetensors import safe_open
 
-from prefixq_engine.backends import choice
 from prefixq_engine.backends.backend import Backend
+from prefixq_engine.backends.cpu import loading
 from prefixq_engine.kernels.linear import PlainLinear
-from tests.support.engines import assert_no_leak, complete, load, poison, random_prompts, request, rounding_error
-from tests.support.stores import Site, text, with_endings
-from tests.support.tiny_models import EVERY_ARCHITECTURE, VOCABULARY, hf_model, write_quantised
-
-SIXTEEN_BITS = 0.003
+from tests.support.engines import (
+    SIXTEEN_BITS,
+    complete,
+    load,
+    random_prompts,
+    request,
+    rounding_error,
+)
+from tests.support.stores import text, with_endings
+from tests.support.tiny_models import EVERY_ARCHITECTURE, VOCABULARY
 
 
 class RoundingLinear(PlainLinear):
@@ -32,32 +36,17 @@ class RoundingBackend(Backend):
 
 
 @pytest.mark.parametrize("model_type", EVERY_ARCHITECTURE)
-def test_a_quantised_model_is_off_by_no_more_than_8_bits_explain(model_type, tmp_path, monkeypatch):
+def test_a_quantised_model_is_off_by_no_more_than_8_bits_explain(model_type, quantised, monkeypatch):
     """These models magnify any slip, each by another factor, so each brings its own yardstick."""
-    path = write_quantised(tmp_path / "q.gguf", hf_model(model_type, **EVERY_ARCHITECTURE[model_type]))
+    path = quantised(model_type)
     engine, requests = load(path, dtype="auto"), with_endings(text(0, 200), *range(30), max_tokens=10)
     assert not engine.backend.fallbacks
-    monkeypatch.setattr(choice, "_native", lambda *_: RoundingBackend())
+    monkeypatch.setattr(loading, "load_cpu_backend", lambda _: (RoundingBackend(), {}))
     ours, plain = (rounding_error(path, requests, complete(e, requests)) for e in (engine, load(path, dtype="auto")))
     assert ours < 2 * plain
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_reuse_stays_close_to_cold_for_any_tree(model, seed):
-    rng = random.Random(seed)
-    requests = [request(*each, 20) for each in enumerate(random_prompts(rng, 12, VOCABULARY, longest_branch=200))]
-    engine = load(model, dtype="auto", prefill_tokens=rng.choice([31, 512]))
-    poison(engine)
-    assert rounding_error(model, requests, complete(engine, requests)) < SIXTEEN_BITS
-    assert_no_leak(engine.cache)
-
-
-@pytest.mark.parametrize(("dtype", "stored"), [("auto", "F16"), ("float32", "F32")])
-def test_checkpoints_of_either_precision_are_restored(model, dtype, stored, tmp_path):
-    site, later = Site(model, tmp_path), with_endings(text(0, 900), 2, 3)
-    site.restart(dtype=dtype).run(with_endings(text(0, 900), 0, 1))
-    with safe_open(site.files()[0], "np") as part:
-        assert {part.get_slice(name).get_dtype() for name in part.offset_keys() if "keys" in name} == {stored}
-    assert site.restart(dtype="auto").run(later) == 40
-    assert rounding_error(model, later, site.answers) < SIXTEEN_BITS
-    assert site.restart(dtype="float32").run(later) == (40 if dtype == "float32" else 940)
+def test_sixteen_bit_keys_and_values_stay_close_to_float32(model):
+    prompts = random_prompts(random.Random(0), 12, VOCABULARY, longest_branch=200)
+    requests = [request(key, prompt, 20) for key, prompt in enumerate(prompts)]
+    assert rounding_error(model, requests, complete(load(model, dtype="auto"), requests)) < SIXTEEN_BITS

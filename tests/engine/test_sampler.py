@@ -11,6 +11,11 @@ from tests.support.tiny_models import gguf_parts, hf_model, write_gguf
 PROBABILITIES = {3: 0.4, 300: 0.3, 301: 0.15, 999: 0.1, 0: 0.05}
 
 
+@pytest.fixture(scope="module", params=["auto", "float32"])
+def backend(request, llama):
+    return load(llama, dtype=request.param).backend
+
+
 def logits():
     result = torch.full((1000,), -torch.inf)
     result[list(PROBABILITIES)] = torch.tensor(list(PROBABILITIES.values())).log() + 50
@@ -31,21 +36,26 @@ def logits():
         ({"top_k": 2, "top_p": 0.55}, {3: 1}),
     ],
 )
-def test_tokens_are_drawn_in_proportion_after_the_filters(sampling, weights):
+def test_tokens_are_drawn_in_proportion_after_the_filters(backend, sampling, weights):
     sampler, row = Sampler(Sampling(**{"temperature": 1.0, "seed": -1} | sampling)), logits()
-    counts = Counter(sampler.draw(row) for _ in range(3000))
+    counts = Counter(sampler.draw(backend, row) for _ in range(3000))
     expected = {token: weight / sum(weights.values()) for token, weight in weights.items()}
     assert {token: count / 3000 for token, count in counts.items()} == pytest.approx(expected, abs=0.03)
 
 
-def test_a_nucleus_wider_than_the_first_guess_is_exact():
+def test_a_nucleus_wider_than_the_first_guess_is_exact(backend):
     row = torch.linspace(0, 1, 5000)
-    kept = int(Sampler(Sampling(1.0, top_p=0.9)).weights(row).count_nonzero())
+    kept = int(Sampler(Sampling(1.0, top_p=0.9)).weights(backend, row).count_nonzero())
     assert kept == int((row.double().softmax(0).flip(0).cumsum(0) < 0.9).sum()) + 1
 
 
-def test_greedy_takes_the_best_token():
-    assert choose(logits()[None], [Sampler(Sampling(0.0, top_k=3))]) == [3]
+def test_top_k_keeps_the_lower_of_equally_likely_tokens(backend):
+    weights = Sampler(Sampling(1.0, top_k=3)).weights(backend, torch.tensor([1.0, 2, 2, 0, 2, 3]))
+    assert weights.nonzero().flatten().tolist() == [1, 2, 5]
+
+
+def test_greedy_takes_the_best_token(backend):
+    assert choose(backend, logits()[None], [Sampler(Sampling(0.0, top_k=3))]) == [3]
 
 
 def test_a_seeded_answer_depends_on_its_seed_and_not_on_its_neighbours(llama):

@@ -10,6 +10,7 @@ import torch
 
 from prefixq_engine.engine import Engine
 from prefixq_engine.models.registry import load_model
+from prefixq_engine.numerics import FLOAT32
 from prefixq_engine.planning.budget import Budget, PoolSizes
 from prefixq_engine.planning.scheduler import StepLimits
 from prefixq_engine.request import Request
@@ -19,12 +20,14 @@ from prefixq_engine.tokens import as_tokens
 from prefixq_engine.weights.gguf_file import read_gguf
 
 SHARED = Path(__file__).parents[3] / "shared"
+SIXTEEN_BITS = 0.003
+"""What keys and values of 16 bits add to `rounding_error`, at most."""
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="no reference files beside the checkout")
 
 
-def load(path, cache_memory=64 << 20, reuse=True, pools=None, dtype="float32", device="auto", **limits):
+def load(path, cache_memory=64 << 20, reuse=True, pools=None, dtype="float32", device="auto", threads=1, **limits):
     """`pools` overrules the budget, with room for so many tokens and so many snapshots or running sequences."""
-    engine = Engine(read_gguf(path), EngineSettings(cache_memory, 1, reuse, StepLimits(**limits), dtype, device))
+    engine = Engine(read_gguf(path), EngineSettings(cache_memory, threads, reuse, StepLimits(**limits), dtype, device))
     if pools:
         needs = needs_of(path)
         engine._budget.divide = lambda _: PoolSizes(pools[0], pools[1] * needs.reach if needs.rolling_bytes else 0)
@@ -40,7 +43,7 @@ def complete(engine, requests):
     done = {}
     while len(engine):
         done |= {outcome.key: outcome for outcome in engine.step()}
-    return [done[each.key] for each in requests]
+    return [done[key] for each in requests for key in each.keys]
 
 
 def logprobs(completion):
@@ -48,8 +51,13 @@ def logprobs(completion):
 
 
 def assert_same_answer(completion, expected, tolerance=1e-3):
+    """Bit for bit, unless both are from float32."""
     assert completion.tokens == expected.tokens
-    assert logprobs(completion) == pytest.approx(logprobs(expected), abs=tolerance)
+    assert completion.numerics == expected.numerics
+    if expected.numerics == FLOAT32.name():
+        assert logprobs(completion) == pytest.approx(logprobs(expected), abs=tolerance)
+    else:
+        assert completion.logprobs == expected.logprobs
 
 
 def rounding_error(path, requests, answers):
@@ -89,13 +97,14 @@ def poison(engine):
 
 
 @cache
-def needs_of(path):
-    return total_needs(load_model(read_gguf(path)).state_kinds.values())
+def needs_of(path, key_bytes=4):
+    return total_needs(load_model(read_gguf(path)).state_kinds.values(), key_bytes)
 
 
-def least_memory(path, enough):
+def least_memory(path, enough, dtype="float32"):
     """The smallest `--cache-memory` whose budget is `enough`."""
-    return bisect_left(range(1 << 40), True, key=lambda memory: enough(Budget(memory, needs_of(path), 1 << 20)))
+    needs = needs_of(path, 4 if dtype == "float32" else 2)
+    return bisect_left(range(1 << 40), True, key=lambda memory: enough(Budget(memory, needs, 1 << 20)))
 
 
 def computed(request, completion):

@@ -28,11 +28,15 @@ class Site:
         self.settings = CheckpointSettings(url or str(folder / "checkpoints"), **settings)
         self.store = CheckpointStore(self.database, self.settings)
 
-    def restart(self, **options):
+    def restart(self, inexact=False, **options):
         self.engine = load(self.model, **options)
         poison(self.engine)
+        return self.connect(inexact)
+
+    def connect(self, inexact=False):
         self.store = CheckpointStore(self.database, self.settings)
-        self.engine.use_store(self.store, fingerprint([self.model], self.folder), self.settings.least_tokens)
+        identity = fingerprint([self.model], self.folder)
+        self.engine.use_store(self.store, identity, self.settings.least_tokens, inexact=inexact)
         return self
 
     def run(self, requests, check=False):

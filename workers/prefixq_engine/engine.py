@@ -26,7 +26,7 @@ from prefixq_engine.planning.scheduler import Scheduler, StepLimits
 from prefixq_engine.planning.snapshots import MOST_SNAPSHOTS
 from prefixq_engine.probe import Probe
 from prefixq_engine.request import Completion, Failure, Request, TokenLogprobs
-from prefixq_engine.sampler import rows_logprobs
+from prefixq_engine.sampler import token_logprobs
 from prefixq_engine.settings import EngineSettings
 from prefixq_engine.state.kinds import total_needs
 from prefixq_engine.state.step import ModelState, Step
@@ -95,10 +95,12 @@ class Engine:
         self.discarded_tokens = 0
         """Those that no completion accounts for: redone after a preemption, or cancelled."""
 
-    def use_store(self, store: Store, fingerprint: str, least_tokens: int = 512) -> None:
-        """Keep checkpoints of the prefixes that save `least_tokens` or more. `fingerprint` is the model's."""
-        dtype = str(self.backend.memory.key_dtype).removeprefix("torch.")
-        self.checkpoints = Checkpoints(store, self.cache, fingerprint, least_tokens, dtype)
+    def use_store(self, store: Store, fingerprint: str, least_tokens: int = 512, *, inexact: bool = False) -> None:
+        """Keep checkpoints of the prefixes that save `least_tokens` or more. `fingerprint` is the model's.
+
+        With `inexact`, checkpoints of other numerics are restored too. What descends from them is never stored.
+        """
+        self.checkpoints = Checkpoints(store, self.cache, fingerprint, self.backend.numerics, least_tokens, inexact)
         self._scheduler.ready = self.checkpoints.restoring.ready
 
     def flush(self, alive: Callable[[], None] = lambda: None) -> None:
@@ -147,7 +149,10 @@ class Engine:
         }
 
     def healthy(self) -> bool:
-        """Whether the model answers a fixed prompt with numbers, and with the same as the first time."""
+        """Whether the model answers a fixed prompt with numbers, and with the same as the first time.
+
+        If its numerics are repeatable, they must be the same bits, also when the prompt is cut into several steps.
+        """
         return self._probe.passes()
 
     def rehearse(self) -> bool:
@@ -266,7 +271,7 @@ class Engine:
                 some = positions[start : start + SCORED_ROWS]
                 logits = self._model.logits(hidden[row + start : row + start + len(some)])
                 following = piece.sequence.tokens[some.start + 1 : some.stop + 1].tolist()
-                job.prompt_logprobs += rows_logprobs(logits, following, job.request.logprobs or 0)
+                job.prompt_logprobs += token_logprobs(self.backend, logits, following, job.request.logprobs or 0)
                 piece.sequence.scored = some.stop
         return step, self._model.logits(hidden[step.sampled_rows])
 
@@ -304,11 +309,11 @@ class Engine:
             self._jobs[fork.sequence.key] = fork
         return forks
 
-    @staticmethod
-    def _record_logprobs(jobs: list[Generation], logits: Tensor, tokens: list[int | None]) -> None:
+    def _record_logprobs(self, jobs: list[Generation], logits: Tensor, tokens: list[int | None]) -> None:
         wanted = {row: count for row, job in enumerate(jobs) if (count := job.request.logprobs) is not None}
         if wanted:
-            found = rows_logprobs(logits[list(wanted)], [tokens[row] or 0 for row in wanted], max(wanted.values()))
+            chosen = [tokens[row] or 0 for row in wanted]
+            found = token_logprobs(self.backend, logits[list(wanted)], chosen, max(wanted.values()))
             for (row, count), entry in zip(wanted.items(), found, strict=True):
                 jobs[row].logprobs.append(TokenLogprobs(entry.chosen, entry.top[:count]))
 
@@ -362,7 +367,7 @@ class Engine:
             job.sequence.append(token)
             return None
         self._remove(key)
-        return job.completion(reason)
+        return job.completion(reason, self.backend.numerics)
 
     def _remove(self, key: int) -> Generation:
         job = self._jobs.pop(key)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from prefixq_engine.numerics import Numerics
 from prefixq_engine.planning.sequence import Sequence
 from prefixq_engine.request import Completion, Request, TokenLogprobs
 from prefixq_engine.sampler import Sampler
@@ -73,7 +74,7 @@ class Generation:
         reason = self.answer.append(token)
         return "stop" if self._constraint and self._constraint.advance() else reason
 
-    def completion(self, reason: FinishReason) -> Completion:
+    def completion(self, reason: FinishReason, numerics: Numerics) -> Completion:
         sequence, answer = self.sequence, self.answer
         cached = sequence.prompt_length - sequence.prefilled
         return Completion(
@@ -92,4 +93,5 @@ class Generation:
             self.prompt_logprobs,
             self.request.key,
             self.index,
+            numerics.name(inexact=sequence.inexact),
         )

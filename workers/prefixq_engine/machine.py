@@ -20,6 +20,11 @@ def cpu_quota() -> int | None:
     return math.ceil(quota[0] / quota[1]) if len(quota) == 2 else None
 
 
+def cache_folder() -> Path:
+    """For what can be made again: converted models, fingerprints and compiled kernels."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "prefixq"
+
+
 def format_bytes(count: float) -> str:
     for unit in ("B", "KiB", "MiB"):
         if count < 1024:

@@ -15,7 +15,9 @@ from prefixq_engine.tokens import as_tokens
 
 log = logging.getLogger(__name__)
 
-TOKENS = 4
+TOKENS = 10
+STEP_TOKENS = 9
+"""So the second run has a step of many rows and a step of one, which take different ways through the kernels."""
 
 
 class Probe:
@@ -23,17 +25,29 @@ class Probe:
         self._model, self._needs = model, needs
         self._first: Tensor | None = None
 
-    @torch.inference_mode()
     def passes(self) -> bool:
-        sizes = PoolSizes(TOKENS, TOKENS if self._needs.window else int(self._needs.rolling_bytes > 0))
-        scheduler = Scheduler(PrefixCache(self._needs, sizes), StepLimits())
-        scheduler.add([Sequence(0, as_tokens(range(TOKENS)), 1, salt=None)])
         try:
-            logits = self._model(
-                Step(ModelState(self._model.state_kinds, sizes, self._model.backend), scheduler.plan())
-            )
+            logits = self._logits(TOKENS)
+            self._first = logits if self._first is None else self._first
+            if not logits.isfinite().all():
+                return False
+            if not self._model.backend.numerics.repeatable:
+                return torch.allclose(logits, self._first, atol=0.05)
+            repeats = torch.equal(logits, self._first) and torch.equal(logits, self._logits(STEP_TOKENS))
         except Exception:
             log.exception("the model fails on a fixed prompt")
             return False
-        self._first = logits if self._first is None else self._first
-        return bool(logits.isfinite().all()) and torch.allclose(logits, self._first, atol=0.05)
+        if not repeats:
+            log.error("the model gives other bits for a fixed prompt from one run to the next")
+        return repeats
+
+    @torch.inference_mode()
+    def _logits(self, step_tokens: int) -> Tensor:
+        sizes = PoolSizes(TOKENS, TOKENS if self._needs.window else int(self._needs.rolling_bytes > 0))
+        state = ModelState(self._model.state_kinds, sizes, self._model.backend)
+        scheduler = Scheduler(PrefixCache(self._needs, sizes), StepLimits(step_tokens))
+        scheduler.add([Sequence(0, as_tokens(range(TOKENS)), 1, salt=None)])
+        while True:
+            logits = self._model(Step(state, scheduler.plan()))
+            if len(logits):
+                return logits

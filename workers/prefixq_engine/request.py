@@ -85,6 +85,8 @@ class Completion:
     request_key: int = 0
     index: int = 0
     """Which of the request's `n` answers this is."""
+    numerics: str = ""
+    """Names what decided its bits, besides the model and the request."""
 
 
 @dataclass(frozen=True)

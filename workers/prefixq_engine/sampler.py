@@ -1,6 +1,7 @@
-"""Choose the next token of each sequence from its logits."""
+"""Chooses the next token of each sequence from its logits, and gives their logprobs."""
 
 from collections.abc import Sequence
+from typing import Literal, Protocol
 
 import numpy as np
 import torch
@@ -13,35 +14,52 @@ from prefixq_engine.request import Sampling, TokenLogprobs
 GREEDY_BELOW = 1e-5
 BUCKET = 256
 NUCLEUS_GUESS = 512
+LEAST_LOGPROB = -9999.0
+"""JSON has no infinity, and OpenAI writes this."""
+
+
+class Arithmetic(Protocol):
+    """The operations of a backend that sampling needs. All else here is exact, or rounds in one way only."""
+
+    def activate(self, x: Tensor, function: Literal["exp"]) -> Tensor: ...
+
+    def sum_rows(self, x: Tensor) -> Tensor: ...
+
+    def log_softmax(self, x: Tensor) -> Tensor: ...
+
+    def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]: ...
 
 
 class Sampler:
-    """One per sequence, with its own generator, so that a seeded answer doesn't depend on its neighbours."""
+    """One for each answer, with its own generator, so that a seeded answer doesn't depend on its neighbours."""
 
     def __init__(self, sampling: Sampling) -> None:
         self.sampling = sampling
         self.greedy = sampling.temperature < GREEDY_BELOW
         self._random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
 
-    def weights(self, logits: Tensor) -> Tensor:
-        """Proportional to each token's probability, after the filters."""
+    def weights(self, arithmetic: Arithmetic, logits: Tensor) -> Tensor:
+        """Proportional to each token's probability, after the filters. The likeliest token has the weight 1."""
         sampling = self.sampling
-        weights = (logits - logits.max()).div_(sampling.temperature).exp_()
+        shifted = (logits - logits.max()).div_(sampling.temperature)
+        weights = arithmetic.activate(shifted[None], "exp")[0]
         if 0 < sampling.top_k < len(weights):
-            top = weights.topk(sampling.top_k)
-            weights = torch.zeros_like(weights).scatter_(0, top.indices, top.values)
-        floor = max(sampling.min_p, _nucleus_floor(weights, sampling.top_p) if sampling.top_p < 1 else 0.0)
-        return weights.masked_fill_(weights < floor, 0) if floor else weights
+            _keep_largest(weights.numpy(), sampling.top_k)
+        least = sampling.min_p
+        if sampling.top_p < 1:
+            total = float(arithmetic.sum_rows(weights[None]))
+            least = max(least, _least_in_nucleus(weights.numpy(), total * sampling.top_p))
+        return weights.masked_fill_(weights < least, 0) if least else weights
 
-    def draw(self, logits: Tensor) -> int:
-        """An exponential race among buckets of tokens, then inside the winner.
+    def draw(self, arithmetic: Arithmetic, logits: Tensor) -> int:
+        """Draws a token by an exponential race among buckets of tokens, and another inside the winner.
 
         Rounding noise in the logits changes a race's winner far less often than it moves the edges of a cumulative
         sum, and two levels need only a few hundred random numbers.
         """
-        weights = self.weights(logits)
+        weights = self.weights(arithmetic, logits)
         buckets = F.pad(weights, (0, -len(weights) % BUCKET)).view(-1, BUCKET)
-        bucket = self._race(buckets.sum(1))
+        bucket = self._race(arithmetic.sum_rows(buckets))
         return bucket * BUCKET + self._race(buckets[bucket])
 
     def race_times(self, count: int) -> NDArray[np.float64]:
@@ -51,32 +69,46 @@ class Sampler:
         return int((weights.numpy() / self.race_times(len(weights))).argmax())
 
 
-def choose(logits: Tensor, samplers: Sequence[Sampler]) -> list[int | None]:
+def choose(arithmetic: Arithmetic, logits: Tensor, samplers: Sequence[Sampler]) -> list[int | None]:
     """A token for each row, or None where the logits are not numbers."""
     best = logits.numpy().argmax(1)  # Several times faster than torch's. A NaN wins.
     finite = np.isfinite(logits.numpy()[np.arange(len(best)), best])
-    return [
-        None if not finite[row] else int(best[row]) if sampler.greedy else sampler.draw(logits[row])
-        for row, sampler in enumerate(samplers)
-    ]
+    tokens: list[int | None] = []
+    for row, sampler in enumerate(samplers):
+        if not finite[row]:
+            tokens.append(None)
+        elif sampler.greedy:
+            tokens.append(int(best[row]))
+        else:
+            tokens.append(sampler.draw(arithmetic, logits[row]))
+    return tokens
 
 
-def token_logprobs(logits: Tensor, token: int, alternatives: int) -> TokenLogprobs:
-    return rows_logprobs(logits[None], [token], alternatives)[0]
-
-
-def rows_logprobs(logits: Tensor, tokens: Sequence[int], alternatives: int) -> list[TokenLogprobs]:
-    logprobs = logits.log_softmax(1).clamp_(min=-9999.0)  # JSON has no infinity; OpenAI writes -9999.0.
+def token_logprobs(
+    arithmetic: Arithmetic, logits: Tensor, tokens: Sequence[int], alternatives: int
+) -> list[TokenLogprobs]:
+    """For each row: the logprob of its token, and those of the likeliest `alternatives`."""
+    logprobs = arithmetic.log_softmax(logits).clamp_(min=LEAST_LOGPROB)
     chosen = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None]).flatten().tolist()
-    top = logprobs.topk(min(alternatives, logprobs.shape[1]))
-    rows = zip(chosen, top.indices.tolist(), top.values.tolist(), strict=True)
+    top_logprobs, top_tokens = arithmetic.top_k(logprobs, min(alternatives, logprobs.shape[1]))
+    rows = zip(chosen, top_tokens.tolist(), top_logprobs.tolist(), strict=True)
     return [TokenLogprobs(own, list(zip(others, values, strict=True))) for own, others, values in rows]
 
 
-def _nucleus_floor(weights: Tensor, top_p: float) -> float:
-    """The weight of the least likely token needed to reach `top_p`. Sorts the vocabulary only if it must."""
-    wanted = float(weights.sum()) * top_p
-    ranked = weights.topk(min(NUCLEUS_GUESS, len(weights))).values.numpy()
-    if ranked.sum() < wanted:
-        ranked = np.sort(weights.numpy())[::-1]
-    return float(ranked[min(int(np.searchsorted(ranked.cumsum(dtype=np.float64), wanted)), len(ranked) - 1)])
+def _keep_largest(weights: NDArray[np.float32], count: int) -> None:
+    """Sets the other weights to 0. Of equal weights, those of the lower tokens stay."""
+    least = np.partition(weights, -count)[-count]
+    tied = np.flatnonzero(weights == least)
+    room = count - np.count_nonzero(weights > least)
+    weights[weights < least] = 0
+    weights[tied[room:]] = 0
+
+
+def _least_in_nucleus(weights: NDArray[np.float32], wanted: float) -> float:
+    """The least of the largest weights that add up to `wanted`. It sorts the vocabulary only if it must."""
+    for count in (min(NUCLEUS_GUESS, len(weights)), len(weights)):
+        ranked = np.sort(np.partition(weights, -count)[-count:])[::-1]
+        needed = int(np.searchsorted(ranked.cumsum(dtype=np.float64), wanted))
+        if needed < count:
+            return float(ranked[needed])
+    return 0.0

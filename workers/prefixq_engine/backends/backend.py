@@ -4,14 +4,16 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from prefixq_engine import machine
 from prefixq_engine.backends.staging import Staging
-from prefixq_engine.kernels.experts import ExpertsInTurn, Mixture
+from prefixq_engine.kernels.experts import GroupedByExpert, Mixture
 from prefixq_engine.kernels.feed_forward import FeedForward
 from prefixq_engine.kernels.linear import Activation, Linear, fastest_linear
-from prefixq_engine.kernels.rows import RMSNorm, rotate_
+from prefixq_engine.kernels.rows import FUNCTIONS, Function, RMSNorm, rotate_
+from prefixq_engine.numerics import FLOAT32
 from prefixq_engine.planning.scheduler import StepLimits
 from prefixq_engine.planning.sequence import Piece
 from prefixq_engine.sampler import Sampler, choose
@@ -38,7 +40,9 @@ class Attending(Protocol):
 class Recurring(Protocol):
     def convolve(self, pool: RecurrentPool, x: Tensor, taps: Tensor) -> Tensor: ...
 
-    def delta_rule(self, pool: RecurrentPool, *inputs: Tensor) -> Tensor: ...
+    def delta_rule(
+        self, pool: RecurrentPool, queries: Tensor, keys: Tensor, values: Tensor, decay: Tensor, strength: Tensor
+    ) -> Tensor: ...
 
 
 class Backend:
@@ -46,6 +50,7 @@ class Backend:
     device = torch.device("cpu")
     dtype = torch.float32
     """Of activations."""
+    numerics = FLOAT32
     weight_bytes = 0
     limits = StepLimits()
 
@@ -88,17 +93,44 @@ class Backend:
         self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], activation: Activation
     ) -> Mixture:
         each = zip(gates, ups, downs, strict=True)
-        return ExpertsInTurn([self.feed_forward(matrices, [None] * 3, activation) for matrices in each])
+        return GroupedByExpert([self.feed_forward(matrices, [None] * 3, activation) for matrices in each])
 
     def rms_norm(self, weight: Tensor, epsilon: float) -> Callable[[Tensor], Tensor]:
         """`weight` is [size], or [heads, size]."""
         return RMSNorm(weight, epsilon)
 
+    def layer_norm(self, weight: Tensor, epsilon: float) -> Callable[[Tensor], Tensor]:
+        """Without a bias."""
+        placed = self.place(weight)
+        return lambda x: F.layer_norm(x, placed.shape, placed, None, epsilon)
+
+    def activate(self, x: Tensor, function: Function) -> Tensor:
+        """Applies the function to each number of [rows, ...]. "exp" takes numbers up to 88."""
+        return FUNCTIONS[function](x)
+
+    def sum_rows(self, x: Tensor) -> Tensor:
+        return x.sum(1)
+
+    def softmax(self, x: Tensor) -> Tensor:
+        return x.softmax(1)
+
+    def log_softmax(self, x: Tensor) -> Tensor:
+        return x.log_softmax(1)
+
+    def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """Each row's k largest numbers and their indices, largest first."""
+        values, indices = x.topk(k)
+        return values, indices
+
+    def cos_sin(self, angles: Tensor) -> Tensor:
+        """Adds a last dimension, of cosine and sine."""
+        return torch.stack([angles.cos(), angles.sin()], -1)
+
     def rotation(self, heads: int, size: int, pairs: int) -> None:
         """Announces a shape that `rotate_` will get."""
 
-    def rotate_(self, heads: Tensor, turns: Tensor) -> None:
-        rotate_(heads, turns)
+    def rotate_(self, heads: Tensor, rotations: Tensor) -> None:
+        rotate_(heads, rotations)
 
     def attending(self, kind: KeyValues, slots: int, pieces: Sequence[Piece], staging: Staging) -> Attending:
         return KeyValueStep(kind, slots, pieces)
@@ -109,7 +141,7 @@ class Backend:
         return RecurrentStep(kind, slots, pieces)
 
     def choose(self, logits: Tensor, samplers: Sequence[Sampler]) -> list[int | None]:
-        return choose(logits, samplers)
+        return choose(self, logits, samplers)
 
     def place(self, tensor: Tensor) -> Tensor:
         """A small weight, as activations need it."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from prefixq_engine.backends.backend import Backend
 from prefixq_engine.kernels.linear import Linear, PlainLinear
-from prefixq_engine.kernels.rows import RMSNorm, rotate_
+from prefixq_engine.kernels.rows import FUNCTIONS, RMSNorm, rotate_
 from prefixq_engine.planning.attention_plan import in_tree_order
 from prefixq_engine.planning.budget import Needs, PoolSizes
 from prefixq_engine.planning.prefix_cache import PrefixCache
@@ -65,6 +65,21 @@ def check_rotation(backend: Backend, heads: int, size: int, pairs: int) -> None:
     backend.rotate_(x[:, :heads], turns.to(backend.device))
     rotate_(exact[:, :heads], turns)
     agree(x, exact)
+
+
+def check_functions(backend: Backend, tolerance: float = 1e-5) -> None:
+    """The elementwise functions, sums and rankings."""
+    twin, x = Backend(), made_up(backend, 5, 70)[1] * 4
+    for function in FUNCTIONS:
+        agree(backend.activate(x, function), twin.activate(x, function), tolerance)
+    agree(backend.layer_norm(x[0], 0.1)(x + 3), twin.layer_norm(x[0], 0.1)(x + 3), tolerance)
+    agree(backend.cos_sin(x * 9999), twin.cos_sin(x * 9999), tolerance)
+    agree(backend.sum_rows(x.abs())[:, None], twin.sum_rows(x.abs())[:, None], tolerance)
+    agree(backend.softmax(x), twin.softmax(x), tolerance)
+    agree(backend.log_softmax(x), twin.log_softmax(x), tolerance)
+    values, indices = backend.top_k(x, 9)
+    agree(values, twin.top_k(x, 9)[0], 0)
+    agree(x.gather(1, indices), values, 0)
 
 
 def check_attention(backend: Backend, kind: KeyValues, tolerance: float = TOLERANCE) -> None:

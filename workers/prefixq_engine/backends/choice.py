@@ -1,25 +1,17 @@
 """Which backend serves a model here."""
 
 import logging
-from functools import cache
 from importlib.util import find_spec
 
 import torch
-from gguf import GGMLQuantizationType as Type
 
 from prefixq_engine import machine
-from prefixq_engine.backends import checks
 from prefixq_engine.backends.backend import Backend
-from prefixq_engine.backends.native import NativeBackend
 from prefixq_engine.errors import ModelError
 from prefixq_engine.kernels.gpu.card import LEAST_CAPABILITY, Card
-from prefixq_engine.kernels.native.build import BuildError
-from prefixq_engine.kernels.native.library import Library, find_library, supported_instructions
 from prefixq_engine.models.registry import check_fits, kept_bytes, weight_bytes
 from prefixq_engine.settings import EngineSettings
-from prefixq_engine.state.kinds import KeyValues, Recurrent
 from prefixq_engine.weights.gguf_file import GGUFFile
-from prefixq_engine.weights.matrix import Matrix, kept_type
 
 log = logging.getLogger(__name__)
 
@@ -31,12 +23,16 @@ def choose_backend(file: GGUFFile, settings: EngineSettings) -> Backend:
         from prefixq_engine.backends.card_choice import backend_on  # Only a GPU needs Triton.
 
         return backend_on(card, file, settings)
-    failures: dict[str, str] = {}
-    backend = (None if settings.dtype == "float32" else _native(file, failures)) or Backend()
+    tuned, failures = None, dict[str, str]()
+    if settings.dtype != "float32":
+        from prefixq_engine.backends.cpu.loading import load_cpu_backend  # Only these kernels need cffi.
+
+        tuned, failures = load_cpu_backend(file)
+    backend = tuned or Backend()
     for kernel, reason in failures.items():
         log.warning("the %s kernels cannot be used: %s. The model runs on %s", kernel, reason, backend.name)
     backend.fallbacks = failures
-    native = isinstance(backend, NativeBackend)
+    native = tuned is not None
     backend.weight_bytes = kept_bytes(file) if native else weight_bytes(file)
     check_fits(file, backend.weight_bytes, machine.memory_bytes(), "" if native else " once expanded to float32")
     return backend
@@ -59,31 +55,3 @@ def find_card(device: str) -> Card | None:
         raise ModelError(f"--device {device} cannot be used: {problem}, or use --device cpu")
     log.warning("the GPU is not used: %s", problem)
     return None
-
-
-def _native(file: GGUFFile, failures: dict[str, str]) -> Backend | None:
-    """With the best instructions whose kernels build, and agree with their twins on this model's types."""
-    matrices = (tensor for tensor in file.tensors.values() if len(tensor.shape) > 1 and tensor.shape[-2] >= 32)
-    samples: dict[Type, Matrix] = {kept_type(tensor): Matrix.of(tensor)[:40] for tensor in matrices}
-    for instructions in supported_instructions():
-        try:
-            backend = NativeBackend(Library(find_library(instructions)), instructions)
-            for matrix in samples.values():
-                weight = torch.from_numpy(matrix.dequantize())
-                if weight.isfinite().all():  # Damaged weights are no fault of a kernel.
-                    checks.check_linear(backend, backend.linear(matrix), weight, rows=11)
-            _check_steps(instructions)
-        except (BuildError, OSError, checks.Disagreement) as error:
-            failures[instructions] = str(error)
-        else:
-            return backend
-    return None
-
-
-@cache
-def _check_steps(instructions: str) -> None:
-    backend = NativeBackend(Library(find_library(instructions)), instructions)
-    checks.check_attention(backend, KeyValues(6, 2, 64, window=120))
-    checks.check_recurrence(backend, Recurrent(8, 4, 2, 16, 64))
-    checks.check_norm(backend, 3, 64)
-    checks.check_rotation(backend, 3, 64, 24)

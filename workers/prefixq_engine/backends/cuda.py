@@ -20,6 +20,7 @@ from prefixq_engine.kernels.gpu.linears import ExpandedLinear, GroupedExperts, Q
 from prefixq_engine.kernels.gpu.recurrence import GpuRecurrentStep
 from prefixq_engine.kernels.linear import Activation, Linear
 from prefixq_engine.kernels.rows import RMSNorm
+from prefixq_engine.numerics import BFLOAT16, FLOAT32
 from prefixq_engine.planning.scheduler import StepLimits
 from prefixq_engine.planning.sequence import Piece
 from prefixq_engine.sampler import Sampler
@@ -49,6 +50,7 @@ class CudaBackend(Backend):
         super().__init__()
         self.card, self.device, self.dtype, self._expands = card, card.device, dtype, expands
         self.memory, self.staging = CardMemory(card, dtype), CardStaging(card)
+        self.numerics = FLOAT32 if dtype == torch.float32 else BFLOAT16
         weights = "expanded" if expands else "quantised"
         self.name = f"{card.name}, in {str(dtype).removeprefix('torch.')} with {weights} weights"
         self._checks: dict[tuple[str, object], Callable[[], None]] = {}
@@ -118,8 +120,8 @@ class CudaBackend(Backend):
     def rotation(self, heads: int, size: int, pairs: int) -> None:
         self._checks["rotation", (size, pairs)] = partial(checks.check_rotation, self, heads, size, pairs)
 
-    def rotate_(self, heads: Tensor, turns: Tensor) -> None:
-        (super().rotate_ if "rotation" in self.fallbacks else partial(rows.rotate_, self.card))(heads, turns)
+    def rotate_(self, heads: Tensor, rotations: Tensor) -> None:
+        (super().rotate_ if "rotation" in self.fallbacks else partial(rows.rotate_, self.card))(heads, rotations)
 
     def attending(self, kind: KeyValues, slots: int, pieces: Sequence[Piece], staging: Staging) -> Attending:
         if "attention" in self.fallbacks:

@@ -63,7 +63,7 @@ def check_sampling(backend: Backend) -> None:
     logits = torch.from_numpy(np.random.default_rng(0).standard_normal((12, 1000), np.float32) * 3)
     options = [Sampling(row % 3 / 2, row % 4 * 9, 1 - row % 2 / 4, row % 5 / 50, seed=row) for row in range(12)]
     given, same = ([Sampler(each) for each in options] for _ in range(2))
-    if backend.choose(logits.to(backend.device), given) != choose(logits, same):
+    if backend.choose(logits.to(backend.device), given) != choose(Backend(), logits, same):
         raise Disagreement("it draws other tokens than its twin")
 
 

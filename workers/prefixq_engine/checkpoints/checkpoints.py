@@ -2,34 +2,44 @@
 
 from collections.abc import Iterable
 
-from prefixq_engine.checkpoints.keys import Chain
+from prefixq_engine.checkpoints.keys import BLOCK, Chain
 from prefixq_engine.checkpoints.persisting import Persisting
 from prefixq_engine.checkpoints.restoring import LEAST_GAIN, Known, Restoring
 from prefixq_engine.checkpoints.store import Store
 from prefixq_engine.checkpoints.tally import Tally
+from prefixq_engine.numerics import KNOWN, Numerics
 from prefixq_engine.planning.prefix_cache import PrefixCache
 from prefixq_engine.planning.sequence import Sequence
+from prefixq_engine.tokens import Tokens
 
 
 class Checkpoints:
-    def __init__(self, store: Store, cache: PrefixCache, model: str, least_tokens: int, dtype: str = "float32") -> None:
+    def __init__(
+        self, store: Store, cache: PrefixCache, model: str, numerics: Numerics, least_tokens: int, inexact: bool
+    ) -> None:
         """`model` is the fingerprint of its files. A checkpoint must save `least_tokens` beyond the nearest one."""
-        self._model, self._dtype = model, dtype
+        self._model, self._numerics, self._inexact = model, numerics, inexact
         self._known: dict[Sequence, Known] = {}
         self.tally = Tally()
-        self.restoring = Restoring(store, cache, self._known, self.tally)
+        self.restoring = Restoring(store, cache, self._known, self.tally, inexact)
         self.persisting = Persisting(store, cache, self._known, self.tally, least_tokens, self.restoring.after_index)
 
     def add(self, sequences: Iterable[Sequence]) -> None:
         added = []
         for sequence in sequences:
             if sequence.salt is not None and sequence.prompt_length >= LEAST_GAIN:
-                known = self._known[sequence] = Known(Chain(self._model, sequence.salt, sequence.tokens, self._dtype))
-                if self._dtype != "float32":
-                    known.exact = Chain(self._model, sequence.salt, sequence.tokens)
+                own = Chain(self._model, sequence.salt, sequence.tokens, self._numerics)
+                known = self._known[sequence] = Known(own, self._foreign_chains(sequence.salt, sequence.tokens))
                 self.persisting.introduce(known)
                 added.append(sequence)
         self.restoring.look_up(added)
 
     def remove(self, sequence: Sequence) -> None:
         self._known.pop(sequence, None)
+
+    def _foreign_chains(self, salt: str, prompt: Tokens) -> list[Chain]:
+        """Those of other numerics. To notice that the store has any, the first block is enough."""
+        if self.restoring.passed_over:
+            return []
+        tokens = prompt if self._inexact else prompt[:BLOCK]
+        return [Chain(self._model, salt, tokens, numerics) for numerics in KNOWN if numerics != self._numerics]

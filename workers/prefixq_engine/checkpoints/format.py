@@ -23,7 +23,9 @@ Dtypes = Mapping[str, np.dtype[Any]]
 """A tensor that is not named is float32."""
 
 FLOAT32 = np.dtype("<f4")
-DTYPE_NAMES: dict[np.dtype[Any], str] = {FLOAT32: "F32", np.dtype("<f2"): "F16", np.dtype("<u2"): "BF16"}
+DTYPES: dict[str, np.dtype[Any]] = {"float32": FLOAT32, "float16": np.dtype("<f2"), "bfloat16": np.dtype("<u2")}
+"""By precision. NumPy has no bfloat16, so that travels as its bits."""
+DTYPE_NAMES = {DTYPES["float32"]: "F32", DTYPES["float16"]: "F16", DTYPES["bfloat16"]: "BF16"}
 
 CHECKSUMS: dict[str, Callable[..., Any]] = {"blake2b_128": partial(hashlib.blake2b, digest_size=16)}
 with suppress(ImportError):  # It is far faster, but a host with only the engine's libraries lacks it.

@@ -5,21 +5,21 @@ import json
 from collections.abc import Mapping
 
 from prefixq_engine.checkpoints.store import Part
+from prefixq_engine.numerics import Numerics
 from prefixq_engine.tokens import Tokens
 
 FORMAT_VERSION = 1
-NUMERICS_VERSION = 1
-"""Raise it when the same weights and tokens come to give other state, by more than rounding."""
 BLOCK = 256
 
 
 class Chain:
     """The parts that the prefixes of one prompt would have."""
 
-    def __init__(self, model: str, salt: str, tokens: Tokens, dtype: str = "float32") -> None:
-        """`model` is its files' fingerprint, and `dtype` that of the keys and values."""
+    def __init__(self, model: str, salt: str, tokens: Tokens, numerics: Numerics) -> None:
+        """`model` is its files' fingerprint."""
+        self.numerics = numerics
         self._tokens = tokens.astype("<i4", copy=False)
-        identity = json.dumps(["prefixq", FORMAT_VERSION, NUMERICS_VERSION, dtype, model, salt])
+        identity = json.dumps(["prefixq", FORMAT_VERSION, numerics.version, numerics.variant, model, salt])
         running = hashlib.sha256(hashlib.sha256(identity.encode()).digest())
         self._hashes = [running.copy()]
         for stop in range(BLOCK, len(tokens) + 1, BLOCK):

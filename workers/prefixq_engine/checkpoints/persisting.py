@@ -46,7 +46,7 @@ class Persisting:
     def consider(self, state: ModelState, sequence: Sequence) -> None:
         """Call when a sequence's prompt has just been computed."""
         self._unfinished()
-        if (known := self._known.get(sequence)) is None or time.monotonic() < self._resting_until:
+        if (known := self._known.get(sequence)) is None or sequence.inexact or time.monotonic() < self._resting_until:
             return
         messages = sequence.messages
         system_prompt = messages[:1] if len(messages) > 1 else []
@@ -63,9 +63,8 @@ class Persisting:
                 for stop in (position - MARGIN, position) if spare else (position,):
                     prefix = self._cache.state_before(sequence, stop)
                     if (stop := len(prefix.slots)) - nearest >= least and stop not in known.checkpoints:
-                        self._start(
-                            Write(self._store, state, prefix, [*known.chain.blocks(stop), known.chain.resume(stop)])
-                        )
+                        parts = [*known.chain.blocks(stop), known.chain.resume(stop)]
+                        self._start(Write(self._store, state, prefix, parts, known.chain.numerics))
 
     def flush(self, alive: Callable[[], None]) -> None:
         """Wait for the pending writes, as long as they get on. Calls `alive` every second."""

@@ -1,5 +1,6 @@
 """Finds the checkpoints of waiting sequences, and loads them into the prefix tree ahead of their turn."""
 
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterable
@@ -13,9 +14,12 @@ from prefixq_engine.checkpoints.keys import Chain
 from prefixq_engine.checkpoints.store import Part, Store
 from prefixq_engine.checkpoints.tally import Tally
 from prefixq_engine.checkpoints.transfer import Read
+from prefixq_engine.numerics import Numerics
 from prefixq_engine.planning.prefix_cache import PrefixCache
 from prefixq_engine.planning.sequence import Sequence
 from prefixq_engine.state.step import ModelState
+
+log = logging.getLogger(__name__)
 
 LEAST_GAIN = 32
 """A checkpoint is read only if it reaches so many tokens further than memory does."""
@@ -30,6 +34,8 @@ class Known:
     """What the store has of one sequence's prompt."""
 
     chain: Chain
+    foreign: list[Chain]
+    """The chains of other numerics."""
     checkpoints: set[int] = field(default_factory=set)
     """Their positions. Those that are being written count too."""
     looked_up: bool = False
@@ -37,12 +43,10 @@ class Known:
     """The last parts of the prefixes that the sequence could start behind, the longest last."""
     loaded: bool = False
     """It has had its one read. With more, a tight cache could evict and read a checkpoint for ever."""
-    exact: Chain | None = None
-    """That of float32, whose checkpoints a lower precision reads too."""
 
     @property
     def chains(self) -> list[Chain]:
-        return [self.exact, self.chain] if self.exact else [self.chain]
+        return [self.chain, *self.foreign]
 
     @property
     def best(self) -> Part | None:
@@ -50,7 +54,12 @@ class Known:
 
 
 class Restoring:
-    def __init__(self, store: Store, cache: PrefixCache, known: dict[Sequence, Known], tally: Tally) -> None:
+    def __init__(
+        self, store: Store, cache: PrefixCache, known: dict[Sequence, Known], tally: Tally, inexact: bool
+    ) -> None:
+        self._inexact = inexact
+        self.passed_over = False
+        """Whether a checkpoint was left unread because of its numerics."""
         self._store, self._cache, self._known, self._tally = store, cache, known, tally
         self._index_thread, self._read_threads = ThreadPoolExecutor(1), ThreadPoolExecutor(4)
         self._lookups: list[tuple[Future[list[Part]], list[Sequence], float]] = []
@@ -137,18 +146,41 @@ class Restoring:
         for sequence in sequences:
             if (known := self._known.get(sequence)) is None:  # It was cancelled meanwhile.
                 continue
-            known.looked_up, choices = True, []
-            for chain in known.chains:
-                in_blocks, positions = chain.stored(children, blocks)
-                known.checkpoints.update(positions)
-                # Rolling state cannot go back for the prompt's last token. Without any, blocks alone are a start.
-                limit = sequence.prompt_length - bool(self._cache.rolling)
-                choices += [chain.resume(position) for position in positions if position <= limit]
-                choices += [] if self._cache.rolling else chain.blocks(in_blocks)[-1:]
-            known.choices = sorted(choices, key=lambda part: part.stop)
-            useful |= {part.key for part in choices}
+            known.looked_up = True
+            in_blocks, positions = known.chain.stored(children, blocks)
+            known.checkpoints.update(positions)
+            known.choices = self._starts(sequence, known.chain, in_blocks, positions)
+            for chain in known.foreign:
+                foreign = chain.stored(children, blocks)
+                if self._inexact:
+                    self._prefer_if_longer(sequence, self._starts(sequence, chain, *foreign))
+                elif any(foreign) and not (in_blocks or positions):
+                    self._pass_over(chain.numerics)
+            useful |= {part.key for part in known.choices}
         if useful:
             self._index_thread.submit(self._store.touch, useful)
+
+    def _starts(self, sequence: Sequence, chain: Chain, in_blocks: int, positions: list[int]) -> list[Part]:
+        """The last parts of the stored prefixes that a sequence could start behind, the longest last."""
+        if self._cache.rolling:  # It cannot go back for the prompt's last token.
+            return [chain.resume(position) for position in positions if position < sequence.prompt_length]
+        return sorted([*map(chain.resume, positions), *chain.blocks(in_blocks)[-1:]], key=lambda part: part.stop)
+
+    def _prefer_if_longer(self, sequence: Sequence, foreign: list[Part]) -> None:
+        known = self._known[sequence]
+        if foreign and foreign[-1].stop >= LEAST_GAIN + (known.best.stop if known.best else 0):
+            known.choices = foreign
+            if not sequence.inexact:
+                self._cache.make_inexact(sequence)
+
+    def _pass_over(self, numerics: Numerics) -> None:
+        if not self.passed_over:
+            self.passed_over = True
+            log.warning(
+                "the store has checkpoints of other numerics (%s). They are not restored, so that answers stay "
+                "repeatable, and their prefixes are computed again; --inexact-checkpoints would restore them",
+                numerics.name(),
+            )
 
     def _start_read(self, state: ModelState, job: Sequence, last: Part, running: list[Sequence], first: bool) -> bool:
         prefix = self._prefix(job, last)
@@ -156,9 +188,9 @@ class Restoring:
         if (reserved := self._cache.reserve(prefix, running, first=first)) is None:
             return False
         known = self._known[job]
-        chain = known.exact if known.exact and last.parent in known.exact.edges else known.chain
+        chain = next(chain for chain in known.chains if last.parent in chain.edges)
         parts = [part for part in chain.blocks(last.stop) if part.stop > reserved.cached]
-        read = Read(self._store, state, reserved, [*parts, last] if last.resumes else parts, chain is known.exact)
+        read = Read(self._store, state, reserved, [*parts, last] if last.resumes else parts, chain.numerics)
         read.start(self._read_threads)
         self._reading, self._gain = (read, prefix, job), gain
         return True

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
-from prefixq_engine.checkpoints.format import Shapes, decode, encode, encoded_size
+from prefixq_engine.checkpoints.format import DTYPES, Shapes, decode, encode, encoded_size
 from prefixq_engine.checkpoints.store import Content, Part, Store
+from prefixq_engine.numerics import Numerics
 from prefixq_engine.planning.prefix_state import PrefixState
 from prefixq_engine.planning.slots import Slots
 from prefixq_engine.state.step import ModelState
@@ -24,14 +25,18 @@ class _Transfer:
     state: ModelState
     prefix: PrefixState
     parts: list[Part]
-    exact: bool = False
-    """The parts are in float32, whatever the pools are in."""
+    numerics: Numerics
+    """Of the parts. Those that are read may have another precision than the pools."""
 
     def __post_init__(self) -> None:
         self.started = self.progressed = time.monotonic()
         self.bytes = 0
         self._wait_for_steps = self.state.backend.memory.mark()
-        self._dtypes = {} if self.exact else {name: view.dtype for name, view in self.state.views().items()}
+        self._dtypes = {
+            f"{layer}.{name}": DTYPES[self.numerics.precision]
+            for layer, pool in self.state.key_values.items()
+            for name in pool.views
+        }
         self._largest = max(
             encoded_size(part, self._shapes(part), self._dtypes) for part in (self.parts[0], self.parts[-1])
         )

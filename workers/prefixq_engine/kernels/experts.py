@@ -9,7 +9,7 @@ Mixture = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Takes rows, and for each its experts and their shares, both [rows, used]."""
 
 
-class ExpertsInTurn:
+class GroupedByExpert:
     """Rows are grouped by expert, so each expert's weights are read once a step."""
 
     def __init__(self, experts: Sequence[Callable[[Tensor], Tensor]]) -> None:
@@ -20,6 +20,8 @@ class ExpertsInTurn:
         chosen, counts = torch.unique_consecutive(in_order, return_counts=True)
         groups = torch.split(x.index_select(0, order // experts.shape[1]), counts.tolist())
         outputs = torch.cat([self._experts[n](group) for n, group in zip(chosen.tolist(), groups, strict=True)])
-        return (
-            (outputs.index_select(0, order.argsort()).view(*experts.shape, -1) * shares[..., None]).sum(1).to(x.dtype)
-        )
+        return self.mix(outputs, order.argsort().view(experts.shape), shares).to(x.dtype)
+
+    def mix(self, outputs: Tensor, places: Tensor, shares: Tensor) -> Tensor:
+        """For each row, the sum of the `outputs` at its `places`, each times its share."""
+        return (outputs[places] * shares[..., None]).sum(1)

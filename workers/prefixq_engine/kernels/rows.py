@@ -1,7 +1,22 @@
 """Small operations on each row, in plain torch."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+Function = Literal["silu", "gelu", "sigmoid", "softplus", "tanh", "exp"]
+FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": partial(F.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+    "softplus": F.softplus,
+    "tanh": torch.tanh,
+    "exp": torch.exp,
+}
 
 
 class RMSNorm:

@@ -53,6 +53,7 @@ class Attention:
         self._kind, self._rope, self._gated = kind, rope, gated
         self._writes, self._layer = borrows_from is None, layer if borrows_from is None else borrows_from
         block, size, backend = f"blk.{layer}", kind.head_size, weights.backend
+        self._backend = backend
         self._scale = scale or weights.file.get("attention.scale") or size**-0.5
         order = rope.order(size) if rope else torch.arange(size)
 
@@ -104,7 +105,9 @@ class Attention:
         if self._writes:
             step.remember(self._layer, qk[:, heads:], self._value_norm(values) if self._value_norm else values)
         mixed = step.attend(self._layer, qk[:, :heads], self._scale)
-        return (mixed * projected[:, -heads:].sigmoid() if self._gated else mixed).flatten(1)
+        if self._gated:
+            mixed = mixed * self._backend.activate(projected[:, -heads:], "sigmoid")
+        return mixed.flatten(1)
 
 
 def _projections(weights: Weights, block: str, heads: dict[str, int], size: int) -> dict[str, tuple[Matrix, Tensor]]:

@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from prefixq_engine.layers.norm import read_rms_norm
@@ -11,8 +10,8 @@ from prefixq_engine.state.step import Step
 from prefixq_engine.weights.loader import Weights
 from prefixq_engine.weights.matrix import Matrix
 
-UNIT_FLOOR = 1e-3
-"""The root of the epsilon with which queries and keys were scaled to length one in training."""
+L2_EPSILON = 1e-6
+"""That with which queries and keys were scaled to length one in training."""
 
 
 class DeltaNet:
@@ -52,25 +51,25 @@ class DeltaNet:
         self._taps = backend.place(
             weights.tensor(f"{block}.ssm_conv1d.weight", channels, self.kind.taps).T.contiguous()
         )
-        self._lengths = torch.tensor([key_size**0.5, 1.0])[:, None, None].to(backend.device)
-        self._floor = torch.tensor(UNIT_FLOOR).to(backend.device)
+        # Keys get the length 1, and queries 1 / sqrt(size). An RMS norm alone would give them the length sqrt(size).
+        gains = torch.tensor([1 / key_size, key_size**-0.5]).repeat_interleave(key_heads)
+        self._qk_norm = backend.rms_norm(gains[:, None].expand(-1, key_size), L2_EPSILON / key_size)
+        self._backend = backend
         self._norm = read_rms_norm(weights, f"{block}.ssm_norm", value_size)
         self.output = weights.linear(f"{block}.ssm_out", weights.width, heads * value_size)
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         """Returns the heads' results, [rows, heads * size]. The caller applies `output`, fused with its residual."""
         kind, rows = self.kind, len(x)
-        mixed = F.silu(step.convolve(self._layer, self._qkv(x), self._taps), inplace=True)
-        qk = mixed[:, : 2 * self._key_width].view(rows, 2, -1, kind.key_size)
-        qk /= (
-            torch.linalg.vector_norm(qk, dim=-1, keepdim=True, dtype=torch.float32)
-            .hypot_(self._floor)
-            .mul_(self._lengths)
-        )
+        activate = self._backend.activate
+        mixed = activate(step.convolve(self._layer, self._qkv(x), self._taps), "silu")
+        qk = self._qk_norm(mixed[:, : 2 * self._key_width].view(rows, -1, kind.key_size))
+        qk = qk.view(rows, 2, -1, kind.key_size)
         if self._owners is not None:
             qk = qk.index_select(2, self._owners)
         values = mixed[:, 2 * self._key_width :].view(rows, kind.heads, -1)
         strength, decay = self._rates(x).float().chunk(2, -1)
-        decay, strength = F.softplus(decay + self._decay_bias) * self._decay_scale, strength.sigmoid()
+        decay = activate(decay + self._decay_bias, "softplus") * self._decay_scale
+        strength = activate(strength, "sigmoid")
         read = step.delta_rule(self._layer, qk[:, 0], qk[:, 1], values, decay, strength)
         return self._gate.activated(x, "silu").mul_(self._norm(read).flatten(1))

@@ -14,6 +14,7 @@ class Experts:
     def __init__(self, weights: Weights, layer: int, activation: Activation = "silu") -> None:
         block, width, count = f"blk.{layer}", weights.width, weights.file.require("expert_count")
         backend, self._used = weights.backend, weights.file.require("expert_used_count")
+        self._backend = backend
         self._router = weights.linear(f"{block}.ffn_gate_inp", count, width)
         scales = weights.optional(f"{block}.ffn_down_exps.scale", count)
         self._scales = None if scales is None else scales.to(backend.device)
@@ -39,12 +40,14 @@ class Experts:
             self._shared = (read_feed_forward(weights, layer, activation, "_shexp"), backend.linear(gate))
 
     def __call__(self, x: Tensor, routed_by: Tensor) -> Tensor:
-        top = self._router(routed_by).topk(self._used)
-        shares = top.values.float().softmax(-1)
-        mixed = self._mixture(x, top.indices, shares if self._scales is None else shares * self._scales[top.indices])
+        scores, experts = self._backend.top_k(self._router(routed_by), self._used)
+        shares = self._backend.softmax(scores.float())
+        if self._scales is not None:
+            shares = shares * self._scales[experts]
+        mixed = self._mixture(x, experts, shares)
         if self._shared:
             expert, gate = self._shared
-            mixed.addcmul_(expert(x), gate(x).sigmoid_())
+            mixed += expert(x).mul_(self._backend.activate(gate(x), "sigmoid"))
         return mixed
 
     def plus(self, x: Tensor, residual: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from prefixq_engine.kernels.rows import RMSNorm as RMSNorm
@@ -20,12 +19,7 @@ def read_rms_norm(weights: Weights, name: str, size: int | None = None) -> Norm:
     return weights.backend.rms_norm(weights.tensor(f"{name}.weight", size or weights.width), rms_epsilon(weights))
 
 
-class LayerNorm:
-    """Without a bias."""
-
-    def __init__(self, weights: Weights, name: str) -> None:
-        self._weight = weights.backend.place(weights.tensor(f"{name}.weight", weights.width))
-        self._epsilon = weights.file.require("attention.layer_norm_epsilon")
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, self._weight.shape, self._weight, None, self._epsilon)
+def read_layer_norm(weights: Weights, name: str) -> Norm:
+    """Of the model's width, and without a bias."""
+    epsilon = weights.file.require("attention.layer_norm_epsilon")
+    return weights.backend.layer_norm(weights.tensor(f"{name}.weight", weights.width), epsilon)

@@ -36,10 +36,8 @@ class Rope:
         """Rotate [rows, heads, size], laid out by `order`, in place."""
         if positions is not self._positions:
             angles = positions[:, None].float() * self._frequencies
-            self._positions, self._turns = (
-                positions,
-                torch.stack([angles.cos(), angles.sin()], -1).mul_(self._magnitude),
-            )
+            self._positions = positions
+            self._turns = self._backend.cos_sin(angles).mul_(self._magnitude)
         self._backend.rotate_(heads, self._turns)
 
 
@@ -54,7 +52,8 @@ def read_rope(weights: Weights, head_size: int, *, halves: bool) -> Rope:
     if scaling == "linear":
         frequencies /= factor
     elif scaling == "yarn":
-        frequencies = torch.lerp(frequencies, frequencies / factor, _yarn_ramp(file, size, base))
+        ramp = _yarn_ramp(file, size, base)
+        frequencies = frequencies * (1 - ramp) + frequencies / factor * ramp
         magnitude = file.get("rope.scaling.yarn_attn_factor") or 1 + 0.1 * math.log(max(factor, 1))
     elif scaling != "none":
         raise ModelError(f"{file.architecture}.rope.scaling.type is {scaling!r}; only linear and yarn are supported")
@@ -68,7 +67,9 @@ def read_local_rope(file: GGUFFile, head_size: int, backend: Backend | None = No
 
 
 def _frequencies(size: int, base: float) -> Tensor:
-    return 1 / base ** (torch.arange(0, size, 2).float() / size)
+    """In float32, as in training. The powers are taken in doubles, as torch's own differ between processors."""
+    exponents = torch.arange(0, size, 2).float() / size
+    return 1 / torch.tensor([base**exponent for exponent in exponents.tolist()])
 
 
 def _yarn_ramp(file: GGUFFile, size: int, base: float) -> Tensor:

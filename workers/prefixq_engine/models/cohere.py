@@ -6,7 +6,7 @@ from torch import Tensor
 
 from prefixq_engine.layers.attention import Attention, read_key_values, read_window
 from prefixq_engine.layers.feed_forward import FeedForward, read_feed_forward
-from prefixq_engine.layers.norm import LayerNorm
+from prefixq_engine.layers.norm import Norm, read_layer_norm
 from prefixq_engine.layers.rope import read_rope
 from prefixq_engine.models.decoder import Decoder
 from prefixq_engine.weights.loader import Weights
@@ -14,7 +14,7 @@ from prefixq_engine.weights.loader import Weights
 
 @dataclass(frozen=True)
 class _ParallelBlock:
-    norm: LayerNorm
+    norm: Norm
     mixer: Attention
     feed_forward: FeedForward
 
@@ -29,10 +29,10 @@ def build(weights: Weights) -> Decoder:
     rope = read_rope(weights, kinds[0].head_size, halves=False)
     blocks = [
         _ParallelBlock(
-            LayerNorm(weights, f"blk.{layer}.attn_norm"),
+            read_layer_norm(weights, f"blk.{layer}.attn_norm"),
             Attention(weights, layer, kind, rope if kind.window else None),
             read_feed_forward(weights, layer),
         )
         for layer, kind in kinds.items()
     ]
-    return Decoder(weights, blocks, kinds, LayerNorm(weights, "output_norm"))
+    return Decoder(weights, blocks, kinds, read_layer_norm(weights, "output_norm"))

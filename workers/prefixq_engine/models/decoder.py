@@ -99,4 +99,6 @@ class Decoder:
         logits = self._output(self._output_norm(x)).float()
         if self._logit_scale:
             logits *= self._logit_scale
-        return logits.div_(self._logit_cap).tanh_().mul_(self._logit_cap) if self._logit_cap else logits
+        if self._logit_cap:
+            logits = self.backend.activate(logits.div_(self._logit_cap), "tanh").mul_(self._logit_cap)
+        return logits

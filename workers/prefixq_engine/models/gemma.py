@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from prefixq_engine.errors import ModelError
@@ -66,7 +65,8 @@ def _per_layer_embeddings(weights: Weights, layers: int, size: int) -> Callable[
 
     def embed(tokens: Tensor, x: Tensor) -> Tensor:
         projected = norm(projection(x).mul_(scale).view(-1, layers, size))
-        return torch.add(projected, table(tokens).view(projected.shape), alpha=size**0.5).mul_(0.5**0.5)
+        looked_up = table(tokens).view(projected.shape).mul_(size**0.5)
+        return projected.add_(looked_up).mul_(0.5**0.5)
 
     return embed
 

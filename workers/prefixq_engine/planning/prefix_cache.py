@@ -113,6 +113,14 @@ class PrefixCache:
             self.history.add(sequence.salt, sequence.tokens[: sequence.position])
         self.withdraw(sequence)
 
+    def make_inexact(self, sequence: Sequence) -> None:
+        """Move a waiting sequence to the tree of inexact state, which no exact sequence ever reads."""
+        assert sequence.entry is not None
+        self.expected.remove(sequence.entry)
+        sequence.inexact = True
+        sequence.salt = f"\0inexact {sequence.salt}"
+        sequence.entry = self.expected.add(sequence.salt, sequence.tokens[:-1])
+
     def reach(self, prefix: Sequence) -> int:
         """How much of a prefix memory can give."""
         node = self._enter(prefix, len(prefix.tokens))

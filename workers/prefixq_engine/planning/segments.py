@@ -50,4 +50,5 @@ def plan_segments(pieces: Sequence[Piece], window: int | None, worth: int) -> tu
         if len(members) > 1:
             cuts = [members.start, *(index + 1 for index in members[:-1] if agreeing[index] == depth), members.stop]
             groups += [(range(*branch), covered) for branch in pairwise(cuts)]
+    lines.sort(key=lambda line: line[4])  # So that each row meets its keys oldest first.
     return np.array(lines, np.int64).reshape(-1, 5), np.concatenate(slots)

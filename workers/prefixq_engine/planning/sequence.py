@@ -18,6 +18,8 @@ class Sequence:
         self.priority = priority
         self.salt = salt
         """Only sequences with the same salt share prefixes. None shares nothing."""
+        self.inexact = False
+        """Whether it may go on from state of other numerics. Its salt then keeps it apart from exact sequences."""
         self.prompt_length = len(prompt)
         self.most_slots = len(prompt) + max_tokens - 1
         """The last generated token is never fed to the model."""
@@ -66,6 +68,7 @@ class Sequence:
         """Another answer to the prompt that this one has just computed."""
         other = Sequence(key, self.tokens, self.most_slots - self.prompt_length + 1, self.priority, self.salt)
         other.furthest = self.prompt_length
+        other.inexact = self.inexact
         return other
 
     def append(self, token: int) -> None:

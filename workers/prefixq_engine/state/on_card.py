@@ -32,7 +32,7 @@ class CardView(PoolView):
         new, bits = values[*before, skip:], values.dtype == np.uint16
         with self._copying():
             arrived = self._staging(new.view(np.int16) if bits else new)
-            arrived = arrived.view(torch.bfloat16) if bits else arrived.to(self._tensor.dtype)
+            arrived = (arrived.view(torch.bfloat16) if bits else arrived).to(self._tensor.dtype)
             self._tensor.index_copy_(self._axis, self._staging(slots[skip:]), arrived)
 
     def release(self) -> None:

@@ -41,10 +41,14 @@ class PoolView:
         return self._tensor.numpy().take(slots, self._axis)
 
     def restore(self, slots: Slots, values: NDArray[Any], skip: int) -> None:
-        """`values` may also be float32, and are then rounded."""
+        """`values` of another precision are converted."""
         before: tuple[Any, ...] = (slice(None),) * self._axis
         new = values[*before, skip:]
-        self._tensor.numpy()[*before, slots[skip:]] = new if new.dtype == self.dtype else new.clip(-65504, 65504)
+        if new.dtype == np.uint16:  # The bits of bfloat16.
+            new = (new.astype(np.uint32) << 16).view(np.float32)
+        if new.dtype != self.dtype:
+            new = new.astype(np.float32).clip(np.finfo(self.dtype).min, np.finfo(self.dtype).max)
+        self._tensor.numpy()[*before, slots[skip:]] = new
 
     def release(self) -> None:
         """The engine is done with the pool. The host's memory goes when the last checkpoint has been copied."""

@@ -1,20 +1,16 @@
 """Turn any spelling of a model into the path of a local GGUF file."""
 
-import os
 import re
 from pathlib import Path
 
 from prefixq_engine.errors import ModelError
+from prefixq_engine.machine import cache_folder as cache_folder
 from prefixq_engine.weights.fingerprint import fingerprint
 from prefixq_engine.weights.gguf_file import SPLIT_NAME
 
 HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?::(?P<quantisation>[\w./-]+))?")
 CONVERTER_VERSION = 1
 """Part of a converted file's name. Raise it when `convert` writes something else for the same input."""
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "prefixq"
 
 
 def default_name(spelling: str) -> str:

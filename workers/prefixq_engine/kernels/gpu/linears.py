@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prefixq_engine.kernels.experts import ExpertsInTurn
+from prefixq_engine.kernels.experts import GroupedByExpert
 from prefixq_engine.kernels.gpu import products
 from prefixq_engine.kernels.gpu.card import Card
 from prefixq_engine.kernels.gpu.planes import Planes
@@ -119,7 +119,7 @@ class GroupedExperts:
         return torch.bmm(shares.to(x.dtype)[:, None], out.view(*experts.shape, self.width))[:, 0]
 
     def twin(self, x: Tensor, experts: Tensor, shares: Tensor) -> Tensor:
-        return ExpertsInTurn([partial(self._one, expert) for expert in range(self.count)])(x, experts, shares)
+        return GroupedByExpert([partial(self._one, expert) for expert in range(self.count)])(x, experts, shares)
 
     def _one(self, expert: int, x: Tensor) -> Tensor:
         gate, up, down = (

@@ -1,0 +1,236 @@
+"""The C kernels against their twins: for each instruction set here, and for the others on plain definitions."""
+
+import random
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from prefixq_engine.backends import checks, choice
+from prefixq_engine.backends.cpu import build, invariance, library, loading
+from prefixq_engine.backends.cpu.backend import CpuBackend
+from prefixq_engine.kernels.attention import PlainAttention
+from prefixq_engine.kernels.rows import FUNCTIONS
+from prefixq_engine.planning.attention_plan import in_tree_order
+from prefixq_engine.planning.sequence import Sequence
+from prefixq_engine.state.key_values import KeyValuePool
+from prefixq_engine.state.kinds import KeyValues, Recurrent
+from prefixq_engine.tokens import as_tokens
+from prefixq_engine.weights.matrix import KEPT_TYPES, Matrix
+from tests.support.engines import assert_same_answer, complete, load, random_prompts, request
+from tests.support.planning import Simulation
+from tests.support.quantised import random_matrix
+
+PLAIN = {
+    "avx512_vnni": ["-DLANES=16", "-DDOT_BYTES"],
+    "avx_vnni": ["-DLANES=8", "-DDOT_BYTES"],
+    "avx512": ["-DLANES=16"],
+    "avx2": ["-DLANES=8"],
+} | ({"portable_aarch64": ["-mfma"]} if "avx2" in library.supported_instructions() else {})
+"""The flags that give each instruction set's path on plain definitions."""
+BEST, *OTHERS = library.supported_instructions()
+BUILDS = [
+    pytest.param((BEST, False), id=BEST),
+    pytest.param(("avx_vnni", True), id="plain avx_vnni"),
+    *(pytest.param((name, False), id=name, marks=pytest.mark.slow) for name in OTHERS),
+    *(pytest.param((name, True), id=f"plain {name}", marks=pytest.mark.slow) for name in PLAIN if name != "avx_vnni"),
+]
+
+
+@pytest.fixture(scope="module", params=BUILDS)
+def backend(request):
+    name, plain = request.param
+    path = library.find_library("portable", ["-O0", *PLAIN[name]]) if plain else library.find_library(name)
+    loaded = library.Library(path)
+    loaded.threads = 3
+    return CpuBackend(loaded, loading.arithmetic_name(name))
+
+
+def on_the_grid(rows, inputs):
+    """Numbers that 8 bits hold exactly, with another scale in each block, so that no rounding hides an error."""
+    torch.manual_seed(rows)
+    x = torch.randint(-63, 64, (rows, -(-inputs // 32), 32)).float()
+    x[..., 4], x[..., 5] = 0, -127
+    return (x * torch.rand(*x.shape[:2], 1) / 100).flatten(1)[:, :inputs]
+
+
+@pytest.mark.parametrize("name", sorted(kind.name for kind in KEPT_TYPES))
+def test_products_and_embeddings_equal_those_of_the_dequantised_weights(backend, name, tmp_path):
+    inputs = 512 if name.endswith(("K", "XS")) else 301 if name.endswith(("16", "32")) else 352
+    matrix, bias = random_matrix(tmp_path, name, 37, inputs), torch.linspace(-1, 1, 37)
+    weight, linear = torch.from_numpy(matrix.dequantize()), backend.linear(matrix, bias)
+    torch.testing.assert_close(linear.rows(torch.arange(37)), weight)
+    for rows in (*range(1, 9), 203):
+        x = on_the_grid(rows, inputs)
+        checks.agree(linear(x), x @ weight.T + bias, 1e-4)
+    assert torch.equal(linear(x)[7:8], linear(x[7:8]))
+    checks.check_linear(backend, linear, weight, 9, bias)
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL"])
+def test_the_largest_codes_and_activations_overflow_nothing(backend, name, tmp_path):
+    matrix = random_matrix(tmp_path, name, 16, 256, byte=0x7F if name == "Q8_0" else 0xFF)
+    x = torch.tensor([[1.0, 1.0], [-1.0, -1.0], [1.0, 0.0]]).repeat(1, 128)
+    checks.agree(backend.linear(matrix)(x), x @ torch.from_numpy(matrix.dequantize()).T, 0.01)
+
+
+def test_rows_of_several_types_and_a_rare_one_make_one_product(backend, tmp_path):
+    parts = [random_matrix(tmp_path, name, 24, 256) for name in ("Q4_K", "Q4_K", "Q8_0", "F16", "IQ3_S")]
+    matrix = Matrix.joined([parts[0][np.arange(24)[::-1]], *parts[1:]])
+    checks.check_linear(backend, backend.linear(matrix), torch.from_numpy(matrix.dequantize()), 7)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_a_feed_forward_network(backend, activation, tmp_path):
+    matrices = [random_matrix(tmp_path, name, 64, 64) for name in ("Q8_0", "Q4_0", "F16")]
+    x, biases = torch.randn(20, 64) * 9, [torch.randn(64), None, None]
+    expected = choice.Backend().feed_forward(matrices, biases, activation)(x)
+    checks.agree(backend.feed_forward(matrices, biases, activation)(x), expected)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(1, 1, 8), (9, 3, 64), (14, 2, 20), (32, 1, 16)])
+@pytest.mark.parametrize("window", [None, 7, 150])
+def test_attention_on_random_trees(backend, heads, kv_heads, size, window):
+    rng, slots, kind = random.Random(heads), 3000, KeyValues(heads, kv_heads, size, window)
+    torch.manual_seed(heads)
+    scheduler = Simulation(slots, "window" if window else "full", slots // (window or 9) - 1, window).scheduler
+    prompts = random_prompts(rng, 10, vocabulary=100, longest_branch=200)
+    scheduler.add([Sequence(key, as_tokens(prompt), 50) for key, prompt in enumerate(prompts)])
+    pool, by_position = KeyValuePool(kind, slots, backend.memory), torch.randn(slots, 2, kv_heads, size)
+    pool.keys.fill_(torch.nan)
+    for _ in range(5):
+        pieces = in_tree_order(scheduler.plan())
+        new = torch.cat(
+            [by_position[p.start : p.stop] + by_position[p.sequence.tokens[p.start : p.stop]] for p in pieces]
+        )
+        step, queries = backend.attending(kind, slots, pieces, backend.staging), torch.randn(len(new), heads, size)
+        step.write(pool, *new.unbind(1))
+        expected = PlainAttention(pieces, window)(queries, pool.keys.float(), pool.values.float(), 0.2)
+        torch.testing.assert_close(step.attend(pool, queries, 0.2), expected, atol=1e-4, rtol=1e-4)
+        for piece in pieces:
+            if piece.samples:
+                piece.sequence.append(rng.randrange(100))
+
+
+def test_the_small_kernels(backend):
+    checks.check_attention(backend, KeyValues(4, 2, 24), tolerance=1e-4)
+    for sizes in ((16, 16), (24, 70)):
+        checks.check_recurrence(backend, Recurrent(8, 4, 3, *sizes), tolerance=1e-4)
+    checks.check_norm(backend, 70)
+    checks.check_norm(backend, 3, 20)
+    checks.check_rotation(backend, 3, 20, 7)
+    checks.check_functions(backend)
+
+
+def test_functions_keep_their_limits_at_extreme_inputs(backend):
+    x = torch.tensor([[-torch.inf, -1e30, -200, -20, -1e-20, 0, 1e-20, 20, 200, 1e30, torch.nan]])
+    for function in FUNCTIONS:
+        given = x.clamp(max=0) if function == "exp" else x[:, 2:] if function in ("silu", "gelu") else x
+        expected = FUNCTIONS[function](given.double()).float()
+        torch.testing.assert_close(backend.activate(given, function), expected, atol=1e-7, rtol=1e-6, equal_nan=True)
+
+
+def test_logprobs_of_a_large_vocabulary_are_right_and_equal_ones_rank_by_token(backend):
+    torch.manual_seed(0)
+    logits = torch.randn(2, 150_001) * 3
+    logits[0, [70_000, 9, 150_000]] = 15
+    logits[1, 5:] = -torch.inf
+    logprobs = backend.log_softmax(logits)
+    torch.testing.assert_close(logprobs, logits.double().log_softmax(1).float(), atol=1e-6, rtol=2e-7)
+    assert backend.top_k(logprobs, 2)[1][0].tolist() == [9, 70_000]
+    assert backend.top_k(logprobs, 7)[1][1, 5:].tolist() == [5, 6]
+
+
+def test_every_path_is_invariant_and_gives_the_bits_on_record(backend):
+    """If the bits have changed on purpose, raise CPU_KERNELS_VERSION together with the record."""
+    assert invariance.kernel_digest(backend._library) == invariance.DIGESTS[backend.numerics.instructions]
+
+
+def attend_in_steps(backend, kind, rows, step_tokens):
+    """`rows` is [tokens, query heads + 2, size], with the key and the value last."""
+    simulation = Simulation(2000, "window" if kind.window else "full", 16, kind.window, prefill_tokens=step_tokens)
+    simulation.scheduler.add([Sequence(0, as_tokens(range(len(rows))), 1)])
+    pool, results = KeyValuePool(kind, 2000, backend.memory), []
+    for own in rows.split(step_tokens):
+        step = backend.attending(kind, 2000, simulation.scheduler.plan(), backend.staging)
+        step.write(pool, own[:, -2:-1], own[:, -1:])
+        results.append(step.attend(pool, own[:, :-2], 1.0))
+    return torch.cat(results)
+
+
+@pytest.mark.parametrize("window", [None, 110])
+@pytest.mark.parametrize("scores", ["rising", "falling", "spikes", "huge", "far below zero", "head of 520"])
+def test_extreme_scores_give_the_same_right_bits_in_steps_of_any_size(backend, scores, window):
+    torch.manual_seed(0)
+    tokens, size = (30, 520) if scores == "head of 520" else (130, 16)
+    kind, rows, ramp = KeyValues(2, 1, size, window), torch.randn(tokens, 4, size), torch.arange(float(tokens))
+    spikes = torch.randn(tokens) * 150
+    rows[:, :2, 0] = {"huge": 1e25, "far below zero": 1e30}.get(scores, 1)
+    rows[:, 2, 0] = {"rising": ramp * 7, "falling": -ramp * 7, "far below zero": -ramp - 99}.get(scores, spikes)
+    rows[::3, 3] = 0  # So that even the faintest weight decides some results.
+    rows[:, 2:] = rows[:, 2:].half()
+    whole = attend_in_steps(backend, kind, rows, tokens)
+    for step_tokens in (1, 3, 50):
+        assert attend_in_steps(backend, kind, rows, step_tokens).view(torch.int32).equal(whole.view(torch.int32))
+
+    age = ramp[:, None] - ramp
+    exact = torch.einsum("qhd,kd->hqk", rows[:, :2].double(), rows[:, 2].double())
+    weights = exact.masked_fill((age < 0) | (age >= (window or tokens)), -torch.inf).softmax(2)
+    expected = torch.einsum("hqk,kd->qhd", weights, rows[:, 3].double()).float()
+    torch.testing.assert_close(whole, expected, atol=1e-3, rtol=1e-3)
+
+
+def test_without_a_compiler_the_model_runs_in_float32_and_says_so(llama, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("CC", "absent-compiler")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(library, "BUILT", tmp_path)
+    engine = load(llama, dtype="auto")
+    assert "no C compiler" in engine.backend.fallbacks["portable"] in caplog.text
+    assert_same_answer(*complete(engine, [request(0, [5, 6])]), *complete(load(llama), [request(0, [5, 6])]))
+
+
+def test_kernels_that_disagree_give_way_to_the_next(llama, monkeypatch, caplog):
+    best, rounded = BEST, CpuBackend.linear
+
+    def linear(self, matrix, bias=None):
+        return rounded(self, matrix[::-1] if f" {best} " in self.name else matrix, bias)
+
+    monkeypatch.setattr(CpuBackend, "linear", linear)
+    backend = load(llama, dtype="auto").backend
+    assert (list(backend.fallbacks), f" {best} " in backend.name) == ([best], False)
+    assert "off by" in caplog.text
+
+
+@pytest.fixture
+def miscompiled(tmp_path, monkeypatch):
+    """Builds the best kernels with one piece of their source replaced, as a faulty compiler might."""
+
+    def replace(name, old, new):
+        sources = shutil.copytree(build.SOURCES, tmp_path / "sources")
+        text = (sources / name).read_text()
+        assert old in text
+        (sources / name).write_text(text.replace(old, new))
+        with monkeypatch.context() as patch:
+            patch.setattr(build, "SOURCES", sources)
+            path = build.build(BEST, tmp_path, ["-O0"])
+        monkeypatch.setattr(loading, "supported_instructions", lambda: [BEST])
+        monkeypatch.setattr(loading, "find_library", lambda _: path)
+
+    return replace
+
+
+@pytest.mark.slow
+def test_kernels_that_are_right_but_not_invariant_are_refused_at_the_start(llama, miscompiled):
+    miscompiled("attention.c", "sums[q] += weights[q][key]", "sums[q] += weights[q][start + stop - 1 - key]")
+    backend = load(llama, dtype="auto").backend
+    assert backend.fallbacks == {BEST: "its attention depends on how the work is divided"}
+    assert backend.numerics.name() == "v1-float32"
+
+
+@pytest.mark.slow
+def test_kernels_that_round_differently_get_numerics_of_their_own(llama, miscompiled, caplog):
+    usual = load(llama, dtype="auto").backend.numerics.name()
+    miscompiled("rows.c", "* scale * load_some(gain + d, size - d, 0)", "* (scale * load_some(gain + d, size - d, 0))")
+    assert load(llama, dtype="auto").backend.numerics.name().startswith(f"{usual}_")
+    assert "other bits" in caplog.text

@@ -1,0 +1,1 @@
+"""The CPU's default backend: C kernels on quantised weights, whose results are repeatable bit for bit."""

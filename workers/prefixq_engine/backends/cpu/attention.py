@@ -1,0 +1,63 @@
+"""One step's attention, by the C kernels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prefixq_engine.backends.cpu.library import Library, check_memory, dense_rows, ffi, pointer
+from prefixq_engine.planning.segments import plan_segments
+from prefixq_engine.planning.sequence import Piece
+from prefixq_engine.state.key_values import KeyValuePool, write_targets
+from prefixq_engine.state.kinds import KeyValues
+
+WORTH_SHARING = 48
+"""Pieces share a segment if that spares reading so many keys."""
+
+
+class CpuAttention:
+    def __init__(self, library: Library, kind: KeyValues, slots: int, pieces: Sequence[Piece]) -> None:
+        self._library = library
+        self._targets = torch.from_numpy(write_targets(kind, slots, pieces))
+        # The plan points into these three arrays.
+        self._segments, self._slots = plan_segments(pieces, kind.window, WORTH_SHARING)
+        self._positions = np.concatenate([np.arange(piece.start, piece.stop) for piece in pieces])
+        fields = {
+            "segments": ffi.from_buffer("Segment[]", self._segments),
+            "segment_count": len(self._segments),
+            "slots": ffi.from_buffer("int64_t[]", self._slots),
+            "positions": ffi.from_buffer("int64_t[]", self._positions),
+            "rows": len(self._positions),
+            "window": kind.window or 0,
+        }
+        self._plan = ffi.new("AttentionPlan *", fields)
+
+    def write(self, pool: KeyValuePool, keys: Tensor, values: Tensor) -> None:
+        self._store(keys, pool.keys, nan_to_zero=False)
+        self._store(values, pool.values, nan_to_zero=True)
+
+    def attend(self, pool: KeyValuePool, queries: Tensor, scale: float) -> Tensor:
+        queries = dense_rows(queries)
+        rows, heads, size = queries.shape
+        kv_heads, pool_slots, _ = pool.keys.shape
+        assert rows == len(self._positions)
+        out = torch.empty(rows, heads, size)
+        status = self._library.kernels.attend(
+            self._plan,
+            *(pointer(queries), queries.stride(0), heads, size, scale),
+            *(pointer(pool.keys), pointer(pool.values), kv_heads, pool_slots),
+            *(pointer(out), self._library.threads),
+        )
+        check_memory(status)
+        return out
+
+    def _store(self, source: Tensor, pool: Tensor, *, nan_to_zero: bool) -> None:
+        source = dense_rows(source)
+        rows, kv_heads, size = source.shape
+        assert rows == len(self._positions)
+        self._library.kernels.store(
+            *(pointer(source), rows, source.stride(0), kv_heads, size),
+            *(pointer(pool), pool.shape[1], pointer(self._targets)),
+            *(nan_to_zero, self._library.threads),
+        )

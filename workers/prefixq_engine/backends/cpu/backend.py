@@ -1,0 +1,135 @@
+"""Quantised weights, 16-bit keys and values, and float32 between the kernels.
+
+Every operation that torch might round differently from one call to the next is a kernel here. What layers leave to
+torch is copying, and single additions, multiplications and divisions, whose results IEEE 754 fixes.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from prefixq_engine.backends.backend import Attending, Backend, Lookup, Recurring
+from prefixq_engine.backends.cpu.attention import CpuAttention
+from prefixq_engine.backends.cpu.library import Library, dense_rows, pointer
+from prefixq_engine.backends.cpu.linear import CpuExperts, CpuFeedForward, CpuLinear
+from prefixq_engine.backends.cpu.recurrence import CpuRecurrence
+from prefixq_engine.backends.staging import Staging
+from prefixq_engine.kernels.experts import Mixture
+from prefixq_engine.kernels.feed_forward import FeedForward
+from prefixq_engine.kernels.linear import Activation, Linear
+from prefixq_engine.kernels.rows import Function
+from prefixq_engine.numerics import CPU_KERNELS_VERSION, Numerics
+from prefixq_engine.planning.sequence import Piece
+from prefixq_engine.state.kinds import KeyValues, Recurrent
+from prefixq_engine.state.view import Memory
+from prefixq_engine.weights.matrix import Matrix
+
+
+class CpuBackend(Backend):
+    def __init__(self, library: Library, instructions: str) -> None:
+        """`instructions` names the library's arithmetic in `numerics`."""
+        super().__init__()
+        self._library = library
+        self._kernels = library.kernels
+        self.name = f"the CPU, with {instructions} kernels"
+        self.numerics = Numerics(CPU_KERNELS_VERSION, "float16", instructions)
+        self.memory = Memory(torch.float16)
+
+    def linear(self, matrix: Matrix, bias: Tensor | None = None) -> CpuLinear:
+        return CpuLinear(self._library, matrix, bias)
+
+    def embedding(self, matrix: Matrix) -> Lookup:
+        return self.linear(matrix).rows
+
+    def tied_embedding(self, matrix: Matrix) -> tuple[Lookup, Linear]:
+        linear = self.linear(matrix)
+        return linear.rows, linear
+
+    def feed_forward(
+        self, matrices: Sequence[Matrix], biases: Sequence[Tensor | None], activation: Activation
+    ) -> FeedForward:
+        gate, up, down = map(self.linear, matrices, biases)
+        return CpuFeedForward(gate, up, down, activation)
+
+    def experts(
+        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], activation: Activation
+    ) -> Mixture:
+        each = zip(gates, ups, downs, strict=True)
+        return CpuExperts(self._library, [self.feed_forward(matrices, [None] * 3, activation) for matrices in each])
+
+    def rms_norm(self, weight: Tensor, epsilon: float) -> Callable[[Tensor], Tensor]:
+        return partial(self._norm, weight.reshape(-1, weight.shape[-1]).contiguous(), epsilon, False)
+
+    def layer_norm(self, weight: Tensor, epsilon: float) -> Callable[[Tensor], Tensor]:
+        return partial(self._norm, weight.reshape(1, -1).contiguous(), epsilon, True)
+
+    def activate(self, x: Tensor, function: Function) -> Tensor:
+        x = dense_rows(x)
+        out = torch.empty(x.shape)
+        size = x.shape[1:].numel()
+        number = self._library.function(function)
+        self._kernels.activate(pointer(x), len(x), x.stride(0), size, number, pointer(out), self._library.threads)
+        return out
+
+    def cos_sin(self, angles: Tensor) -> Tensor:
+        angles = angles.contiguous()
+        out = torch.empty(*angles.shape, 2)
+        self._kernels.cos_sin(pointer(angles), angles.numel(), pointer(out), self._library.threads)
+        return out
+
+    def rotate_(self, heads: Tensor, rotations: Tensor) -> None:
+        rows, count, size = heads.shape
+        pairs = rotations.shape[1]
+        assert dense_rows(heads) is heads
+        assert rotations.is_contiguous()
+        assert 2 * pairs <= size
+        self._kernels.rotate(
+            pointer(heads), rows, heads.stride(0), count, size, pointer(rotations), pairs, self._library.threads
+        )
+
+    def sum_rows(self, x: Tensor) -> Tensor:
+        x = x.contiguous()
+        out = torch.empty(len(x))
+        self._kernels.sum_rows(pointer(x), *x.shape, pointer(out))
+        return out
+
+    def softmax(self, x: Tensor) -> Tensor:
+        return self.activate(self.log_softmax(x), "exp")
+
+    def log_softmax(self, x: Tensor) -> Tensor:
+        x = x.contiguous()
+        out = torch.empty(x.shape)
+        self._kernels.log_softmax(pointer(x), *x.shape, pointer(out), self._library.threads)
+        return out
+
+    def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        x = x.contiguous()
+        assert k <= x.shape[1]
+        values = torch.empty(len(x), k)
+        indices = torch.empty(len(x), k, dtype=torch.int64)
+        self._kernels.top_k(pointer(x), *x.shape, k, pointer(values), pointer(indices), self._library.threads)
+        return values, indices
+
+    def attending(self, kind: KeyValues, slots: int, pieces: Sequence[Piece], staging: Staging) -> Attending:
+        return CpuAttention(self._library, kind, slots, pieces)
+
+    def recurring(
+        self, kind: Recurrent, slots: int, pieces: Iterable[tuple[Piece, int]], staging: Staging
+    ) -> Recurring:
+        return CpuRecurrence(self._library, slots, pieces)
+
+    def _norm(self, weight: Tensor, epsilon: float, centred: bool, x: Tensor) -> Tensor:
+        """`weight` is [1, size] or [heads, size]."""
+        x = dense_rows(x)
+        lines, size = weight.shape
+        heads = x.shape[1] if x.dim() == 3 else 1
+        assert x.shape[-1] == size
+        out = torch.empty(x.shape)
+        self._kernels.norm(
+            *(pointer(x), x.shape[0], x.stride(0), heads, size),
+            *(pointer(weight), lines, epsilon, centred),
+            *(pointer(out), self._library.threads),
+        )
+        return out

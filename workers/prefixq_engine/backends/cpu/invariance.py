@@ -1,0 +1,158 @@
+"""Checks that a build of the kernels is repeatable: by itself, and against the builds of other compilers."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+from torch import Tensor
+
+from prefixq_engine.backends.checks import Disagreement
+from prefixq_engine.backends.cpu.backend import CpuBackend
+from prefixq_engine.backends.cpu.library import Library
+from prefixq_engine.backends.cpu.linear import CpuExperts
+from prefixq_engine.kernels.rows import Function
+from prefixq_engine.planning.budget import PoolSizes
+from prefixq_engine.planning.prefix_cache import PrefixCache
+from prefixq_engine.planning.scheduler import Scheduler, StepLimits
+from prefixq_engine.planning.sequence import Sequence
+from prefixq_engine.state.kinds import KeyValues, Recurrent, StateKind, total_needs
+from prefixq_engine.state.step import ModelState, Step
+from prefixq_engine.tokens import as_tokens
+from prefixq_engine.weights.gguf_file import StoredTensor
+from prefixq_engine.weights.matrix import Matrix
+
+DIGESTS = {
+    "avx512_vnni": "105afc0e",
+    "avx_vnni": "105afc0e",
+    "avx512": "6935afaa",
+    "avx2": "6935afaa",
+    "portable_x86_64": "c052d95f",
+    "portable_aarch64": "a7058817",
+}
+"""What `kernel_digest` gives for this version of the kernels. Change them only together with that version."""
+
+ROWS = 11
+WIDTH = 256
+PROMPTS = [[1] * 130 + [token] * length for token, length in ((2, 1), (3, 2), (4, 19))]
+LAYERS: tuple[StateKind, ...] = (KeyValues(6, 2, 20), KeyValues(2, 1, 32, window=100), Recurrent(70, 4, 2, 24, 70))
+
+
+def kernel_digest(library: Library) -> str:
+    """A hash of all kernels' results for fixed inputs.
+
+    Raises Disagreement if a row's result changes with its neighbours, the steps' size or the threads.
+    """
+    backend = CpuBackend(library, "checked")
+    digest = hashlib.sha256()
+
+    def compare(name: str, together: Tensor, apart: Tensor) -> None:
+        if not torch.equal(together, apart):
+            raise Disagreement(f"its {name} depends on how the work is divided")
+        digest.update(together.numpy().tobytes())
+
+    threads = library.threads
+    try:
+        x = _numbers(ROWS, WIDTH) * 4
+        for name, operation in _row_operations(backend, library):
+            compare(name, operation(x), torch.cat([operation(row) for row in x.split(1)]))
+        for kind in LAYERS:
+            library.threads = 1
+            alone = _through_layer(backend, kind, step_tokens=512, shared=False)
+            library.threads = threads
+            in_pieces = _through_layer(backend, kind, step_tokens=65, shared=True)
+            compare("attention" if isinstance(kind, KeyValues) else "recurrence", alone, in_pieces)
+    finally:
+        library.threads = threads
+    return digest.hexdigest()[:8]
+
+
+def _row_operations(backend: CpuBackend, library: Library) -> Iterator[tuple[str, Callable[[Tensor], Tensor]]]:
+    """Each takes [rows, WIDTH]. Most use an odd part of it, so that rows end in the middle of a vector."""
+
+    def rotated(x: Tensor) -> Tensor:
+        heads = x[:, :60].clone().view(-1, 3, 20)
+        backend.rotate_(heads, backend.cos_sin(x[:, :7] * 5000))
+        return heads
+
+    def activated(x: Tensor) -> Tensor:
+        return torch.cat([backend.activate(x[:, :37] * 3, function) for function in get_args(Function)], 1)
+
+    def routed(x: Tensor) -> Tensor:
+        scores, experts = backend.top_k(x[:, :6], 3)
+        return CpuExperts(library, [torch.clone, torch.neg, torch.abs] * 2)(x, experts, backend.softmax(scores))
+
+    for kind in (Type.Q8_0, Type.Q4_0, Type.Q4_K, Type.Q6_K, Type.F16):
+        yield f"{kind.name} product", backend.linear(_matrix(kind), _numbers(21))
+    yield "RMS norm", backend.rms_norm(_numbers(WIDTH), 0.1)
+    yield "layer norm", backend.layer_norm(_numbers(WIDTH), 0.1)
+    yield "RoPE", rotated
+    yield "activation", activated
+    yield "mix of experts", routed
+    yield "sum", lambda x: backend.sum_rows(x[:, :201])
+    yield "log-softmax", lambda x: backend.log_softmax(x[:, :201])
+
+
+def _through_layer(backend: CpuBackend, kind: StateKind, step_tokens: int, shared: bool) -> Tensor:
+    """The results of one layer for the distinct rows of `PROMPTS`. A row's inputs come from its token and position."""
+    sizes = PoolSizes(tokens=600, rolling=600 if kind.window else 8 * kind.rolls)
+    state = ModelState({0: kind}, sizes, backend)
+    scheduler = Scheduler(PrefixCache(total_needs([kind]), sizes), StepLimits(step_tokens))
+    salt = "" if shared else None
+    scheduler.add(Sequence(key, as_tokens(prompt), 1, salt=salt) for key, prompt in enumerate(PROMPTS))
+    inputs = _numbers(200, WIDTH)
+    results: dict[tuple[int, int], Tensor] = {}
+    while pieces := scheduler.plan():
+        step = Step(state, pieces)
+        x = inputs[step.positions + 10 * step.tokens]
+        out = _attend(step, kind, x) if isinstance(kind, KeyValues) else _recur(step, kind, x)
+        results.update(zip(zip(step.tokens.tolist(), step.positions.tolist(), strict=True), out, strict=True))
+        for piece in pieces:
+            if piece.samples:
+                scheduler.remove(piece.sequence)
+    return torch.stack([results[row] for row in sorted(results)])
+
+
+def _attend(step: Step, kind: KeyValues, x: Tensor) -> Tensor:
+    """With usual scores, and with scores that lie hundreds of powers of two apart."""
+    counts = [kind.heads, kind.kv_heads, kind.kv_heads]
+    heads = x[:, : sum(counts) * kind.head_size].view(len(x), -1, kind.head_size)
+    queries, keys, values = heads.split(counts, 1)
+    step.remember(0, keys, values)
+    return torch.cat([step.attend(0, queries, scale) for scale in (1, 40)], 1)
+
+
+def _recur(step: Step, kind: Recurrent, x: Tensor) -> Tensor:
+    convolved = step.convolve(0, x[:, : kind.channels], _numbers(kind.taps, kind.channels))
+    sizes = [kind.key_size, kind.key_size, kind.value_size, 1, 1]
+    heads = x[:, : kind.heads * sum(sizes)].view(len(x), kind.heads, -1)
+    queries, keys, values, decay, strength = heads.split(sizes, 2)
+    read = step.delta_rule(0, queries, keys / 4, values, -decay[..., 0].abs(), strength[..., 0].abs())
+    return torch.cat([convolved, read.flatten(1)], 1)
+
+
+def _random_bytes(count: int) -> NDArray[np.uint8]:
+    """The same under every version of every library."""
+    return np.frombuffer(hashlib.shake_128(b"prefixq").digest(count), np.uint8)
+
+
+def _numbers(*shape: int) -> Tensor:
+    """From -1 to 1."""
+    integers = _random_bytes(4 * int(np.prod(shape))).view("<i4")
+    return torch.from_numpy(integers.astype(np.float32).reshape(shape) / 2**31)
+
+
+@dataclass(frozen=True)
+class _RandomTensor(StoredTensor):
+    def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        finite = _random_bytes(self.size) & 0xBF  # No 16-bit float in it has the highest bit of its exponent set.
+        return finite.reshape(self.shape[0], -1)[start:stop]
+
+
+def _matrix(kind: Type) -> Matrix:
+    return Matrix.of(_RandomTensor("random", Path(), 0, kind, (21, WIDTH)))

@@ -1,0 +1,97 @@
+// Unpacks one chunk of one panel of a `Matrix` into the first-level cache.
+//
+// A panel is PANEL rows of the matrix, which are columns of the product.
+#pragma once
+#include "vectors.h"
+
+#define BLOCK 32              // The inputs that share an activation's scale.
+#define CHUNK 256             // The inputs that are unpacked together.
+#define CODES (BLOCK * PANEL) // A block's codes are [8 quads][PANEL][4].
+
+typedef struct {
+    const uint8_t *codes[CHUNK / BLOCK]; // For each block: in `unpacked`, or in the matrix if they are bytes there.
+    ALIGNED float scales[CHUNK / 16][PANEL];
+    ALIGNED float offsets[CHUNK / 16][PANEL];
+    ALIGNED uint8_t unpacked[CHUNK / BLOCK][CODES];
+} Chunk;
+
+// The bytes of a panel that hold its first `inputs`.
+INLINE int64_t bytes_for(const Matrix *m, int64_t inputs) {
+    return m->low_bits > 8 ? inputs * PANEL * m->low_bits / 8 : inputs / m->span * m->span_bytes;
+}
+
+// The codes from `at` on. A plane of n bytes has code i in byte i % n, from bit i / n * width on.
+INLINE bytes plane(const uint8_t *source, const int width, const int at) {
+    const int size = CODES * width / 8;
+    return (bytes)(AT(bits, source + at % size) >> at / size * width) & (uint8_t)((1 << width) - 1);
+}
+
+INLINE void unpack_planes(const Matrix *m, const uint8_t *source, uint8_t *codes, const int low, const int high) {
+#pragma GCC unroll 32
+    for (int at = 0; at < CODES; at += 4 * LANES) {
+        bytes code = plane(source, low, at);
+        if (high) code |= (bytes)((bits)plane(source + CODES * low / 8, high, at) << low);
+        if (low == 4 && !high && m->has_table) code = look_up(m->table, code);
+        AT(bytes, codes + at) = code;
+    }
+}
+
+// A span is: its factor for scales, that for offsets, a byte for each scale, one for each offset, and the blocks.
+// A span of one group has no such bytes.
+static void unpack(const Matrix *m, const uint8_t *source, int64_t inputs, Chunk *chunk) {
+    const int groups = m->span / m->group;
+    const int has_bytes = groups > 1;
+    for (int block = 0, group = 0; block * BLOCK < inputs; group += groups) {
+        const uint16_t *factors = (const uint16_t *)source;
+        const int8_t *scale_bytes = (const int8_t *)(factors + PANEL * (1 + m->has_offsets));
+        const int8_t *offset_bytes = scale_bytes + groups * PANEL;
+        EACH(v, WIDE) {
+            const floats factor = m->bfloat16 ? from_bfloat16(factors + v * LANES) : from_half(factors + v * LANES);
+            const floats offset_factor = m->has_offsets ? from_half(factors + PANEL + v * LANES) : splat(0);
+            for (int g = 0; g < groups; g++) {
+                floats scale = factor, offset = offset_factor;
+                if (has_bytes) scale *= from_bytes(scale_bytes + g * PANEL + v * LANES);
+                if (!m->has_offsets) offset = scale * (float)m->zero;
+                else if (has_bytes) offset *= from_bytes(offset_bytes + g * PANEL + v * LANES);
+                AT(floats, chunk->scales[group + g] + v * LANES) = scale;
+                AT(floats, chunk->offsets[group + g] + v * LANES) = offset;
+            }
+        }
+        source = (const uint8_t *)scale_bytes + has_bytes * groups * PANEL * (1 + m->has_offsets);
+        for (const int stop = block + m->span / BLOCK; block < stop; block++) {
+            uint8_t *codes = chunk->unpacked[block];
+            chunk->codes[block] = m->low_bits == 8 ? source : codes;
+            switch (m->low_bits * 10 + m->high_bits) {
+            case 20: unpack_planes(m, source, codes, 2, 0); break;
+            case 21: unpack_planes(m, source, codes, 2, 1); break;
+            case 40: unpack_planes(m, source, codes, 4, 0); break;
+            case 41: unpack_planes(m, source, codes, 4, 1); break;
+            case 42: unpack_planes(m, source, codes, 4, 2); break;
+            }
+            source += CODES * (m->low_bits + m->high_bits) / 8;
+        }
+    }
+}
+
+// Returns the chunk's weights as [inputs][PANEL] floats: in `room`, unless they are floats already.
+static const float *dequantise(const Matrix *m, const uint8_t *source, int64_t inputs, Chunk *chunk, float *room) {
+    if (m->low_bits == 32) return (const float *)source;
+    if (m->low_bits == 16) {
+        const uint16_t *half = (const uint16_t *)source;
+        for (int at = 0; at < inputs * PANEL; at += LANES)
+            AT(floats, room + at) = m->bfloat16 ? from_bfloat16(half + at) : from_half(half + at);
+        return room;
+    }
+    unpack(m, source, inputs, chunk);
+    for (int k = 0; k < inputs; k += 4) EACH(v, WIDE) {
+        const int group = m->group == 16 ? k / 16 : k / 32;
+        const ints quads = AT(ints, chunk->codes[k / BLOCK] + k % BLOCK * PANEL + 4 * v * LANES);
+        const floats scale = AT(floats, chunk->scales[group] + v * LANES);
+        const floats offset = AT(floats, chunk->offsets[group] + v * LANES);
+        EACH(j, 4) {
+            const floats code = AS(floats, quads >> 8 * j & 255);
+            AT(floats, room + (k + j) * PANEL + v * LANES) = multiply_add(code, scale, -offset);
+        }
+    }
+    return room;
+}

@@ -1,0 +1,120 @@
+// The convolution and the gated delta rule, row by row.
+//
+// Channels don't depend on each other, and nor do a state's columns. So a task takes a strip of them through all of a
+// step's stages, in their order, while the strip stays in the first-level cache. A row's arithmetic is the same
+// whether or not a stage ends before it.
+#include "functions.h"
+#include "scratch.h"
+
+#define STRIP_VECTORS 4
+#define STRIP (STRIP_VECTORS * LANES)
+#define CHANNEL_STRIP 256
+#define LEAST_DECAY -40.0f
+
+// A stage's input at `row`, counted from its first. The rows before that are the end of its `tail`.
+INLINE const float *input_at(int64_t row, const float *x, int64_t stride, const float *tail_end, int64_t channels) {
+    return row < 0 ? tail_end + row * channels : x + row * stride;
+}
+
+void convolve(const Stage *stages, int64_t stage_count, const float *x, int64_t stride, int64_t channels,
+              const float *weights, int64_t taps, float *tails, float *out, int threads) {
+    const int64_t tail = taps - 1;
+#pragma omp parallel for num_threads(threads)
+    for (int64_t start = 0; start < channels; start += CHANNEL_STRIP) {
+        const int64_t stop = MIN(channels, start + CHANNEL_STRIP);
+        for (const Stage *stage = stages; stage < stages + stage_count; stage++) {
+            const float *own = x + stage->first_row * stride;
+            const float *tail_end = tails + (stage->source + 1) * tail * channels;
+            for (int64_t row = 0; row < stage->rows; row++) for (int64_t c = start; c < stop; c += LANES) {
+                floats sum = splat(0);
+                for (int64_t tap = 0; tap < taps; tap++) {
+                    const float *input = input_at(row - tail + tap, own, stride, tail_end, channels);
+                    const floats weight = load_some(weights + tap * channels + c, stop - c, 0);
+                    sum = multiply_add(load_some(input + c, stop - c, 0), weight, sum);
+                }
+                store_some(out + (stage->first_row + row) * channels + c, stop - c, sum);
+            }
+            // The target may be the source. Lines only move towards the start, so none is overwritten too early.
+            for (int64_t line = 0; line < tail; line++) {
+                const float *input = input_at(stage->rows - tail + line, own, stride, tail_end, channels);
+                memcpy(tails + (stage->target * tail + line) * channels + start, input + start,
+                       (stop - start) * sizeof(float));
+            }
+        }
+    }
+}
+
+// A row's write to the state, state += key update, which is put off until the next row's pass.
+typedef struct {
+    const float *key;
+    floats update[STRIP_VECTORS];
+} Write;
+
+INLINE floats written(const float *state, const Write *write, int64_t d, int v) {
+    return multiply_add(write->update[v], splat(write->key[d]), AT(floats, state + d * STRIP + v * LANES));
+}
+
+// One pass over the state, [size][STRIP]: does the last row's write, decays, and reads with this row's key and query.
+INLINE void pass(float *state, int64_t size, const Write *write, floats kept, const float *key, const float *query,
+                 floats *by_key, floats *by_query) {
+    EACH(v, STRIP_VECTORS) by_key[v] = by_query[v] = splat(0);
+    for (int64_t d = 0; d < size; d++) EACH(v, STRIP_VECTORS) {
+        const floats cell = written(state, write, d, v) * kept;
+        AT(floats, state + d * STRIP + v * LANES) = cell;
+        by_key[v] = multiply_add(cell, splat(key[d]), by_key[v]);
+        by_query[v] = multiply_add(cell, splat(query[d]), by_query[v]);
+    }
+}
+
+int delta_rule(const Stage *stages, int64_t stage_count, const float *queries, int64_t query_stride,
+               const float *keys, int64_t key_stride, const float *values, int64_t value_stride, const float *decay,
+               const float *strength, int64_t heads, int64_t key_size, int64_t value_size, float *states, float *out,
+               int threads) {
+    const int64_t strips = CEIL_DIV(value_size, STRIP);
+    int failed = 0;
+#pragma omp parallel for num_threads(threads) schedule(dynamic, heads >= 4 * threads ? strips : 1)
+    for (int64_t task = 0; task < heads * strips; task++) {
+        static _Thread_local Scratch scratch;
+        float *state = reserve(&scratch, key_size * sizeof(float[STRIP]));
+        if (!state) {
+            failed = 1;
+            continue;
+        }
+        const int64_t head = task / strips;
+        const int64_t column = task % strips * STRIP;
+        const int64_t columns = value_size - column; // Those from this strip's first on.
+        const unsigned mode = flush_denormals();     // A state that has faded must not be slow.
+
+        for (const Stage *stage = stages; stage < stages + stage_count; stage++) {
+            const float *source = states + (stage->source * heads + head) * key_size * value_size + column;
+            for (int64_t d = 0; d < key_size; d++) EACH(v, STRIP_VECTORS)
+                AT(floats, state + d * STRIP + v * LANES) =
+                    load_some(source + d * value_size + v * LANES, columns - v * LANES, 0);
+
+            Write write = {.key = keys + stage->first_row * key_stride + head * key_size}; // It adds nothing.
+            for (int64_t row = stage->first_row; row < stage->first_row + stage->rows; row++) {
+                const float *key = keys + row * key_stride + head * key_size;
+                const float *query = queries + row * query_stride + head * key_size;
+                const float *value = values + row * value_stride + head * value_size + column;
+                float *result = out + (row * heads + head) * value_size + column;
+                const floats kept = exp_of(greater(splat(LEAST_DECAY), splat(decay[row * heads + head])));
+                const floats overlap = splat(dot(key, query, key_size));
+                floats by_key[STRIP_VECTORS], by_query[STRIP_VECTORS];
+                pass(state, key_size, &write, kept, key, query, by_key, by_query);
+                write.key = key;
+                EACH(v, STRIP_VECTORS) {
+                    const floats wanted = load_some(value + v * LANES, columns - v * LANES, 0);
+                    write.update[v] = (wanted - by_key[v]) * strength[row * heads + head];
+                    const floats read = multiply_add(write.update[v], overlap, by_query[v]);
+                    store_some(result + v * LANES, columns - v * LANES, read);
+                }
+            }
+
+            float *target = states + (stage->target * heads + head) * key_size * value_size + column;
+            for (int64_t d = 0; d < key_size; d++) EACH(v, STRIP_VECTORS)
+                store_some(target + d * value_size + v * LANES, columns - v * LANES, written(state, &write, d, v));
+        }
+        restore_denormals(mode);
+    }
+    return failed;
+}

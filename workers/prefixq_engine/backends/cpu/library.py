@@ -1,0 +1,91 @@
+"""Finds or builds the library of kernels for an instruction set, and hands tensors to it.
+
+`kernels/kernels.h` declares what the library has.
+"""
+
+import ctypes
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import cffi
+import torch
+from torch import Tensor
+
+from prefixq_engine.backends.cpu.build import INSTRUCTION_SETS, SOURCES, BuildError, build, library_name
+from prefixq_engine.machine import cache_folder
+
+BUILT = Path(__file__).parent / "built"
+
+ffi = cffi.FFI()
+ffi.cdef((SOURCES / "kernels.h").read_text())
+_POINTER_TYPES = {
+    torch.float32: ffi.typeof("float *"),
+    torch.float16: ffi.typeof("uint16_t *"),
+    torch.int64: ffi.typeof("int64_t *"),
+    torch.uint8: ffi.typeof("uint8_t *"),
+}
+
+
+class Library:
+    """The kernels run on torch's own OpenMP threads, and without the GIL."""
+
+    def __init__(self, path: Path) -> None:
+        self.kernels: Any = ffi.dlopen(str(path))
+        self.threads = torch.get_num_threads()
+        _keep_freed_memory()
+
+    def function(self, name: str) -> int:
+        """The kernels' number for an elementwise function, such as "silu"."""
+        number: int = getattr(self.kernels, name.upper())
+        return number
+
+
+def pointer(tensor: Tensor | None) -> Any:
+    """Typed by the tensor's dtype, so that a kernel refuses a wrong one. The caller keeps the tensor alive."""
+    return ffi.NULL if tensor is None else ffi.cast(_POINTER_TYPES[tensor.dtype], tensor.data_ptr())
+
+
+def check_memory(status: int) -> None:
+    """Raises MemoryError if the kernel that returned `status` could not allocate."""
+    if status:
+        raise MemoryError("a kernel cannot allocate memory")
+
+
+def dense_rows(x: Tensor) -> Tensor:
+    """The same numbers, with those of each row next to each other. It copies only if it must."""
+    dense = x.stride(-1) == 1 and (x.dim() == 2 or x.stride(1) == x.shape[2])
+    return x if dense else x.contiguous()
+
+
+def supported_instructions() -> list[str]:
+    """The instruction sets that this processor has, the fastest first."""
+    features: set[str] = set()
+    with suppress(OSError):
+        if flags := re.search(r"^flags\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            features = set(flags[1].split())
+    return [name for name, needed in INSTRUCTION_SETS.items() if features.issuperset(needed)]
+
+
+def find_library(instructions: str, more_flags: Sequence[str] = ()) -> Path:
+    """A wheel that was built with a compiler has the library. Otherwise this builds it, or raises BuildError."""
+    folders = (BUILT, cache_folder() / "kernels")
+    name = library_name(instructions, more_flags)
+    for folder in folders:
+        if (folder / name).exists():
+            return folder / name
+    for folder in folders:
+        with suppress(OSError):
+            return build(instructions, folder, more_flags)
+    raise BuildError(f"{folders[-1]} cannot be written")
+
+
+def _keep_freed_memory() -> None:
+    """glibc would hand a step's activations back to the system, and each layer would pay for fresh pages."""
+    trim_threshold, mmap_threshold = -1, -3
+    with suppress(AttributeError):  # Other C libraries have no such knob.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 32 << 20)
+        mallopt(trim_threshold, 128 << 20)

@@ -1,0 +1,97 @@
+"""Matrix products, feed-forward networks and experts on packed weights."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+from prefixq_engine.backends.cpu.library import Library, check_memory, dense_rows, ffi, pointer
+from prefixq_engine.backends.cpu.packing import PackedMatrix
+from prefixq_engine.kernels.experts import GroupedByExpert
+from prefixq_engine.kernels.feed_forward import FeedForward
+from prefixq_engine.kernels.linear import Activation
+from prefixq_engine.weights.matrix import Matrix
+
+
+class CpuLinear:
+    """A `Linear` whose rows may be of several types, as when a file has queries in 4 bits and values in 6."""
+
+    def __init__(self, library: Library, matrix: Matrix, bias: Tensor | None = None) -> None:
+        self._library = library
+        self._outputs = matrix.outputs
+        self._inputs = matrix.inputs
+        runs = matrix.by_type()
+        edges = pairwise([0, *accumulate(run.outputs for run in runs)])
+        self._packed = [
+            PackedMatrix(run, None if bias is None else bias[start:stop])
+            for run, (start, stop) in zip(runs, edges, strict=True)
+        ]
+        self._parts = ffi.new("Matrix[]", [each.fields for each in self._packed])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._matmul(x)
+
+    def activated(self, x: Tensor, activation: Activation) -> Tensor:
+        return self._matmul(x, function=self._library.function(activation))
+
+    def times(self, x: Tensor, other: Tensor) -> Tensor:
+        return self._matmul(x, combine=self._library.kernels.TIMES, other=other.contiguous())
+
+    def plus(self, x: Tensor, other: Tensor) -> Tensor:
+        return self._matmul(x, combine=self._library.kernels.PLUS, other=other.contiguous())
+
+    def gating(self, x: Tensor, activation: Activation, up: "CpuLinear") -> Tensor:
+        """`up.times(x, self.activated(x))`, in one pass. Each of the two must have one type."""
+        return self._matmul(x, function=self._library.function(activation), up=up)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        """Uses the matrix as a table of embeddings. Raises IndexError for a row that it lacks."""
+        indices = indices.long().contiguous()
+        if len(indices) and not 0 <= int(indices.min()) <= int(indices.max()) < self._outputs:
+            raise IndexError("a token has no embedding")
+        library = self._library
+        out = torch.empty(len(indices), self._inputs)
+        library.kernels.read_rows(self._parts, pointer(indices), len(indices), pointer(out), library.threads)
+        return out
+
+    def _matmul(
+        self, x: Tensor, function: int = 0, up: "CpuLinear | None" = None, combine: int = 0, other: Tensor | None = None
+    ) -> Tensor:
+        x = dense_rows(x)
+        rows, inputs = x.shape
+        out = torch.empty(rows, self._outputs)
+        assert inputs == self._inputs
+        assert other is None or other.shape == out.shape
+        status = self._library.kernels.matmul(
+            *(self._parts, up._parts if up else ffi.NULL, len(self._packed)),
+            *(pointer(x), rows, x.stride(0)),
+            *(function, combine, pointer(other)),
+            *(pointer(out), self._library.threads),
+        )
+        check_memory(status)
+        return out
+
+
+class CpuFeedForward(FeedForward):
+    gate: CpuLinear
+    up: CpuLinear
+
+    def _inner(self, x: Tensor) -> Tensor:
+        return self.gate.gating(x, self.activation, self.up)
+
+
+class CpuExperts(GroupedByExpert):
+    def __init__(self, library: Library, experts: Sequence[Callable[[Tensor], Tensor]]) -> None:
+        super().__init__(experts)
+        self._library = library
+
+    def mix(self, outputs: Tensor, places: Tensor, shares: Tensor) -> Tensor:
+        shares = shares.contiguous()
+        rows, used = places.shape
+        size = outputs.shape[1]
+        out = torch.empty(rows, size)
+        self._library.kernels.mix_experts(
+            pointer(outputs), pointer(places), pointer(shares), rows, used, size, pointer(out), self._library.threads
+        )
+        return out

@@ -1,0 +1,72 @@
+"""Chooses the fastest kernels that build here and pass their checks."""
+
+import logging
+import platform
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from prefixq_engine.backends import checks
+from prefixq_engine.backends.cpu.backend import CpuBackend
+from prefixq_engine.backends.cpu.build import BuildError
+from prefixq_engine.backends.cpu.invariance import DIGESTS, kernel_digest
+from prefixq_engine.backends.cpu.library import Library, find_library, supported_instructions
+from prefixq_engine.state.kinds import KeyValues, Recurrent
+from prefixq_engine.weights.gguf_file import GGUFFile
+from prefixq_engine.weights.matrix import Matrix, kept_type
+
+log = logging.getLogger(__name__)
+
+
+def load_cpu_backend(file: GGUFFile) -> tuple[CpuBackend | None, dict[str, str]]:
+    """Returns the backend, if any kernels work, and the reason for each instruction set that was passed over."""
+    failures = {}
+    for instructions in supported_instructions():
+        try:
+            path = find_library(instructions)
+            backend = CpuBackend(Library(path), _check_library(path, instructions))
+            _check_products(backend, file)
+        except (BuildError, OSError, checks.Disagreement) as error:
+            failures[instructions] = str(error)
+        else:
+            return backend, failures
+    return None, failures
+
+
+def arithmetic_name(instructions: str) -> str:
+    """The portable kernels give other bits on each kind of machine."""
+    return f"portable_{platform.machine()}" if instructions == "portable" else instructions
+
+
+@cache
+def _check_library(path: Path, instructions: str) -> str:
+    """Raises Disagreement if it is wrong or not repeatable. Returns the name of its arithmetic.
+
+    A build that gives other bits than those on record gets a name of its own. Its answers and checkpoints are then
+    never taken for those of other workers.
+    """
+    library = Library(path)
+    backend = CpuBackend(library, instructions)
+    checks.check_attention(backend, KeyValues(6, 2, 64, window=120))
+    checks.check_recurrence(backend, Recurrent(8, 4, 2, 16, 64))
+    checks.check_norm(backend, 3, 64)
+    checks.check_rotation(backend, 3, 64, 24)
+    checks.check_functions(backend)
+
+    name = arithmetic_name(instructions)
+    digest = kernel_digest(library)
+    if digest == DIGESTS.get(name):
+        return name
+    log.warning("this build of the %s kernels gives other bits than prefixq's own, so it has its own numerics", name)
+    return f"{name}_{digest}"
+
+
+def _check_products(backend: CpuBackend, file: GGUFFile) -> None:
+    """On a few rows of each type that the model's matrices have."""
+    matrices = (tensor for tensor in file.tensors.values() if len(tensor.shape) > 1 and tensor.shape[-2] >= 32)
+    samples = {kept_type(tensor): Matrix.of(tensor)[:40] for tensor in matrices}
+    for matrix in samples.values():
+        weight = torch.from_numpy(matrix.dequantize())
+        if weight.isfinite().all():  # Damaged weights are no fault of a kernel.
+            checks.check_linear(backend, backend.linear(matrix), weight, rows=11)

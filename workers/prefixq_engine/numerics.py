@@ -1,0 +1,43 @@
+"""Names the arithmetic that decides an answer's bits, besides the model and the request."""
+
+from dataclasses import dataclass
+
+CPU_KERNELS_VERSION = 2
+"""Raise it whenever the CPU backend gives other bits for the same input, and keep the old numerics in `KNOWN`."""
+CPU_INSTRUCTION_SETS = ("avx512_vnni", "avx_vnni", "avx512", "avx2", "portable_x86_64", "portable_aarch64")
+
+
+@dataclass(frozen=True)
+class Numerics:
+    """Responses and the keys of checkpoints hold it, so a released one never changes its name."""
+
+    version: int
+    precision: str
+    """The type of keys and values: float16 on the CPU's kernels, bfloat16 on a GPU, or float32."""
+    instructions: str = ""
+    """The instruction set of the CPU's kernels."""
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether a greedy or seeded answer depends on its request alone."""
+        return bool(self.instructions)
+
+    @property
+    def variant(self) -> str:
+        """All but the version."""
+        return f"{self.precision}-{self.instructions}" if self.instructions else self.precision
+
+    def name(self, *, inexact: bool = False) -> str:
+        """An answer is `inexact` if it descends from a checkpoint of other numerics."""
+        return f"v{self.version}-{self.variant}{'-inexact' if inexact else ''}"
+
+
+FLOAT32 = Numerics(1, "float32")
+BFLOAT16 = Numerics(1, "bfloat16")
+KNOWN = (
+    FLOAT32,
+    BFLOAT16,
+    Numerics(1, "float16"),
+    *(Numerics(CPU_KERNELS_VERSION, "float16", instructions) for instructions in CPU_INSTRUCTION_SETS),
+)
+"""Those under which a store may hold checkpoints."""
