@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
-from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,6 @@ import torch
 from torch import Tensor
 
 from benchmarks.workloads import batch
-from prefixq.store.database import Database, default_url
 from prefixq_engine.backends.choice import choose_backend
 from prefixq_engine.engine import Engine
 from prefixq_engine.models.registry import load_model
@@ -24,7 +22,7 @@ from prefixq_engine.planning.budget import PoolSizes
 from prefixq_engine.planning.prefix_cache import PrefixCache
 from prefixq_engine.planning.scheduler import Scheduler, StepLimits
 from prefixq_engine.planning.sequence import Sequence
-from prefixq_engine.request import Completion, Failure, Request
+from prefixq_engine.request import Request
 from prefixq_engine.settings import EngineSettings
 from prefixq_engine.state.kinds import total_needs
 from prefixq_engine.state.step import ModelState, Step
@@ -32,8 +30,7 @@ from prefixq_engine.text.chat_template import ChatTemplate
 from prefixq_engine.text.tokenizer import Tokenizer
 from prefixq_engine.tokens import Tokens, as_tokens
 from prefixq_engine.weights.gguf_file import GGUFFile, read_gguf
-from prefixq_worker.bench import NEVER
-from prefixq_worker.inference.checkpoint_store import CheckpointSettings, CheckpointStore
+from prefixq_worker.bench import verify
 
 CHUNK = 512
 POSITIONS = range(CHUNK // 2, CHUNK - 1)
@@ -121,7 +118,7 @@ def divergence_table(file: GGUFFile, arguments: argparse.Namespace) -> Iterator[
         yield f"prefixq's mean is {means[0] / means[1]:.3g} x llama.cpp's"
 
 
-def agreement_table(file: GGUFFile, scale: float, threads: int) -> Iterator[str]:
+def agreement(file: GGUFFile, scale: float, threads: int) -> Iterator[str]:
     engine = Engine(file, EngineSettings(threads=threads))
     template = ChatTemplate(file.metadata.get("tokenizer.chat_template"), engine.tokenizer.marker_texts)
     lines: list[dict[str, Any]] = batch("docqa", scale=scale)
@@ -130,38 +127,10 @@ def agreement_table(file: GGUFFile, scale: float, threads: int) -> Iterator[str]
         prompt = template.render(body["messages"], datetime.now(UTC), {})
         requests.append(Request(key, engine.tokenizer.encode(prompt), body["max_tokens"], ignore_eos=True))
 
-    runs = {"cold": _answers(engine, [replace(request, salt=None) for request in requests])}
-    with tempfile.TemporaryDirectory() as folder:
-        database = Database(default_url(Path(folder)))
-        database.migrate()
-        store = CheckpointStore(database, CheckpointSettings(folder))
-        engine.use_store(store, "precision")
-        runs["shared"] = _answers(engine, requests)
-        engine.flush()
-        engine.use_store(store, "precision", NEVER)
-        runs["restored"] = _answers(engine, requests)
-        store.destroy()
-    if not (restored := sum(each.restored_tokens for each in runs["restored"])):
-        raise SystemExit("nothing was restored")
-
-    yield f"\nGreedy answers to docqa at scale {scale}, with {restored:,} tokens restored\n"
-    yield "| runs | identical answers |\n| --- | --- |"
-    for group in (*combinations(runs, 2), tuple(runs)):
-        same = sum(len({tuple(runs[name][key].tokens) for name in group}) == 1 for key in range(len(requests)))
-        yield f"| {', '.join(group)} | {same} of {len(requests)} |"
-
-
-def _answers(engine: Engine, requests: list[Request]) -> list[Completion]:
-    """From an empty cache, in the order of their keys."""
-    engine.reset()
-    engine.submit(requests)
-    done = []
-    while len(engine):
-        for outcome in engine.step():
-            if isinstance(outcome, Failure):
-                raise SystemExit(outcome.message)
-            done.append(outcome)
-    return sorted(done, key=lambda each: each.key)
+    found = verify(engine, requests, "precision", None)
+    restored = found.runs["restored"].restored_tokens
+    yield f"\nGreedy answers to docqa at scale {scale}, with {restored:,} tokens restored"
+    yield f"{found.identical} of {found.answers} are identical cold, shared and restored"
 
 
 def main() -> None:
@@ -177,7 +146,7 @@ def main() -> None:
     if arguments.chunks > 0:
         print(*divergence_table(file, arguments), sep="\n", flush=True)
     if batch("docqa", scale=arguments.scale):
-        print(*agreement_table(file, arguments.scale, arguments.threads), sep="\n")
+        print(*agreement(file, arguments.scale, arguments.threads), sep="\n")
 
 
 if __name__ == "__main__":

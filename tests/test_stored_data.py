@@ -20,7 +20,7 @@ RELEASES = sorted((Path(__file__).parent / "fixtures").iterdir())
 FOR_EVER = ("--retention", "99999d", "--checkpoint-max-age", "99999d")
 SERVER_OPTIONS = {
     "float32": (*FOR_EVER, "--dtype", "float32"),
-    "auto": FOR_EVER,
+    "auto": (*FOR_EVER, "--inexact-checkpoints"),
 }
 """By the --dtype that wrote the checkpoints."""
 LOGPROB_TOLERANCE = {"float32": 1e-3, "auto": 2e-3}
@@ -78,7 +78,9 @@ def test_keys_results_queued_jobs_and_checkpoints_open(release, data, then, stat
             assert last["response"]["body"]["choices"][0]["token_ids"] == then["open_line_tokens"]
 
         request = line("", [*then["prefix"], 5, 6], logprobs=0, return_token_ids=True)["body"]
-        (answer,) = server.http.post(COMPLETIONS, json=request).json()["choices"]
+        body = server.http.post(COMPLETIONS, json=request).json()
+        assert body["numerics"].endswith("-inexact") == (then["dtype"] == "auto")
+        (answer,) = body["choices"]
         released = then["answers"][state]
         assert answer["token_ids"] == released["token_ids"]
         assert answer["logprobs"]["token_logprobs"] == pytest.approx(

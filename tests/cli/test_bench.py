@@ -1,16 +1,19 @@
 import json
 
 import pytest
+from typer.testing import CliRunner
 
+from prefixq.cli.main import app
+from prefixq_engine.checkpoints import transfer
 from prefixq_worker.bench import BenchError, iterations, sample_requests
 from tests.support.engines import load
-from tests.support.processes import jsonl, line, prefixq
+from tests.support.processes import jsonl, line
 from tests.support.stores import Site, text, with_endings
 
 
-def bench(model, *options):
-    result = prefixq("bench", "--model", model, "--threads", 1, *options)
-    assert result.returncode == 0, result.stderr
+def bench(model, *options, status=0):
+    result = CliRunner().invoke(app, ["bench", "--model", str(model), "--threads", "1", *map(str, options)])
+    assert result.exit_code == status, result.output
     return json.loads(result.stdout) if "--json" in options else result.stdout
 
 
@@ -19,9 +22,25 @@ def counts(result):
 
 
 def test_cold_runs_of_a_hybrid_model_reuse_nothing(tiny):
-    result = bench(tiny("qwen3_5_text"), "--mode", "cold", "--warmup", 3, "--iterations", 5, "--json")
-    assert counts(result) == [(6400, 0, 128)] * 5
-    assert result["min"]["seconds"] <= result["median"]["seconds"] <= result["max"]["seconds"]
+    result = bench(tiny("qwen3_5_text"), "--mode", "cold", "--warmup", 1, "--iterations", 3, "--json")
+    assert counts(result) == [(6400, 0, 128)] * 3
+    seconds = sorted(each["seconds"] for each in result["iterations"])
+    assert [result[name]["seconds"] for name in ("min", "median", "max")] == seconds
+
+
+def test_verify_finds_greedy_and_sampled_answers_identical_in_all_three_modes(quantised, tmp_path):
+    lines = [line(str(n), [*text(0, 600), n], temperature=n, n=n + 1) for n in range(2)]
+    (tmp_path / "in.jsonl").write_bytes(jsonl(lines))
+    result = bench(quantised("qwen3_next"), "--verify", "--input", tmp_path / "in.jsonl", "--json")
+    assert (result["identical"], result["answers"]) == (3, 3)
+    reused = {mode: (run["cached_tokens"], run["restored_tokens"]) for mode, run in result["runs"].items()}
+    assert reused == {"cold": (0, 0), "shared": (600, 0), "restored": (1200, 600)}
+
+
+def test_verify_reports_state_that_comes_back_slightly_wrong(llama, monkeypatch):
+    decode = transfer.decode
+    monkeypatch.setattr(transfer, "decode", lambda *given: {name: x * 1.001 for name, x in decode(*given).items()})
+    assert "0 of 8 answers are identical" in bench(llama, "--verify", status=1)
 
 
 def test_shared_runs_each_start_empty_and_say_so_if_they_do_not(model):

@@ -4,7 +4,8 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from prefixq_engine.tokens import as_tokens
 from prefixq_worker.inference.checkpoint_store import CheckpointSettings, CheckpointStore
 
 NEVER = 1 << 30
+VERIFIED_ALTERNATIVES = 5
 
 
 class BenchError(Exception):
@@ -37,6 +39,17 @@ class Iteration:
     """The median over the requests, which all arrive at the start."""
 
 
+@dataclass(frozen=True)
+class Verification:
+    numerics: str
+    answers: int
+    identical: int
+    """The answers whose tokens and logprobs are the same in all modes, bit for bit."""
+    same_tokens: int
+    runs: dict[str, Iteration]
+    """By mode."""
+
+
 def sample_requests(engine: Engine, context_length: int) -> list[Request]:
     """Eight prompts of random tokens, which share 768 of their 800, with answers of 16."""
     rng, tokenizer = random.Random(0), engine.tokenizer
@@ -49,25 +62,56 @@ def sample_requests(engine: Engine, context_length: int) -> list[Request]:
 def iterations(
     engine: Engine, requests: list[Request], mode: str, count: int, fingerprint: str, store: CheckpointSettings | None
 ) -> Iterator[Iteration]:
-    """Without a URL, the `store` is in a temporary folder."""
+    """Times `count` runs. Raises BenchError if the token counts don't fit the mode: cold, shared or restored."""
+    optimum = optimum_tokens((None if mode == "cold" else request.salt, request.prompt) for request in requests)
+    prefills = set()
+    for iteration, _ in _runs(engine, requests, mode, count, fingerprint, store):
+        prefills.add(iteration.prefill_tokens)
+        if mode == "restored" and not iteration.restored_tokens:
+            raise BenchError("nothing was restored; give prompts of 64 tokens or more, and a store that works")
+        if mode != "restored" and (iteration.prefill_tokens < (optimum or 0) or len(prefills) > 1):
+            raise BenchError(f"{iteration.prefill_tokens:,} tokens were prefilled, which doesn't fit an empty cache")
+        yield iteration
+
+
+def verify(engine: Engine, requests: list[Request], fingerprint: str, store: CheckpointSettings | None) -> Verification:
+    """Runs the requests once in each mode, with logprobs, and compares the answers. Sampled ones need seeds."""
+    requests = [replace(request, logprobs=max(request.logprobs or 0, VERIFIED_ALTERNATIVES)) for request in requests]
+    runs = {}
+    versions = defaultdict(list)
+    for mode in ("cold", "shared", "restored"):
+        [(runs[mode], completions)] = _runs(engine, requests, mode, 1, fingerprint, store)
+        for completion in completions:
+            versions[completion.key].append(completion)
+
+    def agreeing(part: Callable[[Completion], object]) -> int:
+        return sum(all(part(other) == part(cold) for other in others) for cold, *others in versions.values())
+
+    return Verification(
+        numerics=engine.backend.numerics.name(),
+        answers=len(versions),
+        identical=agreeing(lambda each: (each.tokens, each.logprobs, each.prompt_logprobs)),
+        same_tokens=agreeing(lambda each: each.tokens),
+        runs=runs,
+    )
+
+
+def _runs(
+    engine: Engine, requests: list[Request], mode: str, count: int, fingerprint: str, store: CheckpointSettings | None
+) -> Iterator[tuple[Iteration, list[Completion]]]:
+    """Each starts with nothing in memory. Without a URL, the `store` is in a temporary folder."""
     store = store or CheckpointSettings("")
-    requests = [replace(request, salt=None) if mode == "cold" else request for request in requests]
-    optimum, prefills = optimum_tokens((request.salt, request.prompt) for request in requests), set()
+    if mode == "cold":
+        requests = [replace(request, salt=None) for request in requests]
     with ExitStack() as stack:
         if mode == "restored":
+            engine.reset()
             _fill(stack.enter_context(_own_store(store)), engine, requests, fingerprint, store.least_tokens)
         for _ in range(count):
             engine.reset()
-            iteration = _timed(engine, requests)
+            run = _timed(engine, requests)
             _check_store(engine)
-            prefills.add(iteration.prefill_tokens)
-            if mode == "restored" and not iteration.restored_tokens:
-                raise BenchError("nothing was restored; give prompts of 64 tokens or more, and a store that works")
-            if mode != "restored" and (iteration.prefill_tokens < (optimum or 0) or len(prefills) > 1):
-                raise BenchError(
-                    f"{iteration.prefill_tokens:,} tokens were prefilled, which doesn't fit an empty cache"
-                )
-            yield iteration
+            yield run
 
 
 @contextmanager
@@ -101,35 +145,40 @@ def _check_store(engine: Engine) -> None:
             raise BenchError(f"a checkpoint {direction} ended as {outcome!r}, so not all would be restored; see above")
 
 
-def _timed(engine: Engine, requests: list[Request]) -> Iteration:
+def _timed(engine: Engine, requests: list[Request]) -> tuple[Iteration, list[Completion]]:
     done: list[Completion] = []
     prefill_seconds = decode_seconds = 0.0
-    rows_before, discarded_before, start = engine.computed_tokens, engine.discarded_tokens, time.monotonic()
+    useful_rows_before = engine.computed_tokens - engine.discarded_tokens
+    start = time.monotonic()
     engine.submit(requests)
     while len(engine):
-        rows, decoded, began = engine.computed_tokens, engine.decoded_tokens, time.monotonic()
+        rows_before, decoded_before = engine.computed_tokens, engine.decoded_tokens
+        step_start = time.monotonic()
         for outcome in engine.step():
             if isinstance(outcome, Failure):
                 raise BenchError(outcome.message)
             done.append(outcome)
-        if rows := engine.computed_tokens - rows:
-            seconds, share = time.monotonic() - began, (engine.decoded_tokens - decoded) / rows
-            prefill_seconds, decode_seconds = prefill_seconds + seconds * (1 - share), decode_seconds + seconds * share
+        if rows := engine.computed_tokens - rows_before:
+            step_seconds = time.monotonic() - step_start
+            decode_share = (engine.decoded_tokens - decoded_before) / rows
+            decode_seconds += step_seconds * decode_share
+            prefill_seconds += step_seconds * (1 - decode_share)
     seconds = time.monotonic() - start
 
-    keys, generated = {request.key for request in requests}, sum(len(each.tokens) for each in done)
-    cached = sum(each.cached_tokens for each in done if each.key in keys)  # A prompt counts for its first answer.
-    prefill = sum(len(request.prompt) for request in requests) - cached
+    generated = sum(len(each.tokens) for each in done)
+    cached = sum(each.cached_tokens for each in done if each.index == 0)  # A prompt counts for its first answer.
+    prefilled = sum(len(request.prompt) for request in requests) - cached
     decoded = generated - sum(bool(each.tokens) for each in done)
-    if engine.computed_tokens - rows_before != prefill + decoded + engine.discarded_tokens - discarded_before:
+    if engine.computed_tokens - engine.discarded_tokens - useful_rows_before != prefilled + decoded:
         raise BenchError("the token counts are not those that the model ran")
-    return Iteration(
-        seconds,
-        prefill,
-        cached,
-        sum(each.restored_tokens for each in done),
-        generated,
-        prefill / prefill_seconds,
-        decoded / decode_seconds if decode_seconds else None,
-        statistics.median(each.first_token_at for each in done) - start,
+    iteration = Iteration(
+        seconds=seconds,
+        prefill_tokens=prefilled,
+        cached_tokens=cached,
+        restored_tokens=sum(each.restored_tokens for each in done),
+        generated_tokens=generated,
+        prefill_tokens_per_second=prefilled / prefill_seconds,
+        decode_tokens_per_second=decoded / decode_seconds if decode_seconds else None,
+        first_token_seconds=statistics.median(each.first_token_at for each in done) - start,
     )
+    return iteration, done

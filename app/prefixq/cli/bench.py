@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from prefixq.store.models import ModelCard
     from prefixq_engine.engine import Engine
     from prefixq_engine.request import Request
+    from prefixq_worker.bench import Iteration, Verification
 
 MODES = "cold: no reuse at all. shared: an empty cache, and sharing within the batch. restored: checkpoints only."
 COLUMNS = {
@@ -48,13 +49,21 @@ def bench(
     mode: Annotated[Mode, typer.Option("--mode", help=MODES)] = Mode.shared,
     warmup: Annotated[int, typer.Option("--warmup", min=0)] = 1,
     iterations: Annotated[int, typer.Option("--iterations", min=1)] = 3,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Run once in each mode, and count the answers that are identical.")
+    ] = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Time the engine, with the cache put in the mode's state before every run. Your checkpoints are left alone."""
+    """Time the engine, with the cache put in the mode's state before every run. Your checkpoints are left alone.
+
+    With --verify, the exit status is 1 if any answer differs.
+    """
     from prefixq_engine.engine import Engine
     from prefixq_engine.weights.gguf_file import read_gguf
     from prefixq_worker import bench as timing
 
+    if working.no_cache and verify:
+        fail("--verify needs the cache; leave out --no-cache")
     if working.no_cache and mode != Mode.cold:
         fail(f"--mode {mode} needs the cache; leave out --no-cache, or give --mode cold")
     with reporting_failures():
@@ -65,25 +74,47 @@ def bench(
         )
         store = working.checkpoint_settings(storage)
         store = store and replace(store, url=working.checkpoint_url or "")
+        prompt_tokens = sum(len(request.prompt) for request in requests)
+        facts = {"model": card.name, "requests": len(requests), "prompt_tokens": prompt_tokens}
         try:
-            runs = timing.iterations(engine, requests, mode, warmup + iterations, card.fingerprint, store)
-            timed = [asdict(run) for run in runs][warmup:]
+            if verify:
+                _report_verification(facts, timing.verify(engine, requests, card.fingerprint, store), as_json)
+            else:
+                runs = list(timing.iterations(engine, requests, mode, warmup + iterations, card.fingerprint, store))
+                _report_times(facts | {"mode": mode, "warmup": warmup}, runs[warmup:], as_json)
         except (timing.BenchError, ValueError) as error:
             fail(str(error))
-    summary = {
-        name: {
-            key: function(values) if (values := [run[key] for run in timed if run[key] is not None]) else None
-            for key in COLUMNS
-        }
-        for name, function in (("median", statistics.median), ("min", min), ("max", max))
-    }
-    facts = {"model": card.name, "mode": mode, "requests": len(requests), "warmup": warmup}
-    facts["prompt_tokens"] = sum(len(request.prompt) for request in requests)
+
+
+def _report_times(facts: dict[str, Any], runs: "list[Iteration]", as_json: bool) -> None:
+    timed = [asdict(run) for run in runs]
+    summary: dict[str, dict[str, Any]] = {"median": {}, "min": {}, "max": {}}
+    for column in COLUMNS:
+        values = [run[column] for run in timed if run[column] is not None]
+        summary["median"][column] = statistics.median(values) if values else None
+        summary["min"][column] = min(values, default=None)
+        summary["max"][column] = max(values, default=None)
     if as_json:
         typer.echo(json.dumps(facts | {"iterations": timed} | summary))
     else:
         typer.echo("{model}, {mode}: {requests:,} requests, {prompt_tokens:,} prompt tokens".format(**facts))
         _print({str(number): run for number, run in enumerate(timed, 1)} | summary)
+
+
+def _report_verification(facts: dict[str, Any], found: "Verification", as_json: bool) -> None:
+    if as_json:
+        typer.echo(json.dumps(facts | asdict(found)))
+    else:
+        typer.echo("{model}: {requests:,} requests, {prompt_tokens:,} prompt tokens".format(**facts))
+        _print({mode: asdict(run) for mode, run in found.runs.items()})
+        typer.echo(f"{found.identical:,} of {found.answers:,} answers are identical in tokens and logprobs.")
+        if found.identical < found.answers:
+            typer.echo(f"{found.same_tokens:,} have the same tokens. Only the CPU's default precision is repeatable.")
+        if not found.runs["restored"].restored_tokens:
+            typer.echo("Nothing was restored, so checkpoints were not tried. Give prompts of 64 tokens or more.")
+        typer.echo(f"numerics: {found.numerics}")
+    if found.identical < found.answers:
+        raise typer.Exit(1)
 
 
 def _read(path: Path, engine: "Engine", card: "ModelCard") -> "list[Request]":

@@ -141,6 +141,9 @@ class Checkpointing(CheckpointPlace):
         int, option("--checkpoint-min-tokens", "What a checkpoint must save beyond the nearest one.", min=32)
     ] = 512
     no_checkpoints: Annotated[bool, option("--no-checkpoints", "Reuse prefixes in memory only.")] = False
+    inexact_checkpoints: Annotated[
+        bool, option("--inexact-checkpoints", "Also restore those of other numerics. Answers may then not repeat.")
+    ] = False
 
     def checkpoint_settings(self, storage: Storage) -> "CheckpointSettings | None":
         from prefixq.store.folder import open_folder
@@ -150,7 +153,11 @@ class Checkpointing(CheckpointPlace):
             return None
         open_folder(self.url(storage))  # Refuses an unknown protocol now.
         return CheckpointSettings(
-            self.url(storage), self.checkpoint_size, self.checkpoint_max_age, self.checkpoint_min_tokens
+            url=self.url(storage),
+            budget=self.checkpoint_size,
+            max_age=self.checkpoint_max_age,
+            least_tokens=self.checkpoint_min_tokens,
+            inexact=self.inexact_checkpoints,
         )
 
 
@@ -159,7 +166,7 @@ class Compute:
     device: Annotated[DeviceName, option("--device", "Where the model runs. auto takes a GPU if there is one.")] = (
         DeviceName.auto
     )
-    dtype: Annotated[DtypeName, option("--dtype", "float32 expands the weights, and is exact but slower.")] = (
+    dtype: Annotated[DtypeName, option("--dtype", "float32 rounds less, but is slower and not repeatable.")] = (
         DtypeName.auto
     )
     threads: Annotated[int | None, option("--threads", "[default: the physical cores available]", min=1, max=1024)] = (

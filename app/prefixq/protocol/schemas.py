@@ -205,6 +205,11 @@ class _Completion(BaseModel):
     created: int
     model: str = _like("SmolLM2-360M-Instruct")
     system_fingerprint: str = _like("fp_5f1c0e9b7a2d4c63")
+    numerics: str | None = Field(
+        None,
+        examples=["v2-float16-avx2"],
+        description="What decided the answer's bits, besides model and request. Results stored by 0.1 lack it.",
+    )
     usage: Usage
 
 

@@ -31,6 +31,8 @@ class CheckpointSettings:
     budget: int = 20 << 30
     max_age: float = 30 * 86400
     least_tokens: int = 512
+    inexact: bool = False
+    """Also restore checkpoints of other numerics."""
 
 
 class CheckpointStore:

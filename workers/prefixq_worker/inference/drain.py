@@ -44,8 +44,8 @@ def start_engine(file: GGUFFile, settings: WorkerSettings) -> Engine:
     """An engine that cannot answer must not claim jobs, and fail them."""
     engine = Engine(file, settings.engine)
     if not engine.healthy():
-        raise ModelError(f"{file.paths[0]} gives no numbers on this machine; check the file and the device")
-    log.info("the model runs on %s", engine.backend.name)
+        raise ModelError(f"{file.paths[0]} gives no numbers here, or not the same twice; check the file and the device")
+    log.info("the model runs on %s (numerics %s)", engine.backend.name, engine.backend.numerics.name())
     return engine
 
 
@@ -63,7 +63,8 @@ class Drain:
             self._model = models.get(connection, model_pk)
         if settings.checkpoints and settings.engine.reuse:
             store = CheckpointStore(database, settings.checkpoints, self._model.name)
-            engine.use_store(store, self._model.fingerprint, settings.checkpoints.least_tokens)
+            least_tokens, inexact = settings.checkpoints.least_tokens, settings.checkpoints.inexact
+            engine.use_store(store, self._model.fingerprint, least_tokens, inexact=inexact)
             store.keep_sweeping()
         self.metrics = WorkerMetrics(self._model.name, engine)
         self._supply = Supply(database, engine, self._model, settings.lease_seconds)

@@ -58,6 +58,7 @@ def answered(
         "created": int(time.time()),
         "model": model.name,
         "system_fingerprint": system_fingerprint(model.fingerprint),
+        "numerics": max(each.numerics for each in answers),  # If any answer is inexact, its longer name sorts last.
         "choices": choices,
         "usage": {
             "prompt_tokens": prompt_tokens,

@@ -60,7 +60,7 @@ def kernel_digest(library: Library) -> str:
     try:
         x = _numbers(ROWS, WIDTH) * 4
         for name, operation in _row_operations(backend, library):
-            compare(name, operation(x), torch.cat([operation(row) for row in x.split(1)]))
+            compare(name, operation(x), torch.cat([operation(row) for row in torch.split(x, 1)]))
         for kind in LAYERS:
             library.threads = 1
             alone = _through_layer(backend, kind, step_tokens=512, shared=False)
@@ -122,7 +122,7 @@ def _attend(step: Step, kind: KeyValues, x: Tensor) -> Tensor:
     """With usual scores, and with scores that lie hundreds of powers of two apart."""
     counts = [kind.heads, kind.kv_heads, kind.kv_heads]
     heads = x[:, : sum(counts) * kind.head_size].view(len(x), -1, kind.head_size)
-    queries, keys, values = heads.split(counts, 1)
+    queries, keys, values = torch.split(heads, counts, 1)
     step.remember(0, keys, values)
     return torch.cat([step.attend(0, queries, scale) for scale in (1, 40)], 1)
 
@@ -131,7 +131,7 @@ def _recur(step: Step, kind: Recurrent, x: Tensor) -> Tensor:
     convolved = step.convolve(0, x[:, : kind.channels], _numbers(kind.taps, kind.channels))
     sizes = [kind.key_size, kind.key_size, kind.value_size, 1, 1]
     heads = x[:, : kind.heads * sum(sizes)].view(len(x), kind.heads, -1)
-    queries, keys, values, decay, strength = heads.split(sizes, 2)
+    queries, keys, values, decay, strength = torch.split(heads, sizes, 2)
     read = step.delta_rule(0, queries, keys / 4, values, -decay[..., 0].abs(), strength[..., 0].abs())
     return torch.cat([convolved, read.flatten(1)], 1)
 
@@ -150,7 +150,7 @@ def _numbers(*shape: int) -> Tensor:
 @dataclass(frozen=True)
 class _RandomTensor(StoredTensor):
     def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
-        finite = _random_bytes(self.size) & 0xBF  # No 16-bit float in it has the highest bit of its exponent set.
+        finite = _random_bytes(self.size) & np.uint8(0xBF)  # So no float in it has its exponent's highest bit set.
         return finite.reshape(self.shape[0], -1)[start:stop]
 
 
