@@ -1,6 +1,7 @@
 """One timed run of a workload on prefixq, in a fresh, warmed-up process, and what the peers' runs have in common."""
 
 import json
+import os
 import sys
 import tempfile
 import time
@@ -36,15 +37,19 @@ class Run:
 
 @contextmanager
 def prefixq_serving(model: Path, threads: int, folder: Path, *options: str) -> Iterator[httpx.Client]:
-    with _prefixq(model, threads, folder, *options) as server:
+    with started_prefixq(model, threads, folder, *options) as server:
         yield server.client
 
 
 @contextmanager
-def _prefixq(model: Path, threads: int, folder: Path, *options: str) -> Iterator[Server]:
+def started_prefixq(
+    model: Path, threads: int, folder: Path, *options: str, checkout: Path | None = None
+) -> Iterator[Server]:
+    """A server that has answered once. With a `checkout`, it runs that source instead of the installed one."""
+    source = {"PYTHONPATH": f"{checkout / 'app'}:{checkout / 'workers'}"} if checkout else {}
     command = [sys.executable, "-m", "prefixq", "serve", "--model", f"default={model}"]
     command += ["--threads", str(threads), "--data-dir", str(folder), *options]
-    with started(command, "/readyz", folder / "log") as server:
+    with started(command, "/readyz", folder / "log", os.environ | source) as server:
         server.client.post("/v1/completions", json=WARM_UP).raise_for_status()
         yield server
 
@@ -57,7 +62,7 @@ def metric(client: httpx.Client, name: str, label_value: str) -> float:
 
 
 def run_prefixq(model: Path, threads: int, lines: list[Json], *options: str, one_at_a_time: bool = False) -> Run:
-    with tempfile.TemporaryDirectory() as folder, _prefixq(model, threads, Path(folder), *options) as server:
+    with tempfile.TemporaryDirectory() as folder, started_prefixq(model, threads, Path(folder), *options) as server:
         bodies = [line["body"] for line in lines]
         run = run_requests(server.client, bodies, 1) if one_at_a_time else run_batch(server.client, lines)
         return replace(run, peak_bytes=tuple(server.peak_bytes()))
