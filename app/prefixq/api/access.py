@@ -1,11 +1,11 @@
-"""Whose request it is."""
+"""Authentication: which tenant a request belongs to."""
 
 from typing import Annotated
 
 from fastapi import Depends
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from prefixq.api.service import TheService
+from prefixq.api.service import CurrentService
 from prefixq.protocol.errors import RequestError
 from prefixq.store import keys
 from prefixq.store.schema import DEFAULT_TENANT
@@ -13,9 +13,11 @@ from prefixq.store.schema import DEFAULT_TENANT
 Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 
 
-def authenticate(service: TheService, credentials: Credentials) -> str:
+def authenticate(service: CurrentService, credentials: Credentials) -> str:
+    """Returns the key's tenant, or the default tenant while no key is needed. Raises a RequestError with 401."""
     with service.database.read() as connection:
-        if credentials and (tenant := keys.tenant_of(connection, credentials.credentials)):
+        tenant = keys.tenant_of(connection, credentials.credentials) if credentials else None
+        if tenant:
             return tenant
         if not service.limits.needs_key and not keys.any_exists(connection):
             return DEFAULT_TENANT

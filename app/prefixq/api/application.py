@@ -16,13 +16,14 @@ from prefixq.api.metrics import CountRequests, QueueMetrics
 from prefixq.api.service import Service
 from prefixq.protocol import schemas
 
-FAILURES: dict[int | str, dict[str, Any]] = {
+ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": schemas.Error, "description": "The request is refused."},
     "5XX": {"model": schemas.Error, "description": "The server has failed, or its database is away."},
 }
 
 
 def create_app(service: Service) -> FastAPI:
+    """Returns the application. Every route but those of `status` needs a key, once one exists."""
     app = FastAPI(title="prefixq", version=version("prefixq"), default_response_class=AsciiJson, redoc_url=None)
     app.state.service = service
     app.state.registry = CollectorRegistry()
@@ -31,19 +32,19 @@ def create_app(service: Service) -> FastAPI:
     handle_errors(app)
     for module in (files, batches, jobs, models):
         # Here and not only in the routes, so that no body is read before the key is checked.
-        app.include_router(module.router, dependencies=[Depends(authenticate)], responses=FAILURES)
+        app.include_router(module.router, dependencies=[Depends(authenticate)], responses=ERROR_RESPONSES)
     app.include_router(status.router)
-    app.openapi = partial(_described, app.openapi)  # type: ignore[method-assign]
+    app.openapi = partial(_openapi_schema, app.openapi)  # type: ignore[method-assign]
     return app
 
 
-def _described(generate: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """FastAPI adds the routes' return type, any object, to the schemas that they declare."""
-    page = generate()
-    for response in (
-        r for path in page["paths"].values() for each in path.values() for r in each["responses"].values()
-    ):
+def _openapi_schema(generate: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Returns FastAPI's schema without the "any object" that a route's return type adds to each declared response."""
+    schema = generate()
+    operations = [operation for path in schema["paths"].values() for operation in path.values()]
+    responses = [response for operation in operations for response in operation["responses"].values()]
+    for response in responses:
         for content in response.get("content", {}).values():
             if "$ref" in content.get("schema", {}):
                 content["schema"] = {"$ref": content["schema"]["$ref"]}
-    return page
+    return schema

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Header, Query
 
 from prefixq.api.access import Tenant
-from prefixq.api.bodies import JsonBody, answers, documented
-from prefixq.api.service import TheService
+from prefixq.api.bodies import JsonBody, request_docs, response_docs
+from prefixq.api.service import CurrentService
 from prefixq.logs import event
 from prefixq.protocol import schemas
 from prefixq.protocol.objects import Json, batch_object, output_line, page
@@ -20,47 +20,46 @@ router = APIRouter(prefix="/v1/batches", tags=["Batches"])
 EXAMPLE = {"input_file_id": "file-abc123", "endpoint": CHAT, "completion_window": "24h"}
 
 
-@router.post("", openapi_extra=documented(BatchSubmission, EXAMPLE), responses=answers(schemas.Batch))
+@router.post("", openapi_extra=request_docs(BatchSubmission, EXAMPLE), responses=response_docs(schemas.Batch))
 def create_batch(
-    body: JsonBody, service: TheService, tenant: Tenant, idempotency_key: Annotated[str | None, Header()] = None
+    body: JsonBody, service: CurrentService, tenant: Tenant, idempotency_key: Annotated[str | None, Header()] = None
 ) -> Json:
     submission = validated(BatchSubmission, body)
+    idempotency = Idempotency.of(tenant, idempotency_key, body)
     with service.database.write() as connection:
-        batch = batches.submit(
-            connection, tenant, submission, Idempotency.of(tenant, idempotency_key, body), service.limits.admit
-        )
+        batch = batches.submit(connection, tenant, submission, idempotency, service.limits.admit)
     service.wake()
     event("batch submitted", batch=batch.id, tenant=tenant)
     return batch_object(batch)
 
 
-@router.get("", responses=answers(schemas.Page[schemas.Batch]))
+@router.get("", responses=response_docs(schemas.Page[schemas.Batch]))
 def list_batches(
-    service: TheService, tenant: Tenant, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
+    service: CurrentService, tenant: Tenant, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
 ) -> Json:
     with service.database.read() as connection:
         return page([batch_object(batch) for batch in batches.page(connection, tenant, after, limit)], limit)
 
 
-@router.get("/{batch_id}", responses=answers(schemas.Batch))
-def retrieve_batch(batch_id: str, service: TheService, tenant: Tenant) -> Json:
+@router.get("/{batch_id}", responses=response_docs(schemas.Batch))
+def retrieve_batch(batch_id: str, service: CurrentService, tenant: Tenant) -> Json:
     with service.database.read() as connection:
         return batch_object(batches.get(connection, tenant, batch_id))
 
 
-@router.post("/{batch_id}/cancel", responses=answers(schemas.Batch))
-def cancel_batch(batch_id: str, service: TheService, tenant: Tenant) -> Json:
-    """Results that are finished are kept."""
+@router.post("/{batch_id}/cancel", responses=response_docs(schemas.Batch))
+def cancel_batch(batch_id: str, service: CurrentService, tenant: Tenant) -> Json:
+    """Cancels the requests that have not ended. Finished results are kept."""
     with service.database.write() as connection:
         batch = batches.cancel(connection, tenant, batch_id)
     service.wake()
     return batch_object(batch)
 
 
-@router.get("/{batch_id}/results", responses=answers(schemas.Results))
+@router.get("/{batch_id}/results", responses=response_docs(schemas.Results))
 def list_results(
     batch_id: str,
-    service: TheService,
+    service: CurrentService,
     tenant: Tenant,
     after: Annotated[int, Query(ge=0, lt=2**31)] = 0,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
@@ -70,9 +69,13 @@ def list_results(
 
     In the order in which they finished, none is ever skipped. In input order, those that finish behind the cursor are.
     """
-    read, position = (results.since, "result_number") if order == "finished" else (results.by_line, "line")
     with service.database.read() as connection:
-        rows = read(connection, batches.get(connection, tenant, batch_id).pk, after, limit + 1)
+        batch = batches.get(connection, tenant, batch_id)
+        read = results.since if order == "finished" else results.by_line
+        rows = read(connection, batch.pk, after, limit + 1)
     shown = rows[:limit]
-    cursor = getattr(shown[-1], position) if shown else after
-    return {"object": "list", "data": list(map(output_line, shown)), "next": str(cursor), "has_more": len(rows) > limit}
+    cursor = after
+    if shown:
+        cursor = shown[-1].result_number if order == "finished" else shown[-1].line
+    data = [output_line(row) for row in shown]
+    return {"object": "list", "data": data, "next": str(cursor), "has_more": len(rows) > limit}

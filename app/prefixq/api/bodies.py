@@ -13,14 +13,14 @@ from prefixq.protocol.shape import Shape
 
 
 class AsciiJson(JSONResponse):
-    """Starlette's own encoding fails on a lone surrogate, which a user's id may hold."""
+    """A JSON response in plain ASCII. Starlette's own encoding fails on a lone surrogate, which an id may hold."""
 
     def render(self, content: Any) -> bytes:
         return to_json(content).encode()
 
 
-def limited(request: Request, limit: int, fix: str) -> Request:
-    """The same request, refused at once if it declares more than `limit` bytes, or as soon as it sends more."""
+def with_size_limit(request: Request, limit: int, fix: str) -> Request:
+    """Returns the request with a body that raises a RequestError past `limit` bytes, or raises if it declares more."""
     size = f"{limit >> 20:,} MiB" if limit % (1 << 20) == 0 else f"{limit:,} bytes"
     too_large = RequestError(f"The body is over the limit of {size}. {fix}", code="too_large", status=413)
     if int(request.headers.get("content-length", 0)) > limit:
@@ -40,7 +40,8 @@ def limited(request: Request, limit: int, fix: str) -> Request:
 
 async def _json_body(request: Request) -> Any:
     try:
-        return parse_json(await limited(request, MAX_REQUEST_BYTES, "Shorten the request.").body())
+        body = await with_size_limit(request, MAX_REQUEST_BYTES, "Shorten the request.").body()
+        return parse_json(body)
     except ValueError as error:
         raise RequestError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
 
@@ -48,21 +49,24 @@ async def _json_body(request: Request) -> Any:
 JsonBody = Annotated[Any, Depends(_json_body)]
 
 
-def documented(shape: type[Shape], example: dict[str, Any]) -> dict[str, Any]:
-    """The OpenAPI entry of a body that a route parses itself."""
+def request_docs(shape: type[Shape], example: dict[str, Any]) -> dict[str, Any]:
+    """Returns the OpenAPI entry of a body that a route parses itself."""
     schema = shape.model_json_schema()
     definitions = schema.pop("$defs", {})
 
     def inline(node: Any) -> Any:
-        if isinstance(node, dict):
-            node = definitions[node["$ref"].rpartition("/")[2]] if "$ref" in node else node
-            return {key: inline(value) for key, value in node.items()}
-        return [inline(item) for item in node] if isinstance(node, list) else node
+        if isinstance(node, list):
+            return [inline(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        if "$ref" in node:
+            node = definitions[node["$ref"].removeprefix("#/$defs/")]
+        return {key: inline(value) for key, value in node.items()}
 
     content = {"application/json": {"schema": inline(schema), "example": example}}
     return {"requestBody": {"required": True, "content": content}}
 
 
-def answers(schema: type[BaseModel], status: int = 200) -> dict[int | str, dict[str, Any]]:
-    """The OpenAPI entry of a response that a route builds itself."""
+def response_docs(schema: type[BaseModel], status: int = 200) -> dict[int | str, dict[str, Any]]:
+    """Returns the OpenAPI entry of a response that a route builds itself."""
     return {status: {"model": schema}}

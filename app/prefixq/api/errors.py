@@ -1,4 +1,4 @@
-"""Every failure leaves as OpenAI's error body."""
+"""Turns every failure into a response with OpenAI's error body."""
 
 import errno
 
@@ -21,17 +21,18 @@ HEADERS = {
 
 
 def handle_errors(app: FastAPI) -> None:
+    """Replaces the application's own error responses, also for exceptions that nothing expects."""
     for kind in (RequestError, RequestValidationError, HTTPException, ClientDisconnect, OperationalError, Exception):
         app.add_exception_handler(kind, _respond)
 
 
 async def _respond(request: Request, exception: Exception) -> AsciiJson:
-    error = _explain(request, exception)
+    error = _as_request_error(request, exception)
     headers = HEADERS.get(error.status) or getattr(exception, "headers", None)
     return AsciiJson(error.body(), error.status, headers)
 
 
-def _explain(request: Request, exception: Exception) -> RequestError:
+def _as_request_error(request: Request, exception: Exception) -> RequestError:
     match exception:
         case RequestError():
             return exception

@@ -10,8 +10,8 @@ from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import FormData, UploadFile
 
 from prefixq.api.access import Tenant
-from prefixq.api.bodies import answers, limited
-from prefixq.api.service import Service, TheService
+from prefixq.api.bodies import response_docs, with_size_limit
+from prefixq.api.service import CurrentService, Service
 from prefixq.protocol import schemas
 from prefixq.protocol.batch_file import MAX_LINES
 from prefixq.protocol.errors import RequestError, not_found, quoted
@@ -37,17 +37,18 @@ UPLOAD_FORM = {
 @router.post(
     "",
     openapi_extra={"requestBody": {"content": {"multipart/form-data": {"schema": UPLOAD_FORM}}}},
-    responses=answers(schemas.File),
+    responses=response_docs(schemas.File),
 )
-async def upload_file(request: Request, service: TheService, tenant: Tenant) -> Json:
-    """JSON Lines with a request on each, plain or compressed with gzip."""
-    async with limited(request, service.limits.file_bytes, "Split the file.").form(max_files=1, max_fields=8) as form:
+async def upload_file(request: Request, service: CurrentService, tenant: Tenant) -> Json:
+    """Takes JSON Lines with a request on each line, plain or compressed with gzip."""
+    request = with_size_limit(request, service.limits.file_bytes, "Split the file.")
+    async with request.form(max_files=1, max_fields=8) as form:
         return await run_in_threadpool(_store, service, tenant, form)
 
 
-@router.get("", responses=answers(schemas.Page[schemas.File]))
+@router.get("", responses=response_docs(schemas.Page[schemas.File]))
 def list_files(
-    service: TheService,
+    service: CurrentService,
     tenant: Tenant,
     purpose: str | None = None,
     after: str | None = None,
@@ -55,19 +56,18 @@ def list_files(
     order: Literal["asc", "desc"] = "desc",
 ) -> Json:
     with service.database.read() as connection:
-        return page(
-            [file_object(row) for row in files.page(connection, tenant, purpose, after, limit, order == "desc")], limit
-        )
+        rows = files.page(connection, tenant, purpose, after, limit, order == "desc")
+    return page([file_object(row) for row in rows], limit)
 
 
-@router.get("/{file_id}", responses=answers(schemas.File))
-def retrieve_file(file_id: str, service: TheService, tenant: Tenant) -> Json:
+@router.get("/{file_id}", responses=response_docs(schemas.File))
+def retrieve_file(file_id: str, service: CurrentService, tenant: Tenant) -> Json:
     with service.database.read() as connection:
         return file_object(files.get(connection, tenant, file_id))
 
 
 @router.get("/{file_id}/content", response_class=StreamingResponse, responses={200: {"content": CONTENT}})
-def download_file(file_id: str, service: TheService, tenant: Tenant) -> StreamingResponse:
+def download_file(file_id: str, service: CurrentService, tenant: Tenant) -> StreamingResponse:
     with service.database.read() as connection:
         file = files.get(connection, tenant, file_id)
     try:
@@ -75,11 +75,11 @@ def download_file(file_id: str, service: TheService, tenant: Tenant) -> Streamin
     except FileNotFoundError:
         raise not_found("content for the file", file_id) from None
     headers = {"content-length": str(file.bytes), "x-content-type-options": "nosniff"}
-    return StreamingResponse(_closing(content), headers=headers, media_type="application/octet-stream")
+    return StreamingResponse(_read_and_close(content), headers=headers, media_type="application/octet-stream")
 
 
-@router.delete("/{file_id}", responses=answers(schemas.DeletedFile))
-def delete_file(file_id: str, service: TheService, tenant: Tenant) -> Json:
+@router.delete("/{file_id}", responses=response_docs(schemas.DeletedFile))
+def delete_file(file_id: str, service: CurrentService, tenant: Tenant) -> Json:
     """A batch that still reads the file is not affected."""
     with service.database.write() as connection:
         files.delete(connection, tenant, file_id)
@@ -87,23 +87,41 @@ def delete_file(file_id: str, service: TheService, tenant: Tenant) -> Json:
 
 
 def _store(service: Service, tenant: str, form: FormData) -> Json:
-    upload, purpose, seconds = form.get("file"), form.get("purpose"), form.get("expires_after[seconds]")
+    """Checks an upload, stores its content and then its row, and returns the file object."""
+    upload = form.get("file")
+    purpose = form.get("purpose")
     if not isinstance(upload, UploadFile):
         message = "Send the file as multipart/form-data, in a field called 'file'."
         raise RequestError(message, code="missing_required_parameter", param="file")
     if purpose != "batch":
         message = f"The purpose is {quoted(purpose)}. Only 'batch' is supported."
         raise RequestError(message, code="invalid_value", param="purpose")
-    lifetime = None
-    if isinstance(seconds, str):
-        number = int(seconds) if seconds.isdecimal() and len(seconds) < 20 else seconds
-        lifetime = validated(Expiry, {"anchor": form.get("expires_after[anchor]"), "seconds": number}).seconds
-    file_id = new_id("file-")
+    lifetime = _lifetime(form)
     lines = _count_lines(upload.file, service.limits.file_bytes)
+    file_id = new_id("file-")
     size = service.contents.write(file_id, read_parts(upload.file))
     with service.database.write() as connection:
-        row = {"filename": (upload.filename or "upload")[:255], "purpose": "batch", "bytes": size, "lines": lines}
-        return file_object(files.add(connection, file_id, lifetime, scope=SERVICE, tenant=tenant, **row))
+        row = files.add(
+            connection,
+            file_id,
+            lifetime,
+            scope=SERVICE,
+            tenant=tenant,
+            filename=(upload.filename or "upload")[:255],
+            purpose="batch",
+            bytes=size,
+            lines=lines,
+        )
+    return file_object(row)
+
+
+def _lifetime(form: FormData) -> int | None:
+    """Returns the seconds after which the upload is to be deleted, if it says so."""
+    text = form.get("expires_after[seconds]")
+    if not isinstance(text, str):
+        return None
+    seconds = int(text) if text.isdecimal() and len(text) < 20 else text  # Validation explains any other text.
+    return validated(Expiry, {"anchor": form.get("expires_after[anchor]"), "seconds": seconds}).seconds
 
 
 def _count_lines(file: IO[bytes], max_bytes: int) -> int:
@@ -127,6 +145,6 @@ def _count_lines(file: IO[bytes], max_bytes: int) -> int:
     return lines
 
 
-def _closing(content: IO[bytes]) -> Iterator[bytes]:
+def _read_and_close(content: IO[bytes]) -> Iterator[bytes]:
     with content:
         yield from read_parts(content)

@@ -6,8 +6,8 @@ from fastapi import APIRouter, Header, Query, Request
 from starlette.concurrency import run_in_threadpool
 
 from prefixq.api.access import Tenant
-from prefixq.api.bodies import AsciiJson, JsonBody, answers, documented
-from prefixq.api.service import Service, TheService
+from prefixq.api.bodies import AsciiJson, JsonBody, request_docs, response_docs
+from prefixq.api.service import CurrentService, Service
 from prefixq.logs import event
 from prefixq.protocol import schemas
 from prefixq.protocol.errors import RequestError
@@ -21,6 +21,7 @@ from prefixq.store.idempotency import Idempotency
 router = APIRouter(tags=["Jobs"])
 
 MAX_WAIT_SECONDS = 3600
+DISCONNECT_CHECK_SECONDS = 0.5
 CHAT_EXAMPLE = {"messages": [{"role": "user", "content": "Name a colour."}], "max_tokens": 8}
 COMPLETION_EXAMPLE = {"prompt": "Once upon a time", "max_tokens": 8}
 
@@ -28,72 +29,85 @@ COMPLETION_EXAMPLE = {"prompt": "Once upon a time", "max_tokens": 8}
 @router.post(
     "/v1/jobs",
     status_code=202,
-    openapi_extra=documented(JobSubmission, {"url": CHAT, "body": CHAT_EXAMPLE}),
-    responses=answers(schemas.Job, 202),
+    openapi_extra=request_docs(JobSubmission, {"url": CHAT, "body": CHAT_EXAMPLE}),
+    responses=response_docs(schemas.Job, 202),
 )
 def create_job(
-    body: JsonBody, service: TheService, tenant: Tenant, idempotency_key: Annotated[str | None, Header()] = None
+    body: JsonBody, service: CurrentService, tenant: Tenant, idempotency_key: Annotated[str | None, Header()] = None
 ) -> Json:
     job = validated(JobSubmission, body)
     idempotency = Idempotency.of(tenant, idempotency_key, body)
-    return job_object(_submit(service, tenant, job.url, job.body, idempotency, job.priority, job.custom_id))
+    row = _submit(service, tenant, job.url, job.body, idempotency, priority=job.priority, custom_id=job.custom_id)
+    return job_object(row)
 
 
-@router.get("/v1/jobs", responses=answers(schemas.Page[schemas.Job]))
+@router.get("/v1/jobs", responses=response_docs(schemas.Page[schemas.Job]))
 def list_jobs(
-    service: TheService, tenant: Tenant, after: str | None = None, limit: Annotated[int, Query(ge=1, le=1000)] = 100
+    service: CurrentService, tenant: Tenant, after: str | None = None, limit: Annotated[int, Query(ge=1, le=1000)] = 100
 ) -> Json:
     """Newest first. A batch's lines are under its own results."""
     with service.database.read() as connection:
         return page([job_object(job) for job in jobs.page(connection, tenant, after, limit)], limit)
 
 
-@router.get("/v1/jobs/{job_id}", responses=answers(schemas.Job))
+@router.get("/v1/jobs/{job_id}", responses=response_docs(schemas.Job))
 async def retrieve_job(
-    job_id: str, service: TheService, tenant: Tenant, wait: Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS)] = 0
+    job_id: str, service: CurrentService, tenant: Tenant, wait: Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS)] = 0
 ) -> Json:
     """With `wait`, answers as soon as the job has ended, or after so many seconds."""
     job = await run_in_threadpool(_read, service, tenant, job_id)
     if wait and job.finished_at is None:
-        job = await service.waiter.wait(job.pk, wait) or await run_in_threadpool(_read, service, tenant, job_id)
+        ended = await service.waiter.wait(job.pk, wait)
+        job = ended or await run_in_threadpool(_read, service, tenant, job_id)
     return job_object(job)
 
 
-@router.post("/v1/jobs/{job_id}/cancel", responses=answers(schemas.Job))
-def cancel_job(job_id: str, service: TheService, tenant: Tenant) -> Json:
+@router.post("/v1/jobs/{job_id}/cancel", responses=response_docs(schemas.Job))
+def cancel_job(job_id: str, service: CurrentService, tenant: Tenant) -> Json:
     with service.database.write() as connection:
         return job_object(jobs.cancel(connection, tenant, job_id))
 
 
-@router.post(CHAT, openapi_extra=documented(ChatRequest, CHAT_EXAMPLE), responses=answers(schemas.ChatCompletion))
-async def chat_completion(body: JsonBody, service: TheService, tenant: Tenant, request: Request) -> AsciiJson:
+@router.post(
+    CHAT, openapi_extra=request_docs(ChatRequest, CHAT_EXAMPLE), responses=response_docs(schemas.ChatCompletion)
+)
+async def chat_completion(body: JsonBody, service: CurrentService, tenant: Tenant, request: Request) -> AsciiJson:
     """Queues one urgent job and waits for it."""
     return await _answer(service, tenant, request, CHAT, body)
 
 
 @router.post(
     COMPLETIONS,
-    openapi_extra=documented(CompletionRequest, COMPLETION_EXAMPLE),
-    responses=answers(schemas.TextCompletion),
+    openapi_extra=request_docs(CompletionRequest, COMPLETION_EXAMPLE),
+    responses=response_docs(schemas.TextCompletion),
 )
-async def completion(body: JsonBody, service: TheService, tenant: Tenant, request: Request) -> AsciiJson:
+async def completion(body: JsonBody, service: CurrentService, tenant: Tenant, request: Request) -> AsciiJson:
     """Queues one urgent job and waits for it."""
     return await _answer(service, tenant, request, COMPLETIONS, body)
 
 
 async def _answer(service: Service, tenant: str, request: Request, url: str, body: Any) -> AsciiJson:
-    job = await run_in_threadpool(_submit, service, tenant, url, body, Idempotency(), URGENT, None)
-    while (ended := await service.waiter.wait(job.pk, 0.5)) is None:
-        if await request.is_disconnected():  # Nobody is left to read the answer.
+    """Queues an urgent job and returns its response. The job is cancelled if the client disconnects."""
+    job = await run_in_threadpool(_submit, service, tenant, url, body, Idempotency(), priority=URGENT)
+    while (ended := await service.waiter.wait(job.pk, DISCONNECT_CHECK_SECONDS)) is None:
+        if await request.is_disconnected():
             await run_in_threadpool(cancel_job, job.id, service, tenant)
-    if ended.status_code is None:
+    if ended.status_code is None:  # It was cancelled or has expired, so there is no response.
         raise RequestError(ended.error["message"], code=ended.error["code"], status=409)
     return AsciiJson(ended.response, ended.status_code, {"x-request-id": ended.id})
 
 
 def _submit(
-    service: Service, tenant: str, url: str, body: Any, idempotency: Idempotency, priority: int, custom_id: str | None
+    service: Service,
+    tenant: str,
+    url: str,
+    body: Any,
+    idempotency: Idempotency,
+    *,
+    priority: int,
+    custom_id: str | None = None,
 ) -> Record:
+    """Checks the request, commits its job and wakes the dispatcher. Raises RequestError."""
     name = parse_request(url, body).model
     with service.database.write() as connection:
         model = models.choose(models.current(connection), name)

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from sqlalchemy import Connection
 
@@ -9,30 +10,44 @@ from prefixq.protocol.errors import RequestError
 from prefixq.store import overview
 
 RECOUNT_SECONDS = 1.0
-COUNTED_A_SECOND = 100_000
+JOBS_COUNTED_PER_SECOND = 100_000
+
+
+class _Backlog(NamedTuple):
+    jobs: int = 0
+    counted_at: float = float("-inf")
 
 
 @dataclass(frozen=True)
 class Limits:
     file_bytes: int
     queued_jobs: int
-    """For each tenant."""
+    """The most open jobs that one tenant may have."""
     needs_key: bool
-    """Even while none exists, so that revoking the last one opens nothing."""
-    _backlogs: dict[str, tuple[int, float]] = field(default_factory=dict)
+    """Whether a key is needed even while none exists, so that revoking the last one opens nothing."""
+    _backlogs: dict[str, _Backlog] = field(default_factory=dict)
 
     def admit(self, connection: Connection, tenant: str, jobs: int) -> None:
-        """Counting a long queue takes a while, so a recent count will do."""
-        backlog, counted_at = self._backlogs.get(tenant, (0, float("-inf")))
-        age, slow = time.monotonic() - counted_at, backlog / COUNTED_A_SECOND
-        if age > (slow if backlog + jobs > self.queued_jobs else max(slow, RECOUNT_SECONDS)):
-            self._backlogs[tenant] = (backlog, time.monotonic())  # So that other requests don't count meanwhile.
-            backlog, counted_at = overview.backlog_of(connection, tenant), time.monotonic()
-            self._backlogs[tenant] = (backlog, counted_at)
-        if backlog + jobs > self.queued_jobs:
+        """Adds so many jobs to the tenant's backlog, or raises a RequestError with 429 if that would pass the limit."""
+        backlog = self._recent_backlog(connection, tenant, jobs)
+        if backlog.jobs + jobs > self.queued_jobs:
             fix = "Split the file." if jobs > self.queued_jobs else "Try again when some have finished."
             message = (
-                f"You have {backlog:,} jobs queued, and {jobs:,} more would pass the limit of {self.queued_jobs:,}."
+                f"You have {backlog.jobs:,} jobs queued, "
+                f"and {jobs:,} more would pass the limit of {self.queued_jobs:,}. {fix}"
             )
-            raise RequestError(f"{message} {fix}", code="too_many_queued_jobs", status=429)
-        self._backlogs[tenant] = (backlog + jobs, counted_at)
+            raise RequestError(message, code="too_many_queued_jobs", status=429)
+        self._backlogs[tenant] = _Backlog(backlog.jobs + jobs, backlog.counted_at)
+
+    def _recent_backlog(self, connection: Connection, tenant: str, new_jobs: int) -> _Backlog:
+        """Counting a long queue takes a while, so a count is reused for at least as long as a new one would take."""
+        backlog = self._backlogs.get(tenant, _Backlog())
+        max_age = backlog.jobs / JOBS_COUNTED_PER_SECOND
+        if backlog.jobs + new_jobs <= self.queued_jobs:  # Only a refusal needs the newest count.
+            max_age = max(max_age, RECOUNT_SECONDS)
+        if time.monotonic() - backlog.counted_at <= max_age:
+            return backlog
+        self._backlogs[tenant] = _Backlog(backlog.jobs, time.monotonic())  # So that others don't count meanwhile.
+        counted = _Backlog(overview.backlog_of(connection, tenant), time.monotonic())
+        self._backlogs[tenant] = counted
+        return counted

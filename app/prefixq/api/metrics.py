@@ -1,7 +1,6 @@
 """The API's metrics. Those of the queue come from the database, so all replicas report the same: take their max."""
 
 import time
-from collections import Counter as Counts
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
@@ -20,6 +19,7 @@ class QueueMetrics(Collector):
         self._database = database
 
     def collect(self) -> Iterator[Metric]:
+        """Yields only `prefixq_database_up` while the database does not answer."""
         try:
             families = list(self._read())
         except DBAPIError:
@@ -29,31 +29,40 @@ class QueueMetrics(Collector):
 
     def _read(self) -> Iterator[Metric]:
         with self._database.read() as connection:
-            models, workers = overview.served_models(connection), overview.workers(connection)
-            jobs, batches = overview.open_jobs(connection), overview.open_batches(connection)
-            since_sweep, backlog = overview.since_sweep(connection), overview.longest_unprepared(connection)
+            models = overview.served_models(connection)
+            workers = overview.workers(connection)
+            jobs = overview.open_jobs(connection)
+            batches = overview.open_batches(connection)
+            since_sweep = overview.since_sweep(connection)
+            backlog = overview.longest_unprepared(connection)
+
         depth = GaugeMetricFamily("prefixq_queue_jobs", "Jobs that have not ended.", labels=["model", "state"])
         oldest = GaugeMetricFamily("prefixq_queue_oldest_age_seconds", "Of the oldest of them.", labels=["model"])
         deadline = GaugeMetricFamily("prefixq_queue_deadline_seconds", "Until a batch first expires.", labels=["model"])
         live = GaugeMetricFamily("prefixq_workers", "Workers with a current lease.", labels=["model"])
         stranded = GaugeMetricFamily("prefixq_stranded_jobs", "Open jobs whose file no worker has.", labels=["model"])
-        served = {worker.model_pk for worker in workers}
         ended = CounterMetricFamily("prefixq_jobs", "Jobs that have ended.", labels=["model", "outcome"])
         lost = CounterMetricFamily("prefixq_lost_leases", "Workers that crashed or fell silent.", labels=["model"])
+
+        with_worker = {worker.model_pk for worker in workers}
         for name in {model.name for model in models}:
+            # A name has a version for each file that has served it.
             versions = [model for model in models if model.name == name]
-            pks = {model.model_pk for model in versions}
-            own_jobs, own_batches = ([row for row in rows if row.model_pk in pks] for rows in (jobs, batches))
-            states = Counts(queued=sum(int(row.unprepared) for row in own_batches), running=0)
-            for row in own_jobs:
-                states["running" if row.status == "running" else "queued"] += row.jobs
-            for state, count in states.items():
-                depth.add_metric([name, state], count)
+            version_pks = {model.model_pk for model in versions}
+            own_jobs = [row for row in jobs if row.model_pk in version_pks]
+            own_batches = [row for row in batches if row.model_pk in version_pks]
+
+            not_yet_queued = sum(int(row.unprepared) for row in own_batches)
+            queued = sum(row.jobs for row in own_jobs if row.status != "running")
+            running = sum(row.jobs for row in own_jobs if row.status == "running")
+            depth.add_metric([name, "queued"], not_yet_queued + queued)
+            depth.add_metric([name, "running"], running)
             oldest.add_metric([name], max((row.age for row in own_jobs), default=0))
-            if deadlines := [row.deadline for row in own_batches if row.deadline is not None]:
+            deadlines = [row.deadline for row in own_batches if row.deadline is not None]
+            if deadlines:
                 deadline.add_metric([name], min(deadlines))
-            live.add_metric([name], sum(worker.model_pk in pks for worker in workers))
-            stranded.add_metric([name], sum(row.jobs for row in own_jobs if row.model_pk not in served))
+            live.add_metric([name], sum(worker.model_pk in version_pks for worker in workers))
+            stranded.add_metric([name], sum(row.jobs for row in own_jobs if row.model_pk not in with_worker))
             for outcome in ENDED_JOB:
                 ended.add_metric([name, outcome], sum(getattr(model, outcome) for model in versions))
             lost.add_metric([name], sum(model.lost_leases for model in versions))
@@ -64,7 +73,7 @@ class QueueMetrics(Collector):
 
 
 class CountRequests:
-    """By the route's pattern, so that no path which a client makes up becomes a label."""
+    """Middleware that counts and times requests by their route's pattern, so that no made-up path becomes a label."""
 
     def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
         self._app = app
@@ -74,15 +83,16 @@ class CountRequests:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, status = time.monotonic(), 500
+        started = time.monotonic()
+        status = 500
 
-        async def noting(message: Message) -> None:
+        async def send_and_note_status(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             await send(message)
 
         try:
-            await self._app(scope, receive, noting)
+            await self._app(scope, receive, send_and_note_status)
         finally:
             if scope["type"] == "http":
                 route = getattr(scope.get("route"), "path", "other")

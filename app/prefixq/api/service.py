@@ -12,8 +12,8 @@ from prefixq.store.database import Database
 from prefixq.store.folder import Folder
 
 
-class OwnWorker(Protocol):
-    """The one that `prefixq serve` runs."""
+class EmbeddedWorker(Protocol):
+    """The worker that `prefixq serve` runs beside the API."""
 
     def ready(self) -> bool: ...
 
@@ -28,7 +28,7 @@ class Service:
     limits: Limits
     wake: Callable[[], None]
     """Called after a commit that leaves work for the dispatcher."""
-    worker: OwnWorker | None
+    worker: EmbeddedWorker | None
 
 
 async def _service(request: Request) -> Service:
@@ -36,4 +36,4 @@ async def _service(request: Request) -> Service:
     return service
 
 
-TheService = Annotated[Service, Depends(_service)]
+CurrentService = Annotated[Service, Depends(_service)]

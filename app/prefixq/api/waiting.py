@@ -21,7 +21,7 @@ class JobWaiter:
         self._polling: asyncio.Task[None] | None = None
 
     async def wait(self, job_pk: int, seconds: float) -> Record | None:
-        """The ended job, or None if it is still open after so long."""
+        """Returns the job once it has ended, or None if it is still open after so many seconds."""
         future: asyncio.Future[Record] = asyncio.get_running_loop().create_future()
         self._futures[job_pk].add(future)
         if self._polling is None or self._polling.done():

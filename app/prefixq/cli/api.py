@@ -23,6 +23,8 @@ def api(
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once it has stopped.
     with reporting_failures(log_format):
         database = storage.open_database()
-        contents, broker = files.open(storage), Broker(broker_url, database)
+        contents = files.open(storage)
+        broker = Broker(broker_url, database)
         with listening.open(database) as listener:
-            listening.server(listener, database, contents, broker.wake_dispatcher).run([listener])
+            server = listening.server(listener, database, contents, broker.wake_dispatcher)
+            server.run([listener])

@@ -28,7 +28,8 @@ def dispatcher(
 
     with reporting_failures(log_format):
         database = storage.open_database(lease_seconds=max(lease_seconds, 10))
-        broker, tasks = Broker(broker_url, database), Dispatcher(database, files.open(storage), SERVICE, retention)
+        broker = Broker(broker_url, database)
+        tasks = Dispatcher(database, files.open(storage), SERVICE, retention)
         metrics.open()
     log.info("ready")
     run_dispatcher(database, broker, tasks)

@@ -2,36 +2,52 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from functools import wraps
 from inspect import Parameter
 from typing import Annotated, Any
 
 import typer
 
-EVERYWHERE: dict[str, Any] = dict.fromkeys(
-    "broker_url checkpoint_url lease_seconds device threads context_length cache_memory dtype".split(), str | None
-) | {"no_cache": bool}
-"""A command that has no use for one of these accepts it, so that one list of options serves all processes."""
+ACCEPTED_EVERYWHERE: dict[str, Any] = {
+    "broker_url": str | None,
+    "checkpoint_url": str | None,
+    "lease_seconds": str | None,
+    "device": str | None,
+    "threads": str | None,
+    "context_length": str | None,
+    "cache_memory": str | None,
+    "dtype": str | None,
+    "no_cache": bool,
+}
+"""A command that has no use for one of these accepts and ignores it, so that one list serves all processes."""
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """The command may take a dataclass of options as one parameter. Typer sees its fields in the parameter's place."""
-    own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)}
-    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
-    flat = {name: each for name, each in own.items() if name not in groups}
-    flat |= {name: each for parameters in fields.values() for name, each in parameters.items()}
-    for name, kind in EVERYWHERE.items():
-        unused = Annotated[kind, typer.Option(f"--{name.replace('_', '-')}", hidden=True)]  # type: ignore[valid-type]
-        flat.setdefault(name, Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=unused))
+    """Lets a command take a dataclass of options as one parameter. Typer sees its fields in that parameter's place."""
+    parameters = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: parameter.annotation for name, parameter in parameters.items() if is_dataclass(parameter.annotation)
+    }
+    flat = {name: parameter for name, parameter in parameters.items() if name not in groups}
+    for group in groups.values():
+        flat |= inspect.signature(group).parameters
+    for name, kind in ACCEPTED_EVERYWHERE.items():
+        flat.setdefault(name, _ignored_option(name, kind))
 
     @wraps(command)
-    def flattened(**given: Any) -> None:
-        given |= {name: groups[name](**{field: given[field] for field in fields[name]}) for name in groups}
-        command(**{name: given[name] for name in own})
+    def flattened(**values: Any) -> None:
+        arguments = {name: values[name] for name in parameters if name not in groups}
+        for name, group in groups.items():
+            arguments[name] = group(**{field.name: values[field.name] for field in fields(group)})
+        command(**arguments)
 
-    parameters = [each.replace(kind=Parameter.KEYWORD_ONLY) for each in flat.values()]
-    flattened.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    flattened.__annotations__ = {name: each.annotation for name, each in flat.items()}
+    keyword_only = [parameter.replace(kind=Parameter.KEYWORD_ONLY) for parameter in flat.values()]
+    flattened.__signature__ = inspect.Signature(keyword_only)  # type: ignore[attr-defined]
+    flattened.__annotations__ = {name: parameter.annotation for name, parameter in flat.items()}
     return flattened
+
+
+def _ignored_option(name: str, kind: Any) -> Parameter:
+    option = typer.Option(f"--{name.replace('_', '-')}", hidden=True)
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option])

@@ -2,15 +2,19 @@
 
 import json
 import re
+from collections.abc import Sequence
 from enum import StrEnum
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from prefixq.cli import options
 from prefixq.cli.failure import fail, reporting_failures
 from prefixq.cli.groups import with_groups
-from prefixq.cli.terminal import ago, print_columns
+from prefixq.cli.terminal import ago, print_columns, print_notice
+
+if TYPE_CHECKING:
+    from prefixq.store.columns import Record
 
 
 class Action(StrEnum):
@@ -43,15 +47,19 @@ def keys(
             fail("there is no key with that id; `prefixq keys list` shows them")
         rows = stored.listed(connection)
     if created:
-        typer.echo(f"Created {created[0]} for {tenant}. Only its hash is kept, so save it now.", err=True)
-        typer.echo(json.dumps({"id": created[0], "tenant": tenant, "key": created[1]}) if as_json else created[1])
-    elif as_json:
-        typer.echo(
-            json.dumps([{"id": row.id, "tenant": row.tenant, "created_at": int(row.created_at)} for row in rows])
-        )
+        new_id, secret = created
+        print_notice(f"Created {new_id} for {tenant}. Only its hash is kept, so save it now.")
+        typer.echo(json.dumps({"id": new_id, "tenant": tenant, "key": secret}) if as_json else secret)
+    else:
+        _print_keys(rows, as_json)
+
+
+def _print_keys(rows: "Sequence[Record]", as_json: bool) -> None:
+    if as_json:
+        listed = [{"id": row.id, "tenant": row.tenant, "created_at": int(row.created_at)} for row in rows]
+        typer.echo(json.dumps(listed))
     elif rows:
-        print_columns(
-            ("id", "tenant", "created"), [(row.id, row.tenant, ago(row.now - row.created_at)) for row in rows]
-        )
+        cells = [(row.id, row.tenant, ago(row.now - row.created_at)) for row in rows]
+        print_columns(("id", "tenant", "created"), cells)
     else:
         typer.echo("There is no key. An API on loopback, or with --allow-unauthenticated, is open to all.")

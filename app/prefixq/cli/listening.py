@@ -13,7 +13,7 @@ from prefixq.cli.options import option, size_option
 if TYPE_CHECKING:
     import uvicorn
 
-    from prefixq.api.service import OwnWorker
+    from prefixq.api.service import EmbeddedWorker
     from prefixq.store.database import Database
     from prefixq.store.folder import Folder
 
@@ -31,6 +31,7 @@ class Listening:
     max_queued_jobs: Annotated[int, option("--max-queued-jobs", "For each tenant.", min=1)] = 10_000_000
 
     def open(self, database: "Database") -> socket.socket:
+        """Returns the listening socket. Ends the command if the port is taken, or a key is needed and none exists."""
         from prefixq.store import keys
 
         try:
@@ -55,8 +56,9 @@ class Listening:
         database: "Database",
         contents: "Folder",
         wake: Callable[[], None],
-        worker: "OwnWorker | None" = None,
+        worker: "EmbeddedWorker | None" = None,
     ) -> "uvicorn.Server":
+        """Returns a server for the API, not yet running. `wake` tells the dispatcher that there is work."""
         import uvicorn
 
         from prefixq.api.application import create_app
@@ -64,11 +66,18 @@ class Listening:
         from prefixq.api.service import Service
         from prefixq.api.waiting import JobWaiter
 
-        limits = Limits(self.max_file_size, self.max_queued_jobs, self._needs_key(listener.getsockname()[0]))
-        app = create_app(Service(database, contents, JobWaiter(database), limits, wake, worker))
-        return uvicorn.Server(
-            uvicorn.Config(app, log_config=None, access_log=False, timeout_keep_alive=75, timeout_graceful_shutdown=3)
+        limits = Limits(
+            file_bytes=self.max_file_size,
+            queued_jobs=self.max_queued_jobs,
+            needs_key=self._needs_key(listener.getsockname()[0]),
         )
+        service = Service(
+            database=database, contents=contents, waiter=JobWaiter(database), limits=limits, wake=wake, worker=worker
+        )
+        config = uvicorn.Config(
+            create_app(service), log_config=None, access_log=False, timeout_keep_alive=75, timeout_graceful_shutdown=3
+        )
+        return uvicorn.Server(config)
 
     def _needs_key(self, address: str) -> bool:
         return not self.allow_unauthenticated and not ipaddress.ip_address(address).is_loopback

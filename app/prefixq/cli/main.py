@@ -23,8 +23,10 @@ from prefixq.cli.worker import worker
 from prefixq.cli.workers import workers
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-ALONE, CLIENT = (run, serve, plan, bench, pull), (submit, status, results, cancel, retry)
-for command in (*ALONE, *CLIENT, migrate, api, dispatcher, worker, workers, keys, checkpoints):
+STANDALONE_COMMANDS = (run, serve, plan, bench, pull)
+CLIENT_COMMANDS = (submit, status, results, cancel, retry)
+SERVICE_COMMANDS = (migrate, api, dispatcher, worker, workers, keys, checkpoints)
+for command in (*STANDALONE_COMMANDS, *CLIENT_COMMANDS, *SERVICE_COMMANDS):
     app.command()(command)
 
 
@@ -42,6 +44,7 @@ def prefixq(
 
 
 def main() -> None:
+    """Runs the command that `sys.argv` names, and exits with its status."""
     # By default OpenMP's threads spin for milliseconds, and steps crawl whenever another process takes a core.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     app(prog_name="prefixq")

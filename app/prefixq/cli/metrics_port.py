@@ -18,14 +18,16 @@ class MetricsPort:
     metrics_host: Annotated[str, option("--metrics-host", "The address of that port.")] = "127.0.0.1"
 
     def open(self, *collectors: "Collector") -> None:
+        """Serves the process's own metrics and the collectors' in a thread, if a port was given."""
         from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
 
+        if not self.metrics_port:
+            return
         registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         for collector in collectors:
             registry.register(collector)
         try:
-            if self.metrics_port:
-                start_http_server(self.metrics_port, self.metrics_host, registry)
+            start_http_server(self.metrics_port, self.metrics_host, registry)
         except OSError as error:
             fail(f"cannot listen on {self.metrics_host}:{self.metrics_port} ({error.strerror}); change --metrics-port")

@@ -24,6 +24,11 @@ DEFAULT_BROKER = "redis://localhost:6379/0"
 OUTPUT = "Gets a line per request, in input order. For a table, a .csv or .tsv gets the table with its answers."
 MODEL_SPELLINGS = "A .gguf file, owner/repo:Q4_K_M, or a safetensors repository or folder of the Llama architecture."
 
+SIZE = re.compile(r"(?P<number>\d+(\.\d+)?) ?((?P<prefix>[kmgt])(?P<binary>i?))?(?P<bytes>b?)")
+SIZE_POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
+DURATION = re.compile(r"(?P<number>\d+(\.\d+)?) ?(?P<unit>[smhd]?)")
+UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
 
 class Logs(StrEnum):
     text = "text"
@@ -42,22 +47,27 @@ class DtypeName(StrEnum):
 
 
 def parse_size(text: str | int) -> int:
-    size = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?(b?)", str(text).strip().lower())
-    if size is None or not float(size[1]):
+    """Returns the bytes of a size. KB, MB, GB and TB count in thousands; K and KiB and so on count in 1,024s."""
+    size = SIZE.fullmatch(str(text).strip().lower())
+    if size is None or not float(size["number"]):
         raise typer.BadParameter(f"{text!r} is not a size; write it like 512MiB or 4GB")
-    base = 1000 if size[4] and not size[3] else 1024
-    return max(1, int(float(size[1]) * base ** " kmgt".index(size[2] or " ")))
+    base = 1000 if size["bytes"] and not size["binary"] else 1024
+    power = SIZE_POWERS.get(size["prefix"], 0)
+    return max(1, int(float(size["number"]) * base**power))
 
 
 def parse_duration(text: str | float) -> float:
-    duration = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd]?)", str(text).strip().lower())
-    if duration is None or not float(duration[1]):
+    """Returns the seconds of a duration. A number without a unit is in seconds."""
+    duration = DURATION.fullmatch(str(text).strip().lower())
+    if duration is None or not float(duration["number"]):
         raise typer.BadParameter(f"{text!r} is not a duration; write it like 90s, 12h or 30d")
-    return float(duration[1]) * {"m": 60, "h": 3600, "d": 86400}.get(duration[2], 1)
+    return float(duration["number"]) * UNIT_SECONDS[duration["unit"] or "s"]
 
 
 def option(flag: str, meaning: str, **more: Any) -> Any:
-    return typer.Option(flag, envvar=f"PREFIXQ_{flag[2:].upper().replace('-', '_')}", help=meaning, **more)
+    """Returns an option that also reads a variable: --data-dir reads PREFIXQ_DATA_DIR."""
+    variable = "PREFIXQ_" + flag.removeprefix("--").upper().replace("-", "_")
+    return typer.Option(flag, envvar=variable, help=meaning, **more)
 
 
 def size_option(flag: str, meaning: str) -> Any:
@@ -91,7 +101,10 @@ class Storage:
 
     @property
     def folder(self) -> Path:
-        return (self.data_dir or Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "prefixq").expanduser()
+        if self.data_dir:
+            return self.data_dir.expanduser()
+        data_home = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share")
+        return data_home.expanduser() / "prefixq"
 
     def open_database(self, *, migrate: bool = False, lease_seconds: float = DEFAULT_LEASE_SECONDS) -> "Database":
         """The default database is created and upgraded as needed. Any other must be up to date, unless `migrate`."""
@@ -196,12 +209,13 @@ class Lengths:
     ] = DEFAULT_MAX_TOKENS
 
     def describe(self, model: str, *, named: bool = False) -> "tuple[Path, ModelCard]":
+        """Finds or fetches the model, without loading its weights. If `named`, it may be given as NAME=MODEL."""
         from prefixq_worker.inference.model_info import describe
 
-        name, _, spelling = (
-            model.partition("=") if named and "=" in model and not Path(model).exists() else ("", "", model)
-        )
-        return describe(spelling, name, self.context_length, self.default_max_tokens)
+        name = None
+        if named and "=" in model and not Path(model).exists():
+            name, model = model.split("=", 1)
+        return describe(model, name, self.context_length, self.default_max_tokens)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from prefixq_engine.tokens import Tokens
     from prefixq_worker.dispatch.plan import Group, Plan
 
+EXCERPT_CHARACTERS = 60
+
 
 @with_groups
 def plan(
@@ -40,24 +42,28 @@ def plan(
     from prefixq_worker.inference.model_info import context_of
 
     failed: dict[str, str] = {}
-    ids: dict[str, Tokens | list[Tokens]] = {}
+    token_ids: dict[str, Tokens | list[Tokens]] = {}
     with reporting_failures(), open_input(input_file, table.input_options(), print_notice) as source:
         file = read_gguf(resolve(model))
         prompter = Prompter(file.metadata, context_of(file, working.context_length))
 
         def prompts() -> "Iterator[tuple[str | None, Tokens]]":
             for line, request, tokens in prompter.read_file(source.file, failed):
-                own = [tokens[span] for span in request.prompt_spans()]
+                line_prompts = [tokens[span] for span in request.prompt_spans()]
                 if with_tokens:
-                    ids[line.custom_id] = own if len(own) > 1 else tokens
-                yield from ((None if working.no_cache else request.salt(""), prompt) for prompt in own)
+                    token_ids[line.custom_id] = line_prompts if len(line_prompts) > 1 else tokens
+                salt = None if working.no_cache else request.salt("")
+                for prompt in line_prompts:
+                    yield salt, prompt
 
         result = make_plan(prompter.tokenizer, prompts())
     if not result.requests:
         fail(f"no line can run: {next(iter(failed.values()))}")
     if as_json or with_tokens:
-        whole = asdict(result) | {"failed": failed} | ({"tokens": ids} if with_tokens else {})
-        typer.echo(json.dumps(whole, default=lambda tokens: tokens.tolist()))
+        report = asdict(result) | {"failed": failed}
+        if with_tokens:
+            report["tokens"] = token_ids
+        typer.echo(json.dumps(report, default=lambda tokens: tokens.tolist()))
     else:
         typer.echo("\n".join(_describe(result, failed)))
 
@@ -84,9 +90,12 @@ def _describe(plan: "Plan", failed: dict[str, str]) -> Iterator[str]:
 
 
 def _draw(groups: "list[Group]", requests: int, indent: str) -> Iterator[str]:
+    """Yields a line for each group and its subgroups. `requests` counts those under their parent."""
     rest = requests - sum(group.requests for group in groups)
     for group in groups:
-        branch, below = ("└─ ", "   ") if group is groups[-1] and not rest else ("├─ ", "│  ")
+        is_last = group is groups[-1] and not rest
+        branch = "└─ " if is_last else "├─ "
+        below = "   " if is_last else "│  "
         counts = f"{group.requests:>9,} {group.tokens:>8,} {group.saved_tokens:>12,}"
         yield f"{counts}  {indent}{branch}{_excerpt(group.text)}"
         yield from _draw(group.groups, group.requests, indent + below)
@@ -96,4 +105,6 @@ def _draw(groups: "list[Group]", requests: int, indent: str) -> Iterator[str]:
 
 def _excerpt(text: str) -> str:
     text = printable(text.replace("\n", "\\n"))
-    return f'"{text[:60]}{"…" if len(text) > 60 else ""}"'
+    if len(text) > EXCERPT_CHARACTERS:
+        text = text[:EXCERPT_CHARACTERS] + "…"
+    return f'"{text}"'

@@ -36,12 +36,13 @@ def serve(
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises it again once it has stopped.
     with reporting_failures(log_format):
-        settings, contents = working.settings(storage, log_format), files.open(storage)
-        path, card = working.describe(model, named=True)
+        settings = working.settings(storage, log_format)
+        contents = files.open(storage)
+        path, model_info = working.describe(model, named=True)
         database = storage.open_database(migrate=True)
         with (
             listening.open(database) as listener,
-            Embedded(database, contents, storage.folder, SERVICE, path, card, settings, retention) as embedded,
+            Embedded(database, contents, storage.folder, SERVICE, path, model_info, settings, retention) as embedded,
         ):
             server = listening.server(listener, database, contents, embedded.wake, embedded.supervisor)
             threading.Thread(target=_watch_worker, args=(embedded.supervisor, server), daemon=True).start()
@@ -51,6 +52,7 @@ def serve(
 
 
 def _watch_worker(supervisor: "Supervisor", server: "uvicorn.Server") -> None:
+    """Logs each time a worker becomes ready, and stops the server once none can be started."""
     announced = False
     while not supervisor.failure:
         if supervisor.capacity and not announced:
