@@ -11,9 +11,8 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
-from prefixq.cli.main import app
+from tests.support.commands import invoke
 from tests.support.processes import COMPLETIONS, line, serve
 
 RELEASES = sorted((Path(__file__).parent / "fixtures").iterdir())
@@ -53,7 +52,7 @@ def then(release):
 
 def test_checkpoints_are_listed_and_verified(data, then):
     def checkpoints(action):
-        result = CliRunner().invoke(app, ["checkpoints", action, "--json", "--data-dir", str(data)])
+        result = invoke("checkpoints", action, "--json", "--data-dir", data)
         assert result.exit_code == 0, result.output
         return json.loads(result.stdout)
 

@@ -6,7 +6,8 @@ import boto3
 import pytest
 from moto.server import ThreadedMotoServer
 
-from tests.support.processes import COMPLETIONS, jsonl, line, parse_jsonl, prefilled, prefixq, serve
+from tests.support.commands import invoke
+from tests.support.processes import COMPLETIONS, jsonl, line, parse_jsonl, prefilled, serve
 from tests.support.stores import Site, text, with_endings
 
 PREFIX = text(0, 1500)
@@ -16,25 +17,31 @@ def lines(*endings, **options):
     return [line(str(ending), [*PREFIX, ending, 9], **options) for ending in endings]
 
 
+def computed(bodies):
+    return sum(map(prefilled, bodies))
+
+
 @pytest.fixture
 def run(tmp_path):
-    def run(model, batch, *options):
+    def run(model, batch, **env):
         (tmp_path / "in.jsonl").write_bytes(jsonl(batch))
         paths = (tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl", "--data-dir", tmp_path / "data")
-        result = prefixq("run", *paths, "--model", model, *options)
-        assert result.returncode == 0, result.stderr
+        result = invoke("run", *paths, "--model", model, env=env)
+        assert result.exit_code == 0, result.stderr
         bodies = [each["response"]["body"] for each in parse_jsonl((tmp_path / "out.jsonl").read_text())]
-        return sum(map(prefilled, bodies)), result.stderr
+        return bodies, result.stderr
 
     return run
 
 
 def test_tomorrows_run_and_a_server_start_from_todays_checkpoint(tiny, run, tmp_path):
     model, data = tiny("qwen3_5_text"), tmp_path / "data"
-    assert run(model, lines(1, 2))[0] == 1504
-    computed, summary = run(model, lines(3, 4))
-    assert (computed, "restored  1,500 tokens" in summary) == (4, True)
-    assert run(model, lines(3), "--no-cache")[0] == 1502
+    assert computed(run(model, lines(1, 2))[0]) == 1504
+    restored, summary = run(model, lines(3, 4))
+    assert (computed(restored), "restored  1,500 tokens" in summary) == (4, True)
+    afresh, _ = run(model, lines(3, 4), PREFIXQ_NO_CACHE="1")
+    assert computed(afresh) == 2 * 1502
+    assert [body["choices"] for body in afresh] == [body["choices"] for body in restored]
     with serve(model, data) as server:
         options = ({"cache_prompt": False}, {"cache_salt": "a"}, {})
         bodies = [server.http.post(COMPLETIONS, json=lines(5, **each)[0]["body"]).json() for each in options]
@@ -44,20 +51,20 @@ def test_tomorrows_run_and_a_server_start_from_todays_checkpoint(tiny, run, tmp_
         server.http.post(COMPLETIONS, json=lines(6, cache_salt="a")[0]["body"])
 
     def command(*arguments):
-        return prefixq("checkpoints", *arguments, "--data-dir", data)
+        return invoke("checkpoints", *arguments, "--data-dir", data)
 
     assert [each["tokens"] for each in json.loads(command("--json").stdout)["checkpoints"]] == [1500, 1500]
-    assert command("verify").returncode == 0
+    assert command("verify").exit_code == 0
     next(data.rglob("*.safetensors")).write_bytes(b"x")
     verified = command("verify")
-    assert (verified.returncode, "12 parts read, 1 damaged" in verified.stdout) == (1, True)
+    assert (verified.exit_code, "12 parts read, 1 damaged" in verified.stdout) == (1, True)
     assert "1 checkpoints" in command("list").stdout
-    assert command("clear").returncode == 0
+    assert command("clear").exit_code == 0
     assert not list(data.rglob("*.safetensors"))
 
 
 @pytest.mark.slow
-def test_checkpoints_and_files_on_s3_and_a_store_that_cannot_be_reached(llama, run, tmp_path, monkeypatch):
+def test_checkpoints_and_files_on_s3_and_a_store_that_cannot_be_reached(llama, run, tmp_path, monkeypatch, capfd):
     s3 = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     s3.start()
     settings = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_EC2_METADATA_DISABLED": "true"}
@@ -67,7 +74,7 @@ def test_checkpoints_and_files_on_s3_and_a_store_that_cannot_be_reached(llama, r
     try:
         client = boto3.client("s3", "us-east-1")
         client.create_bucket(Bucket="bucket")
-        assert run(llama, lines(1, 2))[0] == 1504
+        assert computed(run(llama, lines(1, 2))[0]) == 1504
         assert client.list_objects_v2(Bucket="bucket", Prefix="prefixes/")["KeyCount"] == 6 + 1
         with serve(llama, tmp_path / "data", "--files-url", "s3://bucket/files") as server:
             # Long enough to be uploaded in parts.
@@ -76,8 +83,8 @@ def test_checkpoints_and_files_on_s3_and_a_store_that_cannot_be_reached(llama, r
         assert client.list_objects_v2(Bucket="bucket", Prefix="files/")["KeyCount"] == 2
     finally:
         s3.stop()
-    computed, log = run(llama, lines(4))
-    assert (computed, "a checkpoint was not read" in log) == (1502, True)
+    bodies, _ = run(llama, lines(4))
+    assert (computed(bodies), "a checkpoint was not read" in capfd.readouterr().err) == (1502, True)
 
 
 KILLED_IN_A_WRITE = """

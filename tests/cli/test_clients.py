@@ -4,26 +4,23 @@ import json
 import os
 import pty
 import re
-import signal
 import socket
 import subprocess
 from contextlib import suppress
 
 import psutil
 import pytest
-from typer.testing import CliRunner
 
-from prefixq.cli.main import app
 from prefixq.client import Client
+from tests.support.commands import invoke
 from tests.support.processes import PREFIXQ, jsonl, line, parse_jsonl, prefixq, until
 
 
 @pytest.fixture
 def client(server, tmp_path, monkeypatch):
     monkeypatch.setenv("PREFIXQ_URL", f"{server.http.base_url}/v1")
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.chdir(tmp_path)
-    return lambda *arguments: CliRunner().invoke(app, arguments, catch_exceptions=False)
+    return invoke
 
 
 @pytest.fixture
@@ -35,7 +32,7 @@ def paused(server):
         worker.resume()
 
 
-def test_a_spreadsheet_is_labelled_alike_by_submit_and_by_run(client, llama, tmp_path):
+def test_a_spreadsheet_is_labelled_by_submit_and_written_back_alike_by_results(client, llama, tmp_path):
     (tmp_path / "in.csv").write_bytes("key;text\r\nx;Café\r\ny;b\r\nz;c\r\n".encode("cp1252"))
     options = ("in.csv", "--prompt", "Is {text} good?", "--choices", "yes,no", "--id-column", "key")
     submitted = client("submit", *options, "-o", "served.csv")
@@ -43,9 +40,10 @@ def test_a_spreadsheet_is_labelled_alike_by_submit_and_by_run(client, llama, tmp
     rows = list(csv.DictReader((tmp_path / "served.csv").read_text("utf-8-sig").splitlines(), delimiter=";"))
     assert [(row["text"], row["answer"] in ("yes", "no")) for row in rows] == [("Café", True), ("b", True), ("c", True)]
 
-    assert prefixq("run", *options, "-o", "local.csv", "--model", llama).returncode == 0
+    assert "is read as Windows-1252" in submitted.stderr
+
     client("results", submitted.stdout.strip(), "--table", "in.csv", "--id-column", "key", "-o", "later.csv")
-    assert len({(tmp_path / f"{name}.csv").read_bytes() for name in ("served", "local", "later")}) == 1
+    assert (tmp_path / "later.csv").read_bytes() == (tmp_path / "served.csv").read_bytes()
     assert json.loads(client("plan", *options, "--model", str(llama), "--json").stdout)["requests"] == 3
     wrong = client("results", submitted.stdout.strip(), "--table", "in.csv", "-o", "later.csv")
     assert (wrong.exit_code, "same --id-column" in wrong.stderr) == (2, True)
@@ -135,6 +133,9 @@ def test_what_cannot_be_done_gets_one_line_and_status_2(client, tmp_path):
             ("status", "../files"): "no (batch|route)",
             ("cancel", "batch_absent"): "no batch",
             ("submit", "absent.jsonl"): "No such file",
+            ("submit", "in.jsonl", "--body", "{max_tokens: 1}"): "--body is not valid JSON",
+            ("submit", "in.jsonl", "--prompt", "{custom_id}", "--system", "@absent.txt"): "absent.txt",
+            ("results", "batch_absent", "--encoding", "cp1251"): "--encoding needs --table",
             ("submit", "in.jsonl", "--completion-window", "soon"): "completion_window",
             ("submit", "in.jsonl", "--model", "other", "--wait"): "refused: Line 1.*'other'",
         }

@@ -7,8 +7,9 @@ import pytest
 from benchmarks.workloads import batch, prose
 from prefixq_engine.text.tokenizer import Tokenizer
 from prefixq_worker.dispatch.plan import make_plan
+from tests.support.commands import invoke
 from tests.support.engines import SHARED, needs_shared, trie_size
-from tests.support.processes import jsonl, line, prefixq
+from tests.support.processes import jsonl, line
 from tests.support.tiny_models import tokenizer_metadata
 
 RNG = random.Random(0)
@@ -17,8 +18,8 @@ RUBRIC, DOCUMENTS = prose(RNG, 60), [prose(RNG, 40) for _ in range(50)]
 
 def plan(model, lines, tmp_path, *options):
     (tmp_path / "in.jsonl").write_bytes(jsonl(lines))
-    result = prefixq("plan", tmp_path / "in.jsonl", "--model", model, *options)
-    assert result.returncode == 0, result.stderr
+    result = invoke("plan", tmp_path / "in.jsonl", "--model", model, *options)
+    assert result.exit_code == 0, result.stderr
     return json.loads(result.stdout) if options else result.stdout
 
 
@@ -47,6 +48,16 @@ def test_it_gives_the_tokens_the_groups_and_the_lines_that_would_fail(llama, tmp
     drawn = plan(llama, [*lines, *(line(f"e{n}", "\x1b[2J" * 300) for n in range(9))], tmp_path)
     assert all(part in drawn for part in ("├─ ", "urgency", "1 lines would fail", "1 requests share nothing"))
     assert "\x1b" not in drawn
+
+
+def test_the_table_options_shape_every_request(llama, tmp_path):
+    (tmp_path / "in.csv").write_text("text\na\nb\nc\n")
+    (tmp_path / "rubric.txt").write_text("Be fair.\n")
+    options = ("--prompt", "@{text}", "--system", f"@{tmp_path}/rubric.txt", "--limit", 2)
+    result = invoke("plan", tmp_path / "in.csv", "--model", llama, "--tokens", *options)
+    system = {"role": "system", "content": "Be fair."}
+    lines = [line(at, messages=[system, {"role": "user", "content": text}]) for at, text in ((1, "@a"), (2, "@b"))]
+    assert json.loads(result.stdout)["tokens"] == plan(llama, lines, tmp_path, "--tokens")["tokens"]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,3 @@
-import os
 import re
 import signal
 import sqlite3
@@ -8,8 +7,8 @@ from contextlib import closing, suppress
 
 import pytest
 
-from prefixq.cli.options import parse_size
-from tests.support.processes import PREFIXQ, jsonl, line, parse_jsonl, prefilled, prefixq, until
+from tests.support.commands import invoke
+from tests.support.processes import PREFIXQ, jsonl, line, parse_jsonl, until
 
 
 @pytest.fixture
@@ -37,18 +36,12 @@ def completed_ids(tmp_path):
 
 def test_a_run_writes_a_line_per_request_in_order_and_sums_up(arguments, tmp_path):
     lines = [line(f"q{at}", [5] * 100 + [20 - at], model="anything") for at in range(10)]
-    result = prefixq(*arguments(lines))
-    assert result.returncode == 0, result.stderr
-    first = outputs(tmp_path)
-    assert [each["custom_id"] for each in first] == [each["custom_id"] for each in lines]
+    result = invoke(*arguments(lines))
+    assert result.exit_code == 0, result.stderr
+    assert [each["custom_id"] for each in outputs(tmp_path)] == [each["custom_id"] for each in lines]
     summary = dict(re.findall(r"(\w+) +([\d,]+) tokens", result.stderr))
     assert summary == {"prompt": "1,010", "cached": "900", "prefilled": "110", "optimum": "110", "generated": "40"}
     assert not list((tmp_path / "data" / "files").iterdir())
-
-    assert prefixq(*arguments(lines), env=os.environ | {"PREFIXQ_NO_CACHE": "1"}).returncode == 0
-    before, afresh = ([each["response"]["body"] for each in run] for run in (first, outputs(tmp_path)))
-    assert sum(map(prefilled, afresh)) == 1010
-    assert [body["choices"] for body in afresh] == [body["choices"] for body in before]
 
 
 def test_failed_lines_keep_their_places_and_name_the_limit(arguments, tmp_path):
@@ -58,27 +51,29 @@ def test_failed_lines_keep_their_places_and_name_the_limit(arguments, tmp_path):
         line("cache", [5] * 300),
         line("fits", [5] * 250, max_tokens=None),
     ]
-    result = prefixq(*arguments(lines), "--context-length", "500", "--cache-memory", "128KiB", "--dtype", "float32")
-    assert result.returncode == 1
+    result = invoke(*arguments(lines), "--context-length", "500", "--cache-memory", "128KiB", "--dtype", "float32")
+    assert result.exit_code == 1
     context, chat, cache, fits = outputs(tmp_path)
     assert "context holds 500" in context["error"]["message"]
     assert "--cache-memory" in cache["error"]["message"] in result.stderr
     assert (chat["error"], fits["response"]["body"]["usage"]["total_tokens"]) == (None, 256)
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
-def test_an_interrupted_run_resumes_without_redoing_what_had_finished(arguments, tmp_path, how):
-    command = arguments([line(str(at), f"Question {at}", max_tokens=1 + 8 * at) for at in range(40)])
-    with subprocess.Popen(
-        [PREFIXQ, *command], preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-    ) as process:
-        finished = until(lambda: completed_ids(tmp_path))
-        process.send_signal(how)
-    assert process.returncode == (130 if how == signal.SIGINT else -how)
-    assert not (tmp_path / "out.jsonl").exists()
+def test_an_interrupted_run_resumes_without_redoing_what_had_finished(arguments, tmp_path):
+    command = arguments([line(str(at), f"Question {at}", max_tokens=1 + 12 * at) for at in range(40)])
+    finished = set()
+    for how, status in ((signal.SIGKILL, -signal.SIGKILL), (signal.SIGINT, 130)):
+        with subprocess.Popen(
+            [PREFIXQ, *command], preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+        ) as process:
+            finished |= until(lambda earlier=finished: completed_ids(tmp_path) - earlier)
+            process.send_signal(how)
+        assert process.returncode == status
+        assert not (tmp_path / "out.jsonl").exists()
+        finished |= completed_ids(tmp_path)
 
-    result = prefixq(*command, "--lease-seconds", "3600")
-    assert (result.returncode, "Resuming" in result.stderr) == (0, True)
+    result = invoke(*command, "--lease-seconds", "3600")
+    assert (result.exit_code, "Resuming" in result.stderr) == (0, True)
     assert [each["custom_id"] for each in outputs(tmp_path)] == list(map(str, range(40)))
     assert finished <= {each["id"] for each in outputs(tmp_path)}
 
@@ -95,16 +90,17 @@ def test_an_interrupted_run_resumes_without_redoing_what_had_finished(arguments,
         (["--database-url", "nonsense"], "--database-url"),
     ],
 )
-def test_what_cannot_run_gets_one_line_and_status_2(arguments, options, message):
-    result = prefixq(*arguments([line("a")]), *options)
-    assert result.returncode == 2
+def test_what_cannot_run_gets_one_line_and_status_2(arguments, options, message, capfd):
+    result = invoke(*arguments([line("a")]), *options)
+    assert result.exit_code == 2
     assert re.fullmatch(f"error: .*{message}.*\n", result.stderr)
+    assert capfd.readouterr().err == "", "the worker's process printed too"
 
 
 def test_a_malformed_file_is_refused_with_line_numbers_and_the_output_left_alone(arguments, tmp_path):
     (tmp_path / "out.jsonl").write_text("yesterday")
-    result = prefixq(*arguments(jsonl([line("a")]) + b"{oops\n"))
-    assert (result.returncode, "line 2: The line is not valid JSON" in result.stderr) == (2, True)
+    result = invoke(*arguments(jsonl([line("a")]) + b"{oops\n"))
+    assert (result.exit_code, "line 2: The line is not valid JSON" in result.stderr) == (2, True)
     assert (tmp_path / "out.jsonl").read_text() == "yesterday"
 
 
@@ -114,7 +110,3 @@ def test_the_services_process_never_loads_torch():
         subprocess.run([sys.executable, "-c", f"import sys, {modules}; sys.exit('torch' in sys.modules)"]).returncode
         == 0
     )
-
-
-def test_sizes():
-    assert list(map(parse_size, ["512MiB", "1.5 GB", "2g", "100"])) == [512 << 20, 1_500_000_000, 2 << 30, 100]

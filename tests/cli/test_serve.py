@@ -4,7 +4,8 @@ import signal
 import psutil
 import pytest
 
-from tests.support.processes import CHAT, COMPLETIONS, line, prefixq, serve, until
+from tests.support.commands import invoke
+from tests.support.processes import CHAT, COMPLETIONS, line, parse_jsonl, prefixq, serve, until
 from tests.support.tiny_models import END_OF_TEXT, IM_END, hf_tokenizer, write_parrot
 
 LINES = [line(str(at), f"Question {at}", max_tokens=1 + 5 * at) for at in range(40)]
@@ -23,16 +24,19 @@ def assert_whole(server, batch, earlier):
     assert all(each in outputs for each in earlier)
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
-def test_a_stopped_server_resumes_its_batch_and_keeps_what_had_finished(llama, tmp_path, how):
-    with serve(llama, tmp_path / "data", "--lease-seconds", "3600") as server:
-        batch, worker = server.submit(LINES), server.worker()
-        earlier = in_mid_run(server, batch)
-        server.process.send_signal(how)
-        assert server.process.wait(30) == (0 if how == signal.SIGTERM else -how)
-        until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+def test_a_stopped_server_resumes_its_batch_and_keeps_what_had_finished(llama, tmp_path):
+    interrupted = None
+    for how, status in ((signal.SIGKILL, -signal.SIGKILL), (signal.SIGTERM, 0)):
+        with serve(llama, tmp_path / "data", "--lease-seconds", "3600") as server:
+            if interrupted:
+                assert_whole(server, *interrupted)
+            batch, worker = server.submit(LINES), server.worker()
+            interrupted = (batch, in_mid_run(server, batch))
+            server.process.send_signal(how)
+            assert server.process.wait(30) == status
+            until(lambda worker=worker: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
     with serve(llama, tmp_path / "data") as server:
-        assert_whole(server, batch, earlier)
+        assert_whole(server, *interrupted)
 
 
 @pytest.mark.slow
@@ -75,18 +79,19 @@ def test_every_route_stops_at_every_end_token(tmp_path):
 
 def test_a_second_server_is_refused_its_data_folder_or_port_but_a_run_may_share_the_folder(llama, server, tmp_path):
     data_dir = server.log.with_suffix("")
-    same_folder = prefixq("serve", "--model", llama, "--port", "0", "--data-dir", data_dir)
-    assert (same_folder.returncode, "another `prefixq serve`" in same_folder.stderr) == (2, True)
-    same_port = prefixq("serve", "--model", llama, "--port", server.http.base_url.port, "--data-dir", tmp_path)
-    assert (same_port.returncode, "--port" in same_port.stderr) == (2, True)
+    same_folder = invoke("serve", "--model", llama, "--port", "0", "--data-dir", data_dir)
+    assert (same_folder.exit_code, "another `prefixq serve`" in same_folder.stderr) == (2, True)
+    same_port = invoke("serve", "--model", llama, "--port", server.http.base_url.port, "--data-dir", tmp_path)
+    assert (same_port.exit_code, "--port" in same_port.stderr) == (2, True)
 
-    request = '{"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "Hi"}}'
-    run = prefixq("run", "/dev/stdin", "-o", "/dev/stdout", "--model", llama, "--data-dir", data_dir, input=request)
-    assert (run.returncode, run.stdout.count("\n")) == (0, 1)
+    options = ("--prompt", "Say {text}", "--choices", "yes", "--answer-column", "label", "--data-dir", data_dir)
+    run = prefixq("run", "/dev/stdin", "-o", "/dev/stdout", "--model", llama, *options, input="text\nHi\n")
+    assert run.returncode == 0, run.stderr
+    assert parse_jsonl(run.stdout) == [{"text": "Hi", "label": "yes", "finish_reason": "stop", "error": None}]
     assert [model.id for model in server.openai.models.list()] == ["default"]
 
 
 def test_a_model_that_cannot_load_ends_the_server_with_one_line(llama, tmp_path):
-    result = prefixq("serve", "--model", llama, "--port", "0", "--data-dir", tmp_path, "--cache-memory", "10")
-    assert result.returncode == 2
+    result = invoke("serve", "--model", llama, "--port", "0", "--data-dir", tmp_path, "--cache-memory", "10")
+    assert result.exit_code == 2
     assert result.stderr.splitlines()[-1].startswith("error: --cache-memory")
