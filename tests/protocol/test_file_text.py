@@ -95,9 +95,10 @@ def test_the_option_names_any_encoding(encoding):
         (b"id,text\n1,caf\xe9\n2,caf\xc3\xa9\n", 2),
         (b"id,text\n1,caf\xc3\xa9 and caf\xe9\n", 2),
         (b"id,text\n" + b"1,caf\xe9\n" * 200_000 + b"2,caf\xc3\xa9\n", 2),
+        ("id,text\n1,Заказ".encode()[:-1], 2),
         (codecs.BOM_UTF8 + b"id,text\n1,caf\xe9\n", 2),
     ],
-    ids=["utf-8 first", "utf-8 last", "in one line", "far apart", "behind a mark"],
+    ids=["utf-8 first", "utf-8 last", "in one line", "far apart", "cut off", "behind a mark"],
 )
 def test_utf8_mixed_with_other_bytes_is_refused_with_the_line(content, line):
     with pytest.raises(TableError, match="not valid UTF-8") as refusal:

@@ -27,7 +27,7 @@ CYRILLIC = "cp1251"
 BLOCK_BYTES = 1 << 20
 SAMPLE_BYTES = 16 << 10
 WORD = re.compile(rb"[A-Za-z\x80-\xff]+")
-NON_ASCII_RUN = re.compile(rb"[\x80-\xff]+")
+POSSIBLE_UTF8_CHARACTER = re.compile(rb"[\xc0-\xff][\x80-\xbf]{1,3}")
 UNDECODED = re.compile("[\udc80-\udcff]")
 """Finds the bytes that the error handler "surrogateescape" could not decode."""
 
@@ -108,10 +108,10 @@ def detect_encoding(file: IO[bytes]) -> str | None:
 
 
 def holds_utf8_text(file: IO[bytes]) -> bool:
-    """Returns whether any run of non-ASCII bytes, anywhere in the file, is valid UTF-8."""
+    """Returns whether the file has, anywhere, a non-ASCII character in valid UTF-8."""
     for block in _non_ascii_blocks(file):
-        runs = set(NON_ASCII_RUN.findall(block))
-        if any(_readings(run, UTF_8) for run in runs):
+        pieces = set(POSSIBLE_UTF8_CHARACTER.findall(block))
+        if any(_readings(piece, UTF_8) for piece in pieces):
             return True
     return False
 
