@@ -16,6 +16,12 @@ from tests.support.commands import invoke
 from tests.support.processes import COMPLETIONS, line, serve
 
 RELEASES = sorted((Path(__file__).parent / "fixtures").iterdir())
+SERVED = [
+    *((release, "recurrent") for release in RELEASES),
+    *(pytest.param(release, "window", marks=pytest.mark.slow) for release in RELEASES[:-1]),
+    (RELEASES[-1], "window"),
+]
+"""A server takes one model. Its second start on a folder differs only in the kind of checkpoint."""
 FOR_EVER = ("--retention", "99999d", "--checkpoint-max-age", "99999d")
 SERVER_OPTIONS = {
     "float32": (*FOR_EVER, "--dtype", "float32"),
@@ -60,7 +66,7 @@ def test_checkpoints_are_listed_and_verified(data, then):
     assert checkpoints("verify") == {"parts": len(list(data.rglob("*.safetensors"))), "damaged": {}}
 
 
-@pytest.mark.parametrize("state", ["window", "recurrent"])
+@pytest.mark.parametrize(("release", "state"), SERVED, ids=lambda value: getattr(value, "name", value))
 def test_keys_results_queued_jobs_and_checkpoints_open(release, data, then, state):
     with serve(release / f"{state}.gguf", data, *SERVER_OPTIONS[then["dtype"]]) as server:
         assert server.http.get("/v1/batches").status_code == 401
