@@ -97,7 +97,7 @@ def _peak_of_api() -> int:
     raise SystemExit("the API has ended")
 
 
-def queue_alone(url: str, card: models.ModelCard, tickets: Path, count: int) -> None:
+def queue_alone(url: str, card: models.ModelInfo, tickets: Path, count: int) -> None:
     """One process prepares all jobs, then claims them and commits a result for each, 32 at a time."""
     database = wiped(url)
     with database.write() as connection:

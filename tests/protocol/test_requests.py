@@ -1,7 +1,9 @@
 import pytest
 
+from prefixq.protocol.endpoints.chat import Chat
+from prefixq.protocol.endpoints.completions import Completions
 from prefixq.protocol.errors import RequestError
-from prefixq.protocol.requests import CHAT, COMPLETIONS, Options, parse_request
+from prefixq.protocol.requests import Options
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
 
@@ -38,17 +40,17 @@ MESSAGES = [{"role": "user", "content": "Hi"}]
 )
 def test_an_option_that_is_wrong_or_unsupported_is_refused_by_name(options, named):
     with pytest.raises(RequestError, match=named):
-        parse_request(CHAT, {"messages": MESSAGES} | options)
+        Chat().parse({"messages": MESSAGES} | options)
 
 
 def test_nulls_neutral_values_and_harmless_fields_change_nothing():
     extras = {"n": 1, "stream": False, "presence_penalty": 0.0, "user": "u", "seed": None, "tools": None, "audio": None}
     extras |= {"store": True, "metadata": {"a": "b"}, "service_tier": "flex", "tool_choice": "none", "echo": False}
-    assert parse_request(CHAT, {"messages": MESSAGES} | extras).options() == Options()
+    assert Chat().parse({"messages": MESSAGES} | extras).options() == Options()
 
 
 def test_both_endpoints_spellings_become_the_same_options():
     chat = {"messages": MESSAGES, "max_completion_tokens": 7, "logprobs": True, "top_logprobs": 2, "stop": "x"}
     completion = {"prompt": [[1, 2]], "max_tokens": 7, "logprobs": 2, "stop": ["x"]}
     expected = Options(max_tokens=7, top_logprobs=2, stop=["x"])
-    assert parse_request(CHAT, chat).options() == parse_request(COMPLETIONS, completion).options() == expected
+    assert Chat().parse(chat).options() == Completions().parse(completion).options() == expected

@@ -2,7 +2,6 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 from sqlalchemy import func, select, update
 
 from prefixq.store import batches, claims, jobs, leases, results, schema
@@ -13,7 +12,7 @@ DONE = Result("completed", 200, {}, prompt_tokens=10, cached_tokens=4, generated
 
 
 def tokens(job):
-    return np.frombuffer(job.tokens, "<i4").tolist()
+    return job.tokens.tolist()
 
 
 def test_shared_text_is_stored_once_and_comes_back_whole(queue):
@@ -30,7 +29,7 @@ def test_claims_keep_each_documents_questions_together_behind_a_long_system_prom
     random.Random(0).shuffle(prompts)
     queue.add_batch(prompts)
     lease = queue.lease()
-    claimed = [[tokens(job)[4200] for job in claim] for claim in iter(lambda: queue.claim(lease, size=20), [])]
+    claimed = [[tokens(job)[4200] for job in claim] for claim in iter(lambda: queue.claim(lease, size=20), ())]
     assert sum(map(len, claimed)) == 210
     assert max(map(len, claimed)) <= 60
     assert all(claim.count(document) == 7 for claim in claimed for document in claim)
@@ -44,10 +43,7 @@ def test_a_claim_names_a_queued_job_for_each_place_where_any_part_from_it(queue)
     random.Random(0).shuffle(prompts)
     queue.add_batch(prompts)
     claim = queue.do(claims.claim, queue.lease(), queue.model_pk, 10, idle=True)
-    forks = {
-        common_length(*(np.frombuffer(each, "<i4") for each in (claim.jobs[0].tokens, other.tokens)))
-        for other in claim.relatives
-    }
+    forks = {common_length(claim.jobs[0].tokens, other.first_prompt) for other in claim.relatives}
     assert forks == {640, 960, 1280}
     assert len(claim.relatives) <= 6
 
@@ -142,9 +138,16 @@ def test_workers_keep_to_their_own_prefixes_while_there_are_any(queue):
         assert [{tokens(job)[0] for job in queue.claim(each, size=7)} for each in (first, second)] == [{0}, {1}]
 
 
+def test_a_claim_is_bounded_by_its_answers_and_takes_at_least_one_job(queue):
+    queue.add_batch([[5] * 16] * 20, prompt_lengths=[1] * 16, n=32)
+    lease = queue.lease()
+    assert [len(queue.claim(lease, size)) for size in (256, 1, 256)] == [4, 1, 4]
+
+
 def test_handing_jobs_back_never_counts_against_them(queue):
     queue.add_batch([[5], [6]])
     for _ in range(6):
         lease = queue.lease()
         assert len(queue.claim(lease)) == 2
         queue.do(leases.revoke, lease, crashed=False)
+    assert queue.column("crashes") == [0, 0]

@@ -11,7 +11,7 @@ from tests.support.tiny_models import tokenizer_metadata
 
 @pytest.fixture
 def submit(queue, tmp_path):
-    queue.do(models.publish, "", models.ModelCard("default", "g", 4096, 16, tokenizer_metadata()))
+    queue.do(models.publish, "", models.ModelInfo("default", "g", 4096, 16, tokenizer_metadata()))
 
     def submit(name, count):
         (tmp_path / name).write_bytes(jsonl([line(str(n), [5]) for n in range(count)]))

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from prefixq.protocol.errors import RequestError
-from prefixq.protocol.requests import COMPLETIONS
 from prefixq_engine.request import Sampling
 from prefixq_engine.weights.gguf_file import read_gguf
 from prefixq_worker.dispatch.prompter import Prompter
 from tests.support.bodies import Answering
 from tests.support.engines import assert_no_leak, assert_same_answer, complete, load, poison, request
+from tests.support.processes import COMPLETIONS
 from tests.support.tiny_models import VOCABULARY, hf_logprobs, hf_model
 
 PROMPT = random.Random(0).choices(range(4, VOCABULARY), k=150)

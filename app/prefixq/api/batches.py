@@ -9,15 +9,16 @@ from prefixq.api.bodies import JsonBody, request_docs, response_docs
 from prefixq.api.service import CurrentService
 from prefixq.logs import event
 from prefixq.protocol import schemas
+from prefixq.protocol.endpoints.chat import Chat
 from prefixq.protocol.objects import Json, batch_object, output_line, page
-from prefixq.protocol.requests import CHAT, validated
+from prefixq.protocol.shape import validated
 from prefixq.protocol.submissions import BatchSubmission
 from prefixq.store import batches, results
 from prefixq.store.idempotency import Idempotency
 
 router = APIRouter(prefix="/v1/batches", tags=["Batches"])
 
-EXAMPLE = {"input_file_id": "file-abc123", "endpoint": CHAT, "completion_window": "24h"}
+EXAMPLE = {"input_file_id": "file-abc123", "endpoint": Chat.url, "completion_window": "24h"}
 
 
 @router.post("", openapi_extra=request_docs(BatchSubmission, EXAMPLE), responses=response_docs(schemas.Batch))

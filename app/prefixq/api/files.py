@@ -17,7 +17,7 @@ from prefixq.protocol.batch_file import MAX_LINES
 from prefixq.protocol.errors import RequestError, not_found, quoted
 from prefixq.protocol.file_text import BLOCK_BYTES, BROKEN_GZIP, UTF_8, marked_encoding, open_text
 from prefixq.protocol.objects import Json, file_object, page
-from prefixq.protocol.requests import validated
+from prefixq.protocol.shape import validated
 from prefixq.protocol.submissions import Expiry
 from prefixq.store import files
 from prefixq.store.columns import new_id

@@ -10,9 +10,12 @@ from prefixq.api.bodies import AsciiJson, JsonBody, request_docs, response_docs
 from prefixq.api.service import CurrentService, Service
 from prefixq.logs import event
 from prefixq.protocol import schemas
+from prefixq.protocol.endpoints.chat import Chat
+from prefixq.protocol.endpoints.endpoint import Endpoint
+from prefixq.protocol.endpoints.registry import ENDPOINTS
 from prefixq.protocol.errors import RequestError
 from prefixq.protocol.objects import Json, job_object, page
-from prefixq.protocol.requests import CHAT, COMPLETIONS, ChatRequest, CompletionRequest, parse_request, validated
+from prefixq.protocol.shape import validated
 from prefixq.protocol.submissions import URGENT, JobSubmission
 from prefixq.store import jobs, models
 from prefixq.store.columns import Record
@@ -22,14 +25,12 @@ router = APIRouter(tags=["Jobs"])
 
 MAX_WAIT_SECONDS = 3600
 DISCONNECT_CHECK_SECONDS = 0.5
-CHAT_EXAMPLE = {"messages": [{"role": "user", "content": "Name a colour."}], "max_tokens": 8}
-COMPLETION_EXAMPLE = {"prompt": "Once upon a time", "max_tokens": 8}
 
 
 @router.post(
     "/v1/jobs",
     status_code=202,
-    openapi_extra=request_docs(JobSubmission, {"url": CHAT, "body": CHAT_EXAMPLE}),
+    openapi_extra=request_docs(JobSubmission, {"url": Chat.url, "body": Chat.example}),
     responses=response_docs(schemas.Job, 202),
 )
 def create_job(
@@ -68,22 +69,20 @@ def cancel_job(job_id: str, service: CurrentService, tenant: Tenant) -> Json:
         return job_object(jobs.cancel(connection, tenant, job_id))
 
 
-@router.post(
-    CHAT, openapi_extra=request_docs(ChatRequest, CHAT_EXAMPLE), responses=response_docs(schemas.ChatCompletion)
-)
-async def chat_completion(body: JsonBody, service: CurrentService, tenant: Tenant, request: Request) -> AsciiJson:
-    """Queues one urgent job and waits for it."""
-    return await _answer(service, tenant, request, CHAT, body)
+def _add_blocking_route(endpoint: Endpoint[Any]) -> None:
+    @router.post(
+        endpoint.url,
+        name=endpoint.name,
+        openapi_extra=request_docs(endpoint.request_shape, endpoint.example),
+        responses=response_docs(endpoint.response_shape),
+    )
+    async def answer(body: JsonBody, service: CurrentService, tenant: Tenant, request: Request) -> AsciiJson:
+        """Queues one urgent job and waits for it."""
+        return await _answer(service, tenant, request, endpoint.url, body)
 
 
-@router.post(
-    COMPLETIONS,
-    openapi_extra=request_docs(CompletionRequest, COMPLETION_EXAMPLE),
-    responses=response_docs(schemas.TextCompletion),
-)
-async def completion(body: JsonBody, service: CurrentService, tenant: Tenant, request: Request) -> AsciiJson:
-    """Queues one urgent job and waits for it."""
-    return await _answer(service, tenant, request, COMPLETIONS, body)
+for _endpoint in ENDPOINTS.values():
+    _add_blocking_route(_endpoint)
 
 
 async def _answer(service: Service, tenant: str, request: Request, url: str, body: Any) -> AsciiJson:
@@ -108,7 +107,7 @@ def _submit(
     custom_id: str | None = None,
 ) -> Record:
     """Checks the request, commits its job and wakes the dispatcher. Raises RequestError."""
-    name = parse_request(url, body).model
+    name = ENDPOINTS[url].parse(body).model
     with service.database.write() as connection:
         model = models.choose(models.current(connection), name)
         job = jobs.receive(

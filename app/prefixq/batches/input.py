@@ -16,10 +16,10 @@ from prefixq.batches.progress import OnNotice, ignore
 from prefixq.batches.tables.prompts import Template, row_requests
 from prefixq.batches.tables.reading import Table, read_table
 from prefixq.protocol.batch_file import Line, Survey, valid_lines
+from prefixq.protocol.endpoints.registry import ENDPOINTS
 from prefixq.protocol.errors import RequestError
 from prefixq.protocol.file_text import WESTERN
 from prefixq.protocol.json_text import to_json
-from prefixq.protocol.requests import parse_request
 from prefixq.store.folder import read_parts
 
 
@@ -107,7 +107,7 @@ def _open_table_as_batch(path: Path, prompt: str, options: InputOptions, on_noti
 def _check_changes(line: Line, changes: RequestChanges) -> None:
     """All rows get the same options, so a wrong one is refused once and does not fail every row."""
     try:
-        parse_request(line.url, changes.applied_to(line.body))
+        ENDPOINTS[line.url].parse(changes.applied_to(line.body))
     except RequestError as error:
         raise OptionError(f"--body or --choices is wrong. {error}") from None
 

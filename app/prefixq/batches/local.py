@@ -15,7 +15,7 @@ from prefixq.store import batches, files, jobs
 from prefixq.store.columns import Record
 from prefixq.store.database import Database
 from prefixq.store.folder import Folder, read_parts
-from prefixq.store.models import ModelCard
+from prefixq.store.models import ModelInfo
 from prefixq.store.schema import DEFAULT_TENANT, ENDED_BATCH
 from prefixq_worker.embedded.service import Embedded
 from prefixq_worker.inference.settings import WorkerSettings
@@ -33,7 +33,7 @@ class LocalSetup:
     contents: Folder
     """Holds the input file while the run is unfinished."""
     model_path: Path
-    model: ModelCard
+    model: ModelInfo
     settings: WorkerSettings
 
 
@@ -70,7 +70,7 @@ def run_batch(
     return Outcome(batch=batch_object(batch), seconds=seconds, first_failures=first_failures)
 
 
-def _run_scope(file: IO[bytes], output: Path, model: ModelCard) -> str:
+def _run_scope(file: IO[bytes], output: Path, model: ModelInfo) -> str:
     """Names a run by what decides its results. Threads or memory may change between attempts; the input may not."""
     destination = output if is_stream(output) else output.resolve()
     context = (str(destination), model.name, model.fingerprint, model.context_length, model.default_max_tokens)

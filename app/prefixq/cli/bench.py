@@ -14,7 +14,7 @@ from prefixq.cli.failure import fail, reporting_failures
 from prefixq.cli.groups import with_groups
 
 if TYPE_CHECKING:
-    from prefixq.store.models import ModelCard
+    from prefixq.store.models import ModelInfo
     from prefixq_engine.engine import Engine
     from prefixq_engine.request import Request
     from prefixq_worker.bench import Iteration, Verification
@@ -117,22 +117,23 @@ def _report_verification(facts: dict[str, Any], found: "Verification", as_json: 
         raise typer.Exit(1)
 
 
-def _read(path: Path, engine: "Engine", card: "ModelCard") -> "list[Request]":
+def _read(path: Path, engine: "Engine", card: "ModelInfo") -> "list[Request]":
     from prefixq.batches.input import open_input
+    from prefixq.protocol.endpoints.registry import ENDPOINTS
     from prefixq.protocol.errors import RequestError, quoted
-    from prefixq.protocol.lengths import LengthLimit
     from prefixq_worker.dispatch.prompter import Prompter
-    from prefixq_worker.inference.requests import Requests
+    from prefixq_worker.inference.requests import RequestBuilder
 
-    limits = (LengthLimit.of_context(card.context_length), LengthLimit.of_cache(engine.capacity))
-    maker = Requests(limits, card.default_max_tokens)
+    builder = RequestBuilder(
+        context_length=card.context_length, cache_capacity=engine.capacity, default_max_tokens=card.default_max_tokens
+    )
     requests: list[Request] = []
     failed: dict[str, str] = {}
     with open_input(path) as source:
         for line, request, tokens in Prompter(card.tokenizer, card.context_length).read_file(source.file, failed):
             try:  # A seed makes every iteration generate the same.
                 seeded = request.model_copy(update={"seed": line.number}) if request.seed is None else request
-                requests += maker.of_job(line.number, line.url, seeded, tokens, "")
+                requests += builder.build(ENDPOINTS[line.url], seeded, tokens, "")
             except RequestError as error:
                 failed[line.custom_id] = str(error)
     for custom_id, message in failed.items():

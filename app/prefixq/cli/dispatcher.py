@@ -24,7 +24,7 @@ def dispatcher(
     from prefixq.store.models import SERVICE
     from prefixq_worker.dispatch.dispatcher import Dispatcher
     from prefixq_worker.distributed.broker import Broker
-    from prefixq_worker.distributed.dispatching import run_dispatcher
+    from prefixq_worker.distributed.dispatcher_process import run_dispatcher
 
     with reporting_failures(log_format):
         database = storage.open_database(lease_seconds=max(lease_seconds, 10))

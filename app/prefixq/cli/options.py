@@ -12,7 +12,7 @@ import typer
 if TYPE_CHECKING:
     from prefixq.store.database import Database
     from prefixq.store.folder import Folder
-    from prefixq.store.models import ModelCard
+    from prefixq.store.models import ModelInfo
     from prefixq_engine.settings import EngineSettings
     from prefixq_worker.inference.checkpoint_store import CheckpointSettings
     from prefixq_worker.inference.settings import WorkerSettings
@@ -208,7 +208,7 @@ class Lengths:
         int, option("--default-max-tokens", "For chat requests without max_tokens.", min=1, max=2**31 - 1)
     ] = DEFAULT_MAX_TOKENS
 
-    def describe(self, model: str, *, named: bool = False) -> "tuple[Path, ModelCard]":
+    def describe(self, model: str, *, named: bool = False) -> "tuple[Path, ModelInfo]":
         """Finds or fetches the model, without loading its weights. If `named`, it may be given as NAME=MODEL."""
         from prefixq_worker.inference.model_info import describe
 

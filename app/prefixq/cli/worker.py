@@ -33,20 +33,20 @@ def worker(
         path, card = working.describe(model, named=True)
 
         from prefixq_engine.weights.gguf_file import read_gguf
-        from prefixq_worker.distributed.working import run_worker
-        from prefixq_worker.inference.drain import Drain, start_engine
+        from prefixq_worker.distributed.worker_process import run_worker
+        from prefixq_worker.inference.worker import start_engine, start_worker
 
         engine = start_engine(read_gguf(path), settings)
         with database.write() as connection:  # Only now: a model that cannot load must not replace one that runs.
             model_pk = models.publish(connection, models.SERVICE, card, alone=False)
             if not models.get(connection, model_pk).current:
                 log.warning("another file serves %r; this worker takes only the jobs pinned to its own", card.name)
-        drain = Drain(database, engine, model_pk, settings, broker.wake_dispatcher)
+        running = start_worker(database, engine, model_pk, settings, broker.wake_dispatcher)
         try:
-            metrics.open(drain.metrics)
+            metrics.open(running.metrics)
         except BaseException:
-            drain.close()
+            running.close()
             raise
     log.info("ready with %r; the cache holds %s tokens", card.name, f"{engine.capacity:,}")
-    run_worker(broker, drain, model_pk)
+    run_worker(broker, running, model_pk)
     os._exit(0)  # All is committed, and a store that hangs must not keep the process.

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from prefixq.protocol import file_text
+from prefixq.protocol.endpoints.registry import URLS
 from prefixq.protocol.errors import quoted
 from prefixq.protocol.json_text import MAX_REQUEST_BYTES, parse_json
-from prefixq.protocol.requests import ENDPOINTS
 
 MAX_LINES = 2_000_000
 MAX_CUSTOM_ID = 512
@@ -178,7 +178,7 @@ def _as_request(entry: JsonObject, endpoint: str | None) -> Line | Problem:
         return Problem("invalid_custom_id", message, number, "custom_id")
     if str(fields.get("method") or "POST").upper() != "POST":
         return Problem("invalid_method", f"The method is {quoted(fields['method'])}. Write POST.", number, "method")
-    allowed = ENDPOINTS if endpoint is None else (endpoint,)
+    allowed = URLS if endpoint is None else (endpoint,)
     if fields["url"] not in allowed:
         message = f"The url is {quoted(fields['url'])}. This batch takes {' or '.join(allowed)}."
         return Problem("invalid_url", message, number, "url")

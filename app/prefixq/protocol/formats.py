@@ -1,5 +1,6 @@
 """How a request asks for the form of its answer: a schema, a list of choices, or calls of tools."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
@@ -29,11 +30,11 @@ class ResponseFormat(Shape):
             raise ValueError("the type 'json_schema' and the field 'json_schema' go together")
         return self
 
-    def structure(self) -> "StructuredOutputs | None":
+    def answer_format(self) -> "AnswerFormat | None":
         if self.type == "text":
             return None
         schema = self.json_schema.schema_ if self.json_schema else {"type": "object"}
-        return StructuredOutputs.model_validate({"json": schema})
+        return AnswerFormat(StructuredOutputs.model_validate({"json": schema}), param="response_format")
 
 
 class StructuredOutputs(Shape):
@@ -61,6 +62,13 @@ class StructuredOutputs(Shape):
         return self
 
 
+@dataclass(frozen=True)
+class AnswerFormat:
+    structure: StructuredOutputs
+    param: str
+    """The option that asked for it, which an error names."""
+
+
 class Function(Shape):
     name: ToolName
     description: str = ""
@@ -80,3 +88,13 @@ class FunctionName(Shape):
 class NamedTool(Shape):
     type: Literal["function"]
     function: FunctionName
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    """Which functions an answer may call, and whether it must."""
+
+    functions: list[Function]
+    choice: Literal["none", "auto", "required"]
+    parallel: bool
+    """Whether it may make more than one call."""

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 from prefixq.protocol.errors import RequestError
 
-COMPLETION_MAX_TOKENS = 16
-
 
 @dataclass(frozen=True)
 class LengthLimit:
     tokens: int
     """For prompt and answer together."""
     name: str
+    """The start of the error's message."""
     fix: str
+    """The end of the error's message."""
 
     @classmethod
     def of_context(cls, tokens: int) -> "LengthLimit":
@@ -23,7 +23,7 @@ class LengthLimit:
         return cls(tokens, "The worker's cache holds", "Raise --cache-memory, shorten the prompt or lower max_tokens.")
 
     def room(self, prompt_tokens: int, max_tokens: int | None) -> int:
-        """The tokens left for an answer. A request that asks for more is refused, not cut short."""
+        """Return the tokens left for an answer. Raises RequestError if `max_tokens` asks for more."""
         answer = 1 if max_tokens is None else max_tokens
         if prompt_tokens + answer > self.tokens:
             raise self.exceeded(f"{prompt_tokens:,} in the prompt and {answer:,} for the answer")

@@ -1,51 +1,23 @@
-"""The bodies of /v1/chat/completions and /v1/completions."""
+"""The options that the endpoints' requests have in common, and the form in which a job stores them."""
 
 from itertools import accumulate, pairwise
-from typing import Annotated, Any, Literal, Self, TypeVar, cast, get_args
+from typing import Annotated, Any, Self
 
-from pydantic import ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from prefixq.protocol.errors import RequestError, invalid, quoted
-from prefixq.protocol.formats import NamedTool, ResponseFormat, StructuredOutputs, Tool
-from prefixq.protocol.shape import Shape as Shape
-
-Endpoint = Literal["/v1/chat/completions", "/v1/completions"]
-ENDPOINTS: tuple[str, ...] = get_args(Endpoint)
-CHAT, COMPLETIONS = ENDPOINTS
-
-HARMLESS = frozenset(
-    {
-        "user",
-        "store",
-        "metadata",
-        "service_tier",
-        "safety_identifier",
-        "prompt_cache_key",
-        "prompt_cache_retention",
-        "stream_options",
-    }
-)
-"""Options that cannot change an answer here."""
-NEUTRAL: dict[str, list[Any]] = {"stream": [False], "best_of": [1], "suffix": [""], "modalities": [["text"]]}
-"""Unsupported options, with the values at which each does nothing. Clients often send these."""
-CHAT_NEUTRAL: dict[str, list[Any]] = {"echo": [False]}
-COMPLETION_NEUTRAL: dict[str, list[Any]] = {
-    "tools": [[]],
-    "tool_choice": ["none", "auto"],
-    "parallel_tool_calls": [True, False],
-}
+from prefixq.protocol.formats import AnswerFormat, ResponseFormat, StructuredOutputs
+from prefixq.protocol.shape import Shape
 
 MAX_N = 128
-MAX_CHOICES = 2048
-MAX_TOOLS = 128
-MAX_LOGPROBS = 10_000_000
 
 TokenCount = Annotated[int, Field(ge=1, lt=2**31)]
 TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 
 
-class _Generating(Shape):
+class _SharedOptions(Shape):
+    """The options that a job stores under the names that a request gives them."""
+
     max_tokens: int | None = Field(None, ge=0, lt=2**31)
     n: int = Field(1, ge=1, le=MAX_N)
     temperature: float = Field(1.0, ge=0, le=2)
@@ -77,178 +49,72 @@ class Calling(Shape):
     tools: dict[str, dict[str, bool]]
     """For each tool: its parameters that can be strings, and whether each can be null too."""
     several: bool
+    """Whether an answer may have more than one call."""
     enforced: bool = False
+    """Whether a grammar made the calls well-formed."""
 
 
-class Options(_Generating):
-    """All of a request but its prompts' tokens: what a job keeps once it is tokenised."""
+class Options(_SharedOptions):
+    """All of a request but its prompts' tokens. A tokenised job stores it as JSON, so its field names must stay."""
 
     prompt_lengths: list[int] = []
-    """If there are several prompts, which are stored end to end."""
+    """The length of each prompt, if there are several. They are stored end to end."""
     echo: list[str | None] = []
     """If prompts are echoed: the text of each, or None where it came as tokens."""
     grammar: str | None = None
     thinking: str | None = None
+    """Whether the prompt ends in an "open" thinking block, or one is "possible". None leaves thinking in the text."""
     calling: Calling | None = None
     banned: list[int] = []
+    """Tokens that are never sampled."""
 
     @property
     def scores_prompt(self) -> bool:
         return bool(self.echo) and (self.top_logprobs is not None or self.max_tokens == 0)
 
+    @property
+    def answer_count(self) -> int:
+        return self.n * max(1, len(self.prompt_lengths))
+
     def prompt_spans(self) -> list[slice]:
-        return [slice(*span) for span in pairwise([0, *accumulate(self.prompt_lengths)])] or [slice(None)]
+        """Return where each prompt lies in the job's tokens."""
+        if not self.prompt_lengths:
+            return [slice(None)]
+        boundaries = [0, *accumulate(self.prompt_lengths)]
+        return [slice(start, stop) for start, stop in pairwise(boundaries)]
 
     def salt(self, tenant: str) -> str | None:
-        """Only prompts with the same salt share prefixes. None shares nothing. No tenant's name has a colon."""
-        return f"{tenant}:{self.cache_salt}" if self.cache_prompt and not self.scores_prompt else None
+        """Return the salt that prompts must have in common to share prefixes, or None if they share nothing."""
+        if not self.cache_prompt or self.scores_prompt:
+            return None
+        return f"{tenant}:{self.cache_salt}"  # No tenant's name has a colon.
 
 
-class ToolCall(Shape):
-    model_config = ConfigDict(extra="allow")
+class GenerationRequest(_SharedOptions):
+    """The base of each endpoint's request."""
 
-    function: dict[str, Any]
-
-
-class Message(Shape):
-    model_config = ConfigDict(extra="allow")  # Templates read `name`, `tool_call_id`, `reasoning_content` and more.
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[dict[str, Any]] | None = None
-    tool_calls: list[ToolCall] | None = None
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _only_text(cls, content: Any) -> Any:
-        if isinstance(content, str):
-            return content
-        if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
-            raise ValueError("content must be a string or a list of text parts")
-        for part in content:
-            if part.get("type") != "text":
-                raise ValueError(f"content of type {quoted(part.get('type'))} is not supported, only text")
-            if not isinstance(part.get("text"), str):
-                raise ValueError("a text part needs a string under 'text'")
-        return content
-
-    @model_validator(mode="after")
-    def _has_content(self) -> "Message":
-        if self.content is None and self.role != "assistant":
-            raise ValueError(f"a {self.role} message needs 'content'")
-        return self
-
-
-class _Request(_Generating):
     model: str | None = None
     max_completion_tokens: TokenCount | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
 
     @model_validator(mode="after")
-    def _one_structure(self) -> Self:
+    def _one_format(self) -> Self:
         if self.structured_outputs and self.response_format and self.response_format.type != "text":
             raise ValueError("give 'response_format' or 'structured_outputs', not both")
         return self
 
-    def structure(self) -> StructuredOutputs | None:
-        return self.structured_outputs or (self.response_format.structure() if self.response_format else None)
-
-    def _options(self, **resolved: Any) -> Options:
-        given = {name: getattr(self, name) for name in _Generating.model_fields}
-        return Options.model_validate(given | {"max_tokens": self.max_completion_tokens or self.max_tokens} | resolved)
-
-
-class ChatRequest(_Request):
-    messages: list[Message] = Field(min_length=1)
-    logprobs: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
-    parallel_tool_calls: bool = True
-
-    @field_validator("tool_choice", mode="before")
-    @classmethod
-    def _one_message_for_the_union(cls, choice: Any) -> Any:
-        if choice in ("none", "auto", "required"):
-            return choice
-        try:
-            return NamedTool.model_validate(choice)
-        except ValidationError:
-            named = '{"type": "function", "function": {"name": NAME}}'
-            raise ValueError(f"write 'none', 'auto', 'required' or {named}") from None
-
-    @model_validator(mode="after")
-    def _fits_together(self) -> Self:
-        names = {tool.function.name for tool in self.tools}
-        if self.top_logprobs and not self.logprobs:
-            raise ValueError("'top_logprobs' needs 'logprobs': true")
-        if self.max_tokens == 0:
-            raise ValueError("'max_tokens' must be at least 1")
-        if len(names) < len(self.tools):
-            raise ValueError("two 'tools' have the same name")
-        if self.tool_choice == "required" and not names:
-            raise ValueError("'tool_choice': 'required' needs 'tools'")
-        if isinstance(self.tool_choice, NamedTool) and self.tool_choice.function.name not in names:
-            raise ValueError(f"'tool_choice' names {quoted(self.tool_choice.function.name)}, which is not in 'tools'")
-        return self
+    def answer_format(self) -> AnswerFormat | None:
+        """Return the format that answers must have, in whichever spelling it came."""
+        if self.structured_outputs:
+            return AnswerFormat(self.structured_outputs, param="structured_outputs")
+        return self.response_format.answer_format() if self.response_format else None
 
     def options(self) -> Options:
-        return self._options(top_logprobs=(self.top_logprobs or 0) if self.logprobs else None)
+        """Return the options as far as they are known without a model."""
+        return self._options()
 
-
-class CompletionRequest(_Request):
-    prompt: str | list[int] | list[str | list[int]]
-    logprobs: Alternatives | None = None
-    echo: bool = False
-
-    @field_validator("prompt", mode="before")
-    @classmethod
-    def _texts_or_tokens(cls, prompt: Any) -> Any:
-        def is_one(value: Any) -> bool:
-            return isinstance(value, str) or (isinstance(value, list) and all(type(token) is int for token in value))
-
-        if not is_one(prompt) and not (isinstance(prompt, list) and all(map(is_one, prompt))):
-            raise ValueError("give a string, a list of token ids, or a list of those")
-        return prompt[0] if not is_one(prompt) and len(prompt) == 1 else prompt
-
-    @model_validator(mode="after")
-    def _fits_together(self) -> Self:
-        if self.max_tokens == 0 and not self.echo:
-            raise ValueError("'max_tokens' must be at least 1, unless 'echo' is true")
-        if len(self.prompts) * self.n > MAX_CHOICES:
-            raise ValueError(f"the prompts times 'n' are more than {MAX_CHOICES:,}; split the request")
-        return self
-
-    @property
-    def prompts(self) -> list[str | list[int]]:
-        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        return cast("list[str | list[int]]", self.prompt if several else [self.prompt])
-
-    def options(self) -> Options:
-        echoed = [prompt if isinstance(prompt, str) else None for prompt in self.prompts] if self.echo else []
-        return self._options(
-            top_logprobs=self.logprobs if self.top_logprobs is None else self.top_logprobs, echo=echoed
-        )
-
-
-AnyShape = TypeVar("AnyShape", bound=Shape)
-
-
-def validated(shape: type[AnyShape], data: Any) -> AnyShape:
-    try:
-        return shape.model_validate(data)
-    except ValidationError as error:
-        raise invalid(error) from None
-
-
-def parse_request(url: str, body: Any) -> ChatRequest | CompletionRequest:
-    if not isinstance(body, dict):
-        raise RequestError("The request's body must be a JSON object.", code="invalid_value", param="body")
-    neutral = NEUTRAL | (CHAT_NEUTRAL if url == CHAT else COMPLETION_NEUTRAL)
-    for name, values in neutral.items():
-        if body.get(name) not in (None, *values) and not (name == "best_of" and body[name] == body.get("n")):
-            fix = " This is a batch service: it returns whole answers." if name == "stream" else ""
-            message = f"'{name}': {quoted(body[name])} is not supported here. Remove it.{fix}"
-            raise RequestError(message, code="unsupported_parameter", param=name)
-    body = {name: value for name, value in body.items() if name not in HARMLESS and name not in neutral}
-    return validated(ChatRequest, body) if url == CHAT else validated(CompletionRequest, body)
+    def _options(self, **overrides: Any) -> Options:
+        fields = {name: getattr(self, name) for name in _SharedOptions.model_fields}
+        fields["max_tokens"] = self.max_completion_tokens or self.max_tokens
+        return Options.model_validate(fields | overrides)

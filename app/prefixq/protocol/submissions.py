@@ -1,17 +1,23 @@
 """The bodies of POST /v1/batches and POST /v1/jobs."""
 
-from typing import Annotated, Any, Literal
+import re
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
 from prefixq.protocol.batch_file import MAX_CUSTOM_ID
-from prefixq.protocol.requests import Endpoint
+from prefixq.protocol.endpoints.registry import URLS
 from prefixq.protocol.shape import Shape
 
 MAX_PRIORITY = 100
 URGENT = MAX_PRIORITY + 1
 """The priority of a request whose client is waiting on the connection."""
 UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+if TYPE_CHECKING:
+    EndpointUrl = str
+else:
+    EndpointUrl = Literal[URLS]
 
 
 class Expiry(Shape):
@@ -21,7 +27,7 @@ class Expiry(Shape):
 
 class BatchSubmission(Shape):
     input_file_id: str = Field(max_length=64)
-    endpoint: Endpoint
+    endpoint: EndpointUrl
     completion_window: str = "24h"
     metadata: dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] | None = Field(
         None, max_length=16
@@ -31,8 +37,7 @@ class BatchSubmission(Shape):
     @field_validator("completion_window")
     @classmethod
     def _is_a_duration(cls, window: str) -> str:
-        count = window[:-1]
-        if not (window[-1:] in UNIT_SECONDS and count.isascii() and count.isdigit() and len(count) < 5 and int(count)):
+        if not re.fullmatch(r"[0-9]{1,4}[smhd]", window) or int(window[:-1]) == 0:
             raise ValueError("write up to four digits and s, m, h or d, such as '24h'")
         return window
 
@@ -42,7 +47,7 @@ class BatchSubmission(Shape):
 
 
 class JobSubmission(Shape):
-    url: Endpoint
+    url: EndpointUrl
     body: dict[str, Any]
     method: Literal["POST", "post"] = "POST"
     """Accepted so that a batch file's line can be posted as it is."""

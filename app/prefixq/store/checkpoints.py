@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, delete, exists, func, insert, select, update
 
 from prefixq.store.columns import Now, Record
-from prefixq.store.database import take_turns
+from prefixq.store.database import advisory_lock
 from prefixq.store.schema import checkpoint_parts as parts
 from prefixq.store.schema import installation
 
@@ -29,7 +29,7 @@ def installation_id(connection: Connection) -> str:
 
 def lock(connection: Connection) -> None:
     """Lets one transaction at a time add or remove parts, so that none loses a block that it builds on."""
-    take_turns(connection, "checkpoints")
+    advisory_lock(connection, "checkpoints")
 
 
 def find(connection: Connection, store: str, keys: Collection[str]) -> list[Record]:

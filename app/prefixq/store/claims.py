@@ -1,31 +1,38 @@
-"""A claim: the most urgent jobs together with their neighbours in the prefix tree."""
+"""A claim: the most urgent queued jobs, together with those whose prompts begin alike."""
 
-from collections.abc import Sequence
+import math
+import time
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from sqlalchemy import Connection, bindparam, func, select, update
 
-from prefixq.store import leases, neighbours, prompts, shares
+from prefixq.protocol.endpoints.endpoint import Endpoint
+from prefixq.protocol.endpoints.registry import ENDPOINTS
+from prefixq.protocol.requests import Options
+from prefixq.store import leases, neighbours, prompts, schema, shares
 from prefixq.store.columns import Now, Record
 from prefixq.store.schema import QUEUED, batches, jobs
-from prefixq.store.schema import leases as leases_table
 
 MOST_TENANTS = 1000
 DEFAULT_ANSWER_TOKENS = 256
+"""What a tenant is charged for an answer without `max_tokens`."""
 ANSWERS_PER_JOB = 8
 """A claim of `size` jobs ends once it has this many times `size` answers, of which one job may have thousands."""
 
 _QUEUED = (QUEUED, jobs.c.model_pk == bindparam("model"))
-_AT_LEVEL = (*_QUEUED, jobs.c.priority == bindparam("level"))
+_AT_PRIORITY = (*_QUEUED, jobs.c.priority == bindparam("level"))
 _FIRST = select(jobs.c.priority, jobs.c.tenant).where(*_QUEUED).order_by(jobs.c.priority.desc(), jobs.c.tenant).limit(1)
 _NEXT_TENANT = (
-    select(jobs.c.tenant).where(*_AT_LEVEL, jobs.c.tenant > bindparam("name")).order_by(jobs.c.tenant).limit(1)
+    select(jobs.c.tenant).where(*_AT_PRIORITY, jobs.c.tenant > bindparam("name")).order_by(jobs.c.tenant).limit(1)
 )
 _OLDEST = (
     select(jobs.c.pk, jobs.c.priority, jobs.c.sort_key, jobs.c.crashes)
     # As a range, so that the order can only come from the index of queued jobs, and not from the primary key's.
-    .where(*_AT_LEVEL, jobs.c.tenant.between(bindparam("name"), bindparam("name")))
+    .where(*_AT_PRIORITY, jobs.c.tenant.between(bindparam("name"), bindparam("name")))
     .order_by(jobs.c.tenant, jobs.c.pk)
     .limit(bindparam("limit"))
 )
@@ -33,156 +40,224 @@ _PROMPT = (jobs.c.pk, jobs.c.tenant, jobs.c.batch_pk, jobs.c.options, jobs.c.chu
 _CLAIMED = (*_PROMPT, jobs.c.id, jobs.c.url, jobs.c.priority, jobs.c.crashes, (Now() - jobs.c.created_at).label("age"))
 
 
-@dataclass(frozen=True)
-class Prompt:
-    tenant: str
-    options: dict[str, Any]
-    tokens: bytes
-
-
-@dataclass(frozen=True)
-class ClaimedJob(Prompt):
+@dataclass(frozen=True, eq=False)
+class ClaimedJob:
     pk: int
     id: str
     batch_id: str | None
-    url: str
+    lease_pk: int
+    """The lease that it was claimed under. Its result commits under no other."""
+    tenant: str
     priority: int
+    endpoint: Endpoint[Any]
+    options: Options
+    tokens: NDArray[np.int32]
+    """Its prompts, end to end. Read-only."""
     suspect: bool
-    age: float
-    """Seconds from its submission to the claim."""
+    """Whether it has been in so many crashes that it may be their cause."""
+    submitted_at: float
+    """By this process's `time.monotonic`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Relative:
+    """A job that stays queued, and shares a prefix with claimed ones."""
+
+    salt: str | None
+    first_prompt: NDArray[np.int32]
 
 
 @dataclass(frozen=True)
 class Claim:
-    jobs: list[ClaimedJob]
-    relatives: list[Prompt]
-    """Some jobs that stay queued: one for each place where any part from the claimed ones."""
+    jobs: tuple[ClaimedJob, ...] = ()
+    relatives: tuple[Relative, ...] = ()
+    """One for each position at which queued prompts branch off from the claimed ones."""
     passed_over_suspects: bool = False
+    """Whether suspects are next in the queue, and the worker was not fit to take them."""
 
 
 @dataclass(frozen=True)
-class Front:
-    """The queue's highest priority, and the tenants that have jobs there."""
+class QueueHead:
+    """The highest priority among a model's queued jobs, and the tenants that have jobs there."""
 
     priority: int
     tenants: list[str]
 
 
-def front(connection: Connection, model_pk: int) -> Front | None:
-    """A cheap look at the queue, for polling: an index probe for each tenant."""
-    if (first := connection.execute(_FIRST, {"model": model_pk}).first()) is None:
+def queue_head(connection: Connection, model_pk: int) -> QueueHead | None:
+    """Return None if nothing is queued. It costs one index probe for each tenant, so it is fit for polling."""
+    first = connection.execute(_FIRST, {"model": model_pk}).first()
+    if first is None:
         return None
-    tenants, level = [first.tenant], {"model": model_pk, "level": first.priority}
-    while len(tenants) < MOST_TENANTS and (name := connection.scalar(_NEXT_TENANT, level | {"name": tenants[-1]})):
-        tenants.append(name)
-    return Front(first.priority, tenants)
+    tenants = [first.tenant]
+    while len(tenants) < MOST_TENANTS:
+        following = connection.scalar(_NEXT_TENANT, {"model": model_pk, "level": first.priority, "name": tenants[-1]})
+        if following is None:
+            break
+        tenants.append(following)
+    return QueueHead(first.priority, tenants)
 
 
 def claim(connection: Connection, lease_pk: int, model_pk: int, size: int, *, idle: bool) -> Claim:
-    """Take about `size` jobs of the highest priority, or up to twice that to avoid cutting a group.
+    """Put about `size` jobs of the highest priority under a lease, or up to twice that to keep a group whole.
 
-    Jobs that are suspected of crashing workers are claimed by an idle worker only, in ever smaller groups.
+    Suspects go only to a worker that is `idle` and known to work, in ever smaller groups. The claim is empty if the
+    lease has expired.
     """
     if not leases.hold(connection, lease_pk):
-        return Claim([], [])
+        return Claim()
     leases.lock_model(connection, model_pk)
-    if (queue := front(connection, model_pk)) is None:
-        return Claim([], [])
-    tenant, start = shares.next_turn(connection, model_pk, queue.tenants)
-    seeds = list(
-        connection.execute(_OLDEST, {"model": model_pk, "level": queue.priority, "name": tenant, "limit": size})
-    )
-    if seeds and seeds[0].crashes >= leases.SUSPECT_CRASHES:
-        alike = [seed.pk for seed in seeds if seed.crashes == seeds[0].crashes and idle]
-        group = _oldest_that_fit(connection, set(alike[: leases.group_size(seeds[0].crashes)]), size)
-        return Claim(_take(connection, lease_pk, group), [], not idle)
+    head = queue_head(connection, model_pk)
+    if head is None:
+        return Claim()
+    tenant, served = shares.least_served(connection, model_pk, head.tenants)
+    parameters = {"model": model_pk, "level": head.priority, "name": tenant, "limit": size}
+    oldest = connection.execute(_OLDEST, parameters).all()
+    if oldest and _is_suspect(oldest[0]):
+        return _claim_suspects(connection, lease_pk, oldest, size) if idle else Claim(passed_over_suspects=True)
 
-    others = connection.execute(select(leases_table).where(leases_table.c.model_pk == model_pk)).all()
-    room = min(size, _own_part(connection, model_pk, queue.priority, lease_pk, others, size))
-    chosen: set[int] = set()
-    relatives: set[int] = set()
-    for seed in _by_preference(seeds, lease_pk, others):
-        if len(chosen) < room and seed.pk not in chosen and seed.crashes < leases.SUSPECT_CRASHES:
-            taken, left = neighbours.around(connection, model_pk, seed, room - len(chosen))
-            chosen, relatives, range_key = chosen | {seed.pk, *taken}, relatives | left, seed.sort_key
+    all_leases = connection.execute(select(schema.leases).where(schema.leases.c.model_pk == model_pk)).all()
+    room = min(size, _fair_part(connection, model_pk, head.priority, lease_pk, all_leases, size))
+    seeds = _by_preference([job for job in oldest if not _is_suspect(job)], lease_pk, all_leases)
+    chosen, relatives = _choose_around(connection, lease_pk, model_pk, seeds, room)
     if not chosen:
-        return Claim([], [])
-    connection.execute(update(leases_table).where(leases_table.c.pk == lease_pk).values(range_key=range_key))
+        return Claim()
     fitting = _oldest_that_fit(connection, chosen, size)
-    chosen, relatives = fitting, relatives | set(sorted(chosen - fitting)[:1])
-    claimed = _take(connection, lease_pk, chosen)
-    if len(queue.tenants) > 1:
-        shares.charge(connection, model_pk, tenant, start, _work(claimed))
-    rows = connection.execute(select(*_PROMPT).where(jobs.c.pk.in_(relatives - chosen))).all()
-    unpacked = zip(rows, prompts.unpack(connection, rows), strict=True)
-    return Claim(claimed, [Prompt(row.tenant, row.options, tokens) for row, tokens in unpacked])
+    if fitting != chosen:
+        relatives.add(min(chosen - fitting))
+    claimed = _take(connection, lease_pk, fitting)
+    if len(head.tenants) > 1:
+        shares.charge(connection, model_pk, tenant, served, _estimated_tokens(claimed))
+    return Claim(claimed, _read_relatives(connection, relatives - fitting))
 
 
-def _own_part(
-    connection: Connection, model_pk: int, level: int, lease_pk: int, all_leases: Sequence[Record], size: int
+def _is_suspect(job: Record) -> bool:
+    return bool(job.crashes >= leases.SUSPECT_CRASHES)
+
+
+def _claim_suspects(connection: Connection, lease_pk: int, oldest: Sequence[Record], size: int) -> Claim:
+    """Claim a group of the jobs that have been in as many crashes as the oldest."""
+    crashes = oldest[0].crashes
+    alike = [job.pk for job in oldest if job.crashes == crashes]
+    group = _oldest_that_fit(connection, alike[: leases.group_size(crashes)], size)
+    return Claim(_take(connection, lease_pk, group))
+
+
+def _fair_part(
+    connection: Connection, model_pk: int, priority: int, lease_pk: int, all_leases: Sequence[Record], size: int
 ) -> int:
-    """How many more jobs a worker may take, so that those of a small batch are spread evenly."""
-    if len(all_leases) == 1:
+    """Return how many more jobs this worker may take, so that a small batch is spread evenly over the workers."""
+    workers = len(all_leases)
+    if workers == 1:
         return size
-    some = select(jobs.c.pk).where(*_AT_LEVEL).limit(4 * size * len(all_leases)).subquery()
-    queued = connection.execute(
-        select(func.count()).select_from(some), {"model": model_pk, "level": level}
-    ).scalar_one()
-    running = select(jobs.c.lease_pk, func.count().label("jobs")).group_by(jobs.c.lease_pk)
-    running = running.where(jobs.c.lease_pk.in_([lease.pk for lease in all_leases]), jobs.c.priority >= level)
-    held = {row.lease_pk: int(row.jobs) for row in connection.execute(running)}
-    return -(-(queued + sum(held.values())) // len(all_leases)) - held.get(lease_pk, 0)
+    some_queued = select(jobs.c.pk).where(*_AT_PRIORITY).limit(4 * size * workers).subquery()
+    count_queued = select(func.count()).select_from(some_queued)
+    queued = connection.execute(count_queued, {"model": model_pk, "level": priority}).scalar_one()
+    count_held = (
+        select(jobs.c.lease_pk, func.count().label("jobs"))
+        .where(jobs.c.lease_pk.in_([lease.pk for lease in all_leases]), jobs.c.priority >= priority)
+        .group_by(jobs.c.lease_pk)
+    )
+    held = {row.lease_pk: int(row.jobs) for row in connection.execute(count_held)}
+    even_part = math.ceil((queued + sum(held.values())) / workers)
+    return even_part - held.get(lease_pk, 0)
 
 
 def _by_preference(seeds: list[Record], lease_pk: int, all_leases: Sequence[Record]) -> list[Record]:
-    """First those near this worker's last claim, whose prefix it still has, and last those near another's."""
-    own = next(lease.range_key or b"" for lease in all_leases if lease.pk == lease_pk)
-    others = [lease.range_key for lease in all_leases if lease.pk != lease_pk and lease.range_key]
+    """Put first the jobs near this worker's last claim, whose prefix it still has, and last those near another's."""
+    own_key = next(lease.range_key or b"" for lease in all_leases if lease.pk == lease_pk)
+    other_keys = [lease.range_key for lease in all_leases if lease.pk != lease_pk and lease.range_key]
 
     def distance(seed: Record) -> int:
-        theirs = max((neighbours.links(seed.sort_key, key) for key in others), default=0)
-        return theirs - neighbours.links(seed.sort_key, own)
+        shared_with_others = max((neighbours.common_hashes(seed.sort_key, key) for key in other_keys), default=0)
+        return shared_with_others - neighbours.common_hashes(seed.sort_key, own_key)
 
     return sorted(seeds, key=distance)
 
 
-def _oldest_that_fit(connection: Connection, pks: set[int], size: int) -> set[int]:
-    fitting, room = set(), size * ANSWERS_PER_JOB
+def _choose_around(
+    connection: Connection, lease_pk: int, model_pk: int, seeds: list[Record], room: int
+) -> tuple[set[int], set[int]]:
+    """Return about `room` jobs, which are seeds and their neighbours, and their relatives.
+
+    The lease keeps the last seed's sort key, for `_by_preference`.
+    """
+    chosen: set[int] = set()
+    relatives: set[int] = set()
+    range_key = None
+    for seed in seeds:
+        if len(chosen) >= room:
+            break
+        if seed.pk not in chosen:
+            near, branching_off = neighbours.around(connection, model_pk, seed, room - len(chosen))
+            chosen.update([seed.pk], near)
+            relatives.update(branching_off)
+            range_key = seed.sort_key
+    if chosen:
+        connection.execute(update(schema.leases).where(schema.leases.c.pk == lease_pk).values(range_key=range_key))
+    return chosen, relatives
+
+
+def _oldest_that_fit(connection: Connection, pks: Collection[int], size: int) -> set[int]:
+    """Return the oldest of these jobs, up to the one whose answers fill the claim."""
+    fitting = set()
+    room = size * ANSWERS_PER_JOB
     with connection.execute(select(jobs.c.pk, jobs.c.options).where(jobs.c.pk.in_(pks)).order_by(jobs.c.pk)) as rows:
         for row in rows:
             fitting.add(row.pk)
-            if (room := room - _answers(row.options)) <= 0:
+            # Counted on the stored fields, so that only the jobs that are taken have their options parsed.
+            prompt_count = max(1, len(row.options.get("prompt_lengths", ())))
+            room -= prompt_count * row.options.get("n", 1)
+            if room <= 0:
                 break
     return fitting
 
 
-def _take(connection: Connection, lease_pk: int, pks: set[int]) -> list[ClaimedJob]:
-    free = select(jobs.c.pk).where(jobs.c.pk.in_(pks), jobs.c.lease_pk.is_(None)).with_for_update(skip_locked=True)
-    queued = [row.pk for row in connection.execute(free.add_columns(jobs.c.status)) if row.status == "queued"]
+def _take(connection: Connection, lease_pk: int, pks: set[int]) -> tuple[ClaimedJob, ...]:
+    """Put those of these jobs that are still queued under the lease, and return them, oldest first."""
+    unclaimed = select(jobs.c.pk, jobs.c.status).where(jobs.c.pk.in_(pks), jobs.c.lease_pk.is_(None))
+    locked = connection.execute(unclaimed.with_for_update(skip_locked=True))
+    queued = [row.pk for row in locked if row.status == "queued"]
     take = update(jobs).where(jobs.c.pk.in_(queued)).values(status="running", lease_pk=lease_pk)
     rows = sorted(connection.execute(take.returning(*_CLAIMED)), key=lambda row: row.pk)
-    owners = select(batches.c.pk, batches.c.id).where(batches.c.pk.in_({row.batch_pk for row in rows} - {None}))
-    batch_ids = {batch.pk: batch.id for batch in connection.execute(owners)}
-    return [
+    now = time.monotonic()
+
+    batch_pks = {row.batch_pk for row in rows if row.batch_pk is not None}
+    owners = connection.execute(select(batches.c.pk, batches.c.id).where(batches.c.pk.in_(batch_pks)))
+    batch_ids = {batch.pk: batch.id for batch in owners}
+    return tuple(
         ClaimedJob(
-            **{name: getattr(row, name) for name in ("tenant", "options", "pk", "id", "url", "priority", "age")},
-            tokens=tokens,
+            pk=row.pk,
+            id=row.id,
             batch_id=batch_ids.get(row.batch_pk),
-            suspect=row.crashes >= leases.SUSPECT_CRASHES,
+            lease_pk=lease_pk,
+            tenant=row.tenant,
+            priority=row.priority,
+            endpoint=ENDPOINTS[row.url],
+            options=Options(**row.options),
+            tokens=np.frombuffer(packed, prompts.DTYPE),
+            suspect=_is_suspect(row),
+            submitted_at=now - row.age,
         )
-        for row, tokens in zip(rows, prompts.unpack(connection, rows), strict=True)
-    ]
+        for row, packed in zip(rows, prompts.unpack(connection, rows), strict=True)
+    )
 
 
-def _work(claimed: list[ClaimedJob]) -> int:
-    """Roughly the tokens that these will take: their prompts' distinct chunks, and their answers."""
-    chunks = {chunk for job in claimed for chunk in prompts.pieces(job.tokens, prompts.CHUNK_BYTES)}
-    return sum(map(len, chunks)) // 4 + sum(_answer_tokens(job.options) for job in claimed)
+def _read_relatives(connection: Connection, pks: set[int]) -> tuple[Relative, ...]:
+    rows = connection.execute(select(*_PROMPT).where(jobs.c.pk.in_(pks))).all()
+    relatives = []
+    for row, packed in zip(rows, prompts.unpack(connection, rows), strict=True):
+        options = Options(**row.options)
+        tokens = np.frombuffer(packed, prompts.DTYPE)
+        relatives.append(Relative(salt=options.salt(row.tenant), first_prompt=tokens[options.prompt_spans()[0]]))
+    return tuple(relatives)
 
 
-def _answers(options: dict[str, Any]) -> int:
-    return int(options.get("n", 1) * max(1, len(options.get("prompt_lengths", ()))))
-
-
-def _answer_tokens(options: dict[str, Any]) -> int:
-    return int(_answers(options) * options.get("max_tokens", DEFAULT_ANSWER_TOKENS))
+def _estimated_tokens(claimed: Sequence[ClaimedJob]) -> int:
+    """Estimate the tokens that these jobs will compute: their prompts' distinct chunks, and their answers."""
+    chunks = {chunk for job in claimed for chunk in prompts.pieces(job.tokens.tobytes(), prompts.CHUNK_BYTES)}
+    tokens = sum(map(len, chunks)) // prompts.TOKEN_BYTES
+    for job in claimed:
+        max_tokens = DEFAULT_ANSWER_TOKENS if job.options.max_tokens is None else job.options.max_tokens
+        tokens += job.options.answer_count * max_tokens
+    return tokens

@@ -85,7 +85,7 @@ class Database:
         config = Config()
         config.set_main_option("script_location", str(migrations_folder()).replace("%", "%%"))
         with self._opening(), self.write() as connection:
-            take_turns(connection, "migrate")
+            advisory_lock(connection, "migrate")
             if not self._is_current(connection):
                 config.attributes["connection"] = connection
                 command.upgrade(config, "head")
@@ -108,7 +108,7 @@ class Database:
         try:
             yield
         except (DBAPIError, OSError) as error:
-            reason = str(getattr(error, "orig", error)).splitlines()[0]
+            reason = failure_reason(error)
             raise StoreError(f"cannot open {self._engine.url} ({reason}); check --data-dir or --database-url") from None
 
     def _configure_postgres(self, connection: Any, record: Any) -> None:
@@ -125,10 +125,15 @@ class Database:
         self._engine.dispose()
 
 
-def take_turns(connection: Connection, name: str) -> None:
+def advisory_lock(connection: Connection, name: str) -> None:
     """Wait for other transactions that have called this with the same name. SQLite has only one writer anyway."""
     if connection.dialect.name == "postgresql":
         connection.execute(select(func.pg_advisory_xact_lock(func.hashtextextended(f"prefixq {name}", 0))))
+
+
+def failure_reason(error: Exception) -> str:
+    """Return the first line of an error's message. For a failed query it is the driver's, without the SQL."""
+    return str(getattr(error, "orig", error)).partition("\n")[0] or repr(error)
 
 
 def migrations_folder() -> Path:

@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import Connection, Table, select
 
 from prefixq.protocol.errors import RequestError
-from prefixq.store.database import take_turns
+from prefixq.store.database import advisory_lock
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Idempotency:
     def earlier_id(self, connection: Connection, table: Table) -> str | None:
         if self.idempotency_key is None:
             return None
-        take_turns(connection, self.idempotency_key)
+        advisory_lock(connection, self.idempotency_key)
         query = select(table.c.id, table.c.request_hash).where(table.c.idempotency_key == self.idempotency_key)
         earlier = connection.execute(query).first()
         if earlier is not None and earlier.request_hash != self.request_hash:

@@ -11,7 +11,7 @@ from sqlalchemy import Connection, func, insert, select, update
 from prefixq.protocol.errors import RequestError, quoted
 from prefixq.protocol.json_text import to_json
 from prefixq.store.columns import Now, Record
-from prefixq.store.database import take_turns
+from prefixq.store.database import advisory_lock
 from prefixq.store.schema import jobs, leases, models, totals
 
 SERVICE = ""
@@ -21,7 +21,7 @@ _SUMMARY = select(*(column for column in models.c if column is not models.c.toke
 
 
 @dataclass(frozen=True)
-class ModelCard:
+class ModelInfo:
     name: str
     fingerprint: str
     context_length: int
@@ -30,12 +30,12 @@ class ModelCard:
     """The GGUF's `tokenizer.*` metadata, chat template included."""
 
 
-def publish(connection: Connection, scope: str, card: ModelCard, *, alone: bool = True) -> int:
+def publish(connection: Connection, scope: str, card: ModelInfo, *, alone: bool = True) -> int:
     """Make this the model that new jobs for its name go to, and if `alone`, the scope's only one. Returns its key.
 
     A replaced model whose worker merely restarts doesn't take over again from a successor that has live workers.
     """
-    take_turns(connection, "publish")
+    advisory_lock(connection, "publish")
     identity = {"name": card.name, "fingerprint": card.fingerprint, "scope": scope}
     limits = {"context_length": card.context_length, "default_max_tokens": card.default_max_tokens}
     rivals = [models.c.scope == scope, models.c.current, *([] if alone else [models.c.name == card.name])]

@@ -1,4 +1,4 @@
-"""Queued jobs whose prompts begin alike, found by range scans over their sort keys."""
+"""Queued jobs whose prompts begin alike, found by range scans over their sort keys. See `prompts.sort_key`."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -9,67 +9,90 @@ from prefixq.store import leases, prompts
 from prefixq.store.columns import Record
 from prefixq.store.schema import QUEUED, jobs
 
-_NEAR = (
+_CANDIDATES = (
     select(jobs.c.pk, jobs.c.sort_key)
     .where(QUEUED, jobs.c.model_pk == bindparam("model"), jobs.c.priority == bindparam("level"))
     .where(jobs.c.crashes < leases.SUSPECT_CRASHES)
     .limit(bindparam("limit"))
 )
-_KEY, _BOUND = bindparam("key", type_=jobs.c.sort_key.type), bindparam("bound", type_=jobs.c.sort_key.type)
-_BEFORE = _NEAR.where(jobs.c.sort_key < _KEY, jobs.c.sort_key >= _BOUND).order_by(jobs.c.sort_key.desc())
-_FROM, _AFTER = (
-    _NEAR.where(start, jobs.c.sort_key <= _BOUND).order_by(jobs.c.sort_key, jobs.c.pk)
-    for start in (jobs.c.sort_key >= _KEY, jobs.c.sort_key > _KEY)
-)
+_KEY = bindparam("key", type_=jobs.c.sort_key.type)
+_BOUND = bindparam("bound", type_=jobs.c.sort_key.type)
+_BEFORE = _CANDIDATES.where(jobs.c.sort_key < _KEY, jobs.c.sort_key >= _BOUND).order_by(jobs.c.sort_key.desc())
+_FROM = _CANDIDATES.where(jobs.c.sort_key >= _KEY, jobs.c.sort_key <= _BOUND).order_by(jobs.c.sort_key, jobs.c.pk)
+_AFTER = _CANDIDATES.where(jobs.c.sort_key > _KEY, jobs.c.sort_key <= _BOUND).order_by(jobs.c.sort_key, jobs.c.pk)
 
 
 def around(connection: Connection, model_pk: int, seed: Record, room: int) -> tuple[set[int], set[int]]:
-    """The seed's closest kin, to claim, and of the relatives that are left, one for each place where any part."""
-    family = seed.sort_key[: prompts.HASH_BYTES]
-    if not family:
-        return set(), set()
-    scan = {"model": model_pk, "level": seed.priority, "key": seed.sort_key, "limit": 2 * room + 1}
-    before = connection.execute(_BEFORE, scan | {"bound": family}).all()
-    after = connection.execute(_FROM, scan | {"bound": _last_key(family)}).all()
-    near = [*reversed(before), *after]
-    taken = _subtree([job.sort_key for job in near], min(len(before), len(near) - 1), room)
+    """Return about `room` queued jobs that share most with the seed, and the relatives that this leaves behind.
 
-    # From each edge outwards, step over all that parts at one link of the key, to the first job that parts earlier.
+    There is one relative for each position at which other queued prompts branch off from those jobs.
+    """
+    first_hash = seed.sort_key[: prompts.HASH_BYTES]
+    if not first_hash:
+        return set(), set()
+    lowest_key = first_hash
+    highest_key = _last_key_under(first_hash)
+    queue = {"model": model_pk, "level": seed.priority}
+    scan = queue | {"key": seed.sort_key, "limit": 2 * room + 1}
+    before = connection.execute(_BEFORE, scan | {"bound": lowest_key}).all()
+    after = connection.execute(_FROM, scan | {"bound": highest_key}).all()
+    near = [*reversed(before), *after]
+    seed_index = min(len(before), len(near) - 1)
+    taken = _subtree([job.sort_key for job in near], seed_index, room)
+
+    # From each edge outwards, skip all jobs that branch off at the same position as the last relative.
     relatives = set()
-    for edge, beyond, query in ((taken.start, taken.start - 1, _BEFORE), (taken.stop - 1, taken.stop, _AFTER)):
-        job = near[beyond] if 0 <= beyond < len(near) else None
-        while job is not None:
-            relatives.add(job.pk)
-            shared = near[edge].sort_key[: links(near[edge].sort_key, job.sort_key) * prompts.HASH_BYTES]
-            ends = (shared, family) if query is _BEFORE else (_last_key(shared), _last_key(family))
-            job = connection.execute(query, scan | {"key": ends[0], "bound": ends[1], "limit": 1}).first()
+    job = near[taken.start - 1] if taken.start > 0 else None
+    while job is not None:
+        relatives.add(job.pk)
+        shared = _common_prefix(near[taken.start].sort_key, job.sort_key)
+        job = connection.execute(_BEFORE, queue | {"key": shared, "bound": lowest_key, "limit": 1}).first()
+    job = near[taken.stop] if taken.stop < len(near) else None
+    while job is not None:
+        relatives.add(job.pk)
+        last_sharing = _last_key_under(_common_prefix(near[taken.stop - 1].sort_key, job.sort_key))
+        job = connection.execute(_AFTER, queue | {"key": last_sharing, "bound": highest_key, "limit": 1}).first()
     return {job.pk for job in near[taken]}, relatives
 
 
-def links(a: bytes, b: bytes) -> int:
-    """How many hashes two sort keys have in common."""
+def common_hashes(a: bytes, b: bytes) -> int:
+    """Return the number of leading hashes that two sort keys have in common."""
     length = min(len(a), len(b))
-    differing_bits = (int.from_bytes(a[:length]) ^ int.from_bytes(b[:length])).bit_length()
-    return (8 * length - differing_bits) // (8 * prompts.HASH_BYTES)
+    difference = int.from_bytes(a[:length]) ^ int.from_bytes(b[:length])
+    equal_leading_bits = 8 * length - difference.bit_length()
+    return equal_leading_bits // (8 * prompts.HASH_BYTES)
 
 
-def _last_key(prefix: bytes) -> bytes:
+def _common_prefix(a: bytes, b: bytes) -> bytes:
+    return a[: common_hashes(a, b) * prompts.HASH_BYTES]
+
+
+def _last_key_under(prefix: bytes) -> bytes:
     return prefix.ljust(prompts.MAX_KEY_BYTES, b"\xff")
 
 
-def _subtree(keys: Sequence[bytes], seed: int, room: int) -> slice:
-    """Grow a range of sorted keys from `seed`, always across the stronger link, to `room` keys or up to twice that.
+def _subtree(keys: Sequence[bytes], seed_index: int, room: int) -> slice:
+    """Grow a range of sorted keys from the seed, always towards the neighbour that shares more, to `room` keys.
 
-    It ends only at links no stronger than the weakest inside, so the questions about one document stay together.
-    Where the next group would take it far beyond `room`, it ends inside that group.
+    It grows on while the next neighbour shares more than some pair inside does, so that the questions about one
+    document stay together. It stops inside such a group only if that would take it far beyond `room`.
     """
     if not keys:
         return slice(0, 0)
-    strengths = [-1, *(links(*pair) for pair in pairwise(keys)), -1]
-    start, stop, weakest = seed, seed + 1, None
-    while stop - start < room + min(room // 4 + 8, room) and (link := max(strengths[start], strengths[stop])) >= 0:
-        if stop - start >= room and weakest is not None and link <= weakest:
+    # shared[i] is what keys i - 1 and i have in common, and -1 where there is no such pair.
+    shared = [-1, *(common_hashes(left, right) for left, right in pairwise(keys)), -1]
+    most_keys = room + min(room // 4 + 8, room)
+    start = seed_index
+    stop = seed_index + 1
+    least_inside = prompts.MAX_KEY_BYTES  # More than any pair can share.
+    while stop - start < most_keys:
+        next_shared = max(shared[start], shared[stop])
+        is_full = stop - start >= room and stop - start > 1
+        if next_shared < 0 or (is_full and next_shared <= least_inside):
             break
-        start, stop = (start, stop + 1) if strengths[stop] == link else (start - 1, stop)
-        weakest = link if weakest is None else min(link, weakest)
+        if shared[stop] == next_shared:
+            stop += 1
+        else:
+            start -= 1
+        least_inside = min(least_inside, next_shared)
     return slice(start, stop)

@@ -10,7 +10,9 @@ from sqlalchemy import Connection, insert, select
 from prefixq.store.columns import Record
 from prefixq.store.schema import token_chunks
 
-CHUNK_BYTES = 128 * 4
+DTYPE = "<i4"
+TOKEN_BYTES = 4
+CHUNK_BYTES = 128 * TOKEN_BYTES
 DIGEST_BYTES = 16
 LINK_BYTES = 32 * 4
 HASH_BYTES = 2

@@ -1,4 +1,4 @@
-"""Fair share between tenants, by start-time fair queueing: the one that has been served least goes next."""
+"""Fair shares between tenants, by start-time fair queueing: the one that has been served least goes next."""
 
 from collections.abc import Sequence
 
@@ -7,19 +7,26 @@ from sqlalchemy import Connection, insert, select, update
 from prefixq.store.schema import shares
 
 CLOCK = ""
-"""In place of a tenant: where the latest turn started. Nobody stands behind that, so idle time earns no credit."""
+"""The row under this name holds the virtual time. No tenant counts as served less, so idle time earns no credit."""
 
 
-def next_turn(connection: Connection, model_pk: int, tenants: Sequence[str]) -> tuple[str, int]:
-    """Returns the tenant, and the work that it counts as having had."""
+def least_served(connection: Connection, model_pk: int, tenants: Sequence[str]) -> tuple[str, int]:
+    """Return the tenant that goes next, and the tokens that it counts as having been served."""
     query = select(shares.c.tenant, shares.c.served).where(shares.c.model_pk == model_pk)
-    served = {row.tenant: row.served for row in connection.execute(query)}
-    start, tenant = min((max(served.get(tenant, 0), served.get(CLOCK, 0)), tenant) for tenant in tenants)
-    return tenant, start
+    stored = {row.tenant: row.served for row in connection.execute(query)}
+    clock = stored.get(CLOCK, 0)
+    served, tenant = min((max(stored.get(tenant, 0), clock), tenant) for tenant in tenants)
+    return tenant, served
 
 
-def charge(connection: Connection, model_pk: int, tenant: str, start: int, tokens: int) -> None:
-    for name, served in ((CLOCK, start), (tenant, start + tokens)):
-        row = {"model_pk": model_pk, "tenant": name}
-        if not connection.execute(update(shares).filter_by(**row).values(served=served)).rowcount:
-            connection.execute(insert(shares).values(**row, served=served))
+def charge(connection: Connection, model_pk: int, tenant: str, served: int, tokens: int) -> None:
+    """Add a claim's tokens to what `least_served` returned, and move the virtual time to the claim's start."""
+    _set_served(connection, model_pk, CLOCK, served)
+    _set_served(connection, model_pk, tenant, served + tokens)
+
+
+def _set_served(connection: Connection, model_pk: int, tenant: str, served: int) -> None:
+    row = {"model_pk": model_pk, "tenant": tenant}
+    updated = connection.execute(update(shares).filter_by(**row).values(served=served)).rowcount
+    if not updated:
+        connection.execute(insert(shares).values(**row, served=served))

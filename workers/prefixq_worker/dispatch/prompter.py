@@ -1,75 +1,79 @@
-"""From a request's body to tokens, using only what the model's worker published."""
+"""Turns a request's body into a job's options and tokens, using only what the model's worker published."""
 
 import logging
 import time
 from collections.abc import Iterator
-from datetime import datetime
 from typing import IO, Any
 
 import numpy as np
 
 from prefixq.protocol.batch_file import Line, read_lines
+from prefixq.protocol.endpoints.registry import ENDPOINTS
 from prefixq.protocol.errors import RequestError
-from prefixq.protocol.lengths import COMPLETION_MAX_TOKENS, LengthLimit
-from prefixq.protocol.requests import MAX_LOGPROBS, ChatRequest, CompletionRequest, Options, parse_request
+from prefixq.protocol.lengths import LengthLimit
+from prefixq.protocol.requests import Options
 from prefixq.store import models, prompts
 from prefixq.store.database import Database
 from prefixq.store.jobs import Prepared
 from prefixq.store.results import Result
-from prefixq_engine.errors import PromptError
-from prefixq_engine.text.chat_template import ChatTemplate
 from prefixq_engine.text.tokenizer import Tokenizer
-from prefixq_engine.tokens import Tokens, as_tokens
-from prefixq_worker.dispatch.answer_form import AnswerForms
+from prefixq_engine.tokens import Tokens
+from prefixq_worker.dispatch.answer_forms import AnswerForms
+from prefixq_worker.dispatch.encoder import Encoder
 
 log = logging.getLogger(__name__)
 
-USUAL_CHAT_TOKENS = 1024
-"""Stands for the worker's --default-max-tokens."""
+MAX_LOGPROBS = 10_000_000
+USUAL_MAX_TOKENS = 1024
+"""Stands for the worker's --default-max-tokens when the size of a response is estimated."""
 
 
 class Prompter:
+    """Prepares the requests for one model, from its GGUF's `tokenizer.*` metadata."""
+
     def __init__(self, metadata: dict[str, Any], context_length: int) -> None:
+        template = metadata.get("tokenizer.chat_template") or ""
         self.tokenizer = Tokenizer(metadata)
-        self._template = ChatTemplate(metadata.get("tokenizer.chat_template"), self.tokenizer.marker_texts)
-        self._forms = AnswerForms(self.tokenizer, metadata.get("tokenizer.chat_template") or "")
         self._context = LengthLimit.of_context(context_length)
+        self._encoder = Encoder(self.tokenizer, template, self._context)
+        self._forms = AnswerForms(self.tokenizer, template)
 
     def read(self, url: str, body: Any, submitted_at: float) -> tuple[Options, Tokens]:
-        """Several prompts are laid end to end. Raises RequestError."""
-        request = parse_request(url, body)
-        try:
-            options, prompts = request.options(), self._prompts(request, submitted_at)
-            if not all(map(len, prompts)):
-                raise PromptError("The prompt is empty. Give at least one token.")
-        except PromptError as error:
-            raise RequestError(str(error), code=error.code) from None
-        self._context.room(max(map(len, prompts)), options.max_tokens)
-        _check_logprobs(options, prompts, chat=isinstance(request, ChatRequest))
-        if any(int(token) >= len(self.tokenizer) for token in options.logit_bias):
-            message = f"'logit_bias' has a token id outside this model's 0 to {len(self.tokenizer) - 1}."
-            raise RequestError(message, code="invalid_value", param="logit_bias")
-        form = self._forms.of(request, prompts)
-        if len(prompts) == 1:
-            return options.model_copy(update=form), prompts[0]
-        return options.model_copy(update=form | {"prompt_lengths": list(map(len, prompts))}), np.concatenate(prompts)
+        """Return a request's options, and its prompts laid end to end. Raises RequestError if it cannot run."""
+        endpoint = ENDPOINTS[url]
+        request = endpoint.parse(body)
+        options = request.options()
+        encoded = endpoint.prompts(request, self._encoder, submitted_at)
+        lengths = [len(prompt) for prompt in encoded]
+        if min(lengths) == 0:
+            raise RequestError("The prompt is empty. Give at least one token.", code="invalid_prompt")
+        self._context.room(max(lengths), options.max_tokens)
+        _check_logprobs(options, lengths, endpoint.default_max_tokens(USUAL_MAX_TOKENS))
+        self._check_logit_bias(options)
+
+        form = endpoint.answer_form(request, encoded, self._forms)
+        resolved = vars(form) | {"prompt_lengths": lengths if len(lengths) > 1 else []}
+        return options.model_copy(update=resolved), np.concatenate(encoded)
 
     def read_file(self, file: IO[bytes], failed: dict[str, str]) -> Iterator[tuple[Line, Options, Tokens]]:
-        """The good lines of a valid batch file. The others' errors go into `failed`, by `custom_id`."""
+        """Yield the lines of a valid batch file that can run. The others' errors go into `failed`, by `custom_id`."""
         now = time.time()
         file.seek(0)
         for line in read_lines(file, None):
-            if isinstance(line, Line):
-                try:
-                    yield line, *self.read(line.url, line.body, now)
-                except RequestError as error:
-                    failed[line.custom_id] = str(error)
+            if not isinstance(line, Line):
+                continue
+            try:
+                options, tokens = self.read(line.url, line.body, now)
+            except RequestError as error:
+                failed[line.custom_id] = str(error)
+            else:
+                yield line, options, tokens
 
     def prepare(self, tenant: str, url: str, body: Any, submitted_at: float, *, in_batch: bool) -> Prepared | Result:
-        """Whatever is wrong with one request becomes its result, so it never holds up the others."""
+        """Return what the job stores, or its failed result. A bad request never raises, so it holds up no other."""
         try:
             options, tokens = self.read(url, body, submitted_at)
-            prompt = prompts.pack(tokens.astype("<i4").tobytes(), options.salt(tenant), in_batch=in_batch)
+            prompt = prompts.pack(tokens.astype(prompts.DTYPE).tobytes(), options.salt(tenant), in_batch=in_batch)
             return Prepared(prompt, options.model_dump(exclude_defaults=True))
         except RequestError as error:
             return Result.failed(error)
@@ -79,41 +83,29 @@ class Prompter:
             log.exception("a request could not be prepared")
             return Result.failed(RequestError("The request could not be prepared. The log has the cause.", status=500))
 
-    def _prompts(self, request: ChatRequest | CompletionRequest, submitted_at: float) -> list[Tokens]:
-        if isinstance(request, CompletionRequest):
-            return [self._encode(each) if isinstance(each, str) else self._as_given(each) for each in request.prompts]
-        self._forms.check_tools(request)
-        messages = [message.model_dump(exclude_unset=True) for message in request.messages]
-        tools = {"tools": [tool.model_dump(exclude_unset=True) for tool in request.tools]} if request.tools else {}
-        now = datetime.fromtimestamp(submitted_at).astimezone()
-        return [self._encode(self._template.render(messages, now, request.chat_template_kwargs | tools))]
-
-    def _as_given(self, ids: list[int]) -> Tokens:
-        if ids and not 0 <= min(ids) <= max(ids) < len(self.tokenizer):
-            raise PromptError(f"The prompt has a token id outside this model's 0 to {len(self.tokenizer) - 1}.")
-        return as_tokens(ids)
-
-    def _encode(self, text: str) -> Tokens:
-        if (fewest := self.tokenizer.fewest_tokens(text)) > self._context.tokens:
-            raise self._context.exceeded(f"more than {fewest:,}")
-        return self.tokenizer.encode(text)
+    def _check_logit_bias(self, options: Options) -> None:
+        last_id = len(self.tokenizer) - 1
+        if any(int(token) > last_id for token in options.logit_bias):
+            message = f"'logit_bias' has a token id outside this model's 0 to {last_id}."
+            raise RequestError(message, code="invalid_value", param="logit_bias")
 
 
-def _check_logprobs(options: Options, prompts: list[Tokens], *, chat: bool) -> None:
-    """The worker builds a response whole. One choice is bounded by the context."""
-    if options.top_logprobs is None or len(prompts) * options.n == 1:
+def _check_logprobs(options: Options, prompt_lengths: list[int], default_max_tokens: int) -> None:
+    """Refuse a response that is too large for the worker to build in memory. The context bounds a single answer."""
+    answers = len(prompt_lengths) * options.n
+    if options.top_logprobs is None or answers == 1:
         return
-    default = USUAL_CHAT_TOKENS if chat else COMPLETION_MAX_TOKENS
-    answer = default if options.max_tokens is None else options.max_tokens
-    tokens = options.n * sum(len(prompt) * bool(options.echo) + answer for prompt in prompts)
-    if (entries := tokens * (options.top_logprobs + 1)) > MAX_LOGPROBS:
+    max_tokens = default_max_tokens if options.max_tokens is None else options.max_tokens
+    echoed_tokens = options.n * sum(prompt_lengths) if options.echo else 0
+    entries = (echoed_tokens + answers * max_tokens) * (options.top_logprobs + 1)
+    if entries > MAX_LOGPROBS:
         message = f"The response could hold {entries:,} logprobs, and the most is {MAX_LOGPROBS:,}."
         fix = "Lower 'n', 'max_tokens' or the alternatives for each token, or split the request."
         raise RequestError(f"{message} {fix}", code="invalid_value", param="logprobs")
 
 
 class Prompters:
-    """Builds each model's tokenizer once."""
+    """Gives each published model's `Prompter` by the model's key, and builds it once."""
 
     def __init__(self, database: Database) -> None:
         self._database = database

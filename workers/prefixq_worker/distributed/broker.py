@@ -12,11 +12,11 @@ from celery import Celery, signals
 from prefixq.store import checkpoints
 from prefixq.store.database import Database, StoreError
 from prefixq.store.folder import without_password
-from prefixq_worker.distributed.hearing import ECHO, hearing_check
+from prefixq_worker.distributed.heartbeat import HEARTBEAT, heartbeat_step
 
 log = logging.getLogger(__name__)
 
-PREPARE_JOBS, ADVANCE_BATCHES, DRAIN = "prefixq.prepare_jobs", "prefixq.advance_batches", "prefixq.drain"
+PREPARE_JOBS, ADVANCE_BATCHES, RUN_JOBS = "prefixq.prepare_jobs", "prefixq.advance_batches", "prefixq.drain"
 WARN_EVERY_SECONDS = 30
 
 
@@ -56,12 +56,12 @@ class Broker:
             self._ring(task, self.dispatcher_queue, 1)
 
     def wake_workers(self, model_pk: int, count: int) -> None:
-        self._ring(DRAIN, self.model_queue(model_pk), count)
+        self._ring(RUN_JOBS, self.model_queue(model_pk), count)
 
     def consume(self, queue: str, stop: threading.Event, when_idle: Callable[[], None], **options: Any) -> None:
         """Run the queue's tasks until SIGTERM or SIGINT, which set `stop`. Calls `when_idle` every few seconds."""
         own_queue = f"{self._prefix}.echo.{secrets.token_hex(6)}"
-        self.app.steps["consumer"].add(hearing_check(self.app, lambda: self._ring(ECHO, own_queue, 1), when_idle))
+        self.app.steps["consumer"].add(heartbeat_step(self.app, lambda: self._ring(HEARTBEAT, own_queue, 1), when_idle))
         signals.setup_logging.connect(lambda **_: None, weak=False)  # Celery leaves logging alone if anyone listens.
         signals.worker_shutting_down.connect(lambda **_: stop.set(), weak=False)
         silent = {"quiet": True, "without_gossip": True, "without_mingle": True, "without_heartbeat": True}

@@ -1,8 +1,9 @@
-"""The embedded worker's process: loads the model and drains the queue. Started by `supervisor`.
+"""The embedded worker's process, which the `supervisor` starts. It loads the model and polls for jobs.
 
 Over one socket it receives its `ChildSettings` and answers requests for metrics. Over another it reports events.
 """
 
+import logging
 import os
 import signal
 import sys
@@ -10,6 +11,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum, auto
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -18,6 +20,8 @@ from prefixq.store.database import Database
 from prefixq_engine.errors import ModelError
 from prefixq_engine.weights.gguf_file import read_gguf
 from prefixq_worker.inference.settings import WorkerSettings
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,38 +32,73 @@ class ChildSettings:
     worker: WorkerSettings
 
 
+class ChildEvent(Enum):
+    READY = auto()
+    """Comes with the number of tokens that the cache holds."""
+    FAILED = auto()
+    """Comes with the reason. Another process would fail too."""
+    BATCH_ENDED = auto()
+    WRITING_CHECKPOINTS = auto()
+    """Comes every second while a stopping worker still writes."""
+
+
+class Parent:
+    """The child's side of the two sockets."""
+
+    def __init__(self, requests: Connection, events: Connection) -> None:
+        self.settings: ChildSettings = requests.recv()
+        self._requests = requests
+        self._events = events
+        self._events_lock = threading.Lock()
+        self._render_metrics: Callable[[], bytes] = lambda: b""
+        threading.Thread(target=self._answer_requests, daemon=True).start()
+
+    def report(self, event: ChildEvent, detail: int | str | None = None) -> None:
+        """Any thread may report."""
+        with self._events_lock:
+            self._events.send((event, detail))
+
+    def serve_metrics(self, render: Callable[[], bytes]) -> None:
+        self._render_metrics = render
+
+    def _answer_requests(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                self._requests.recv()
+                self._requests.send(self._render_metrics())
+        os._exit(1)  # The parent was killed. An orphan would compete with the next run for its jobs and cores.
+
+
 def main() -> None:
-    requests, events = (Connection(int(descriptor)) for descriptor in sys.argv[1:])
+    """Run until SIGTERM. The command line has the descriptors of the two sockets."""
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
-    settings: ChildSettings = requests.recv()
+    parent = Parent(requests=Connection(int(sys.argv[1])), events=Connection(int(sys.argv[2])))
+    settings = parent.settings
     configure_logs(settings.worker.json_logs)
-    metrics: list[Callable[[], bytes]] = [bytes]
-    threading.Thread(target=_answer_parent, args=(requests, metrics), daemon=True).start()
 
     # Only this process loads torch.
-    from prefixq_worker.inference.drain import BrokenDevice, Drain, start_engine
+    from prefixq_worker.inference.worker import BrokenDevice, start_engine, start_worker
 
     try:
         engine = start_engine(read_gguf(settings.model_path), settings.worker)
     except ModelError as error:
-        events.send(("failed", str(error)))
+        parent.report(ChildEvent.FAILED, str(error))
         return
     database = Database(settings.database_url, settings.worker.lease_seconds)
-    drain = Drain(database, engine, settings.model_pk, settings.worker, lambda: events.send(("batch", None)))
-    metrics[0] = drain.metrics.exposition
-    events.send(("ready", engine.capacity))
+    worker = start_worker(
+        database, engine, settings.model_pk, settings.worker, lambda: parent.report(ChildEvent.BATCH_ENDED)
+    )
+    parent.serve_metrics(worker.metrics.exposition)
+    parent.report(ChildEvent.READY, engine.capacity)
+
+    crashed = False
     try:
-        drain.run(stop)
+        worker.run(stop)
     except BrokenDevice as error:
-        events.send(("failed", str(error)))
-    drain.close(lambda: events.send(("writing", None)))
-    os._exit(0)  # All is committed, and tearing torch down takes a second.
-
-
-def _answer_parent(requests: Connection, metrics: list[Callable[[], bytes]]) -> None:
-    with suppress(EOFError, OSError):
-        while True:
-            requests.recv()
-            requests.send(metrics[0]())
-    os._exit(1)  # The parent was killed. An orphan would compete with the next run for its jobs and cores.
+        parent.report(ChildEvent.FAILED, str(error))
+    except Exception:
+        log.exception("this worker cannot go on, and hands its jobs back")
+        crashed = True
+    worker.close(lambda: parent.report(ChildEvent.WRITING_CHECKPOINTS), crashed=crashed)
+    os._exit(int(crashed))  # All is committed, and tearing torch down takes a second.

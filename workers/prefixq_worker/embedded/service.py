@@ -10,7 +10,7 @@ from prefixq.protocol.objects import system_fingerprint
 from prefixq.store import leases, models
 from prefixq.store.database import Database, StoreError
 from prefixq.store.folder import Folder
-from prefixq.store.models import SERVICE, ModelCard
+from prefixq.store.models import SERVICE, ModelInfo
 from prefixq_worker.dispatch.dispatcher import Dispatcher
 from prefixq_worker.dispatch.poller import Poller
 from prefixq_worker.embedded.child import ChildSettings
@@ -30,7 +30,7 @@ class Embedded:
         data_dir: Path,
         scope: str,
         model_path: Path,
-        card: ModelCard,
+        card: ModelInfo,
         settings: WorkerSettings,
         retention_seconds: float | None = None,
     ) -> None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
-from prefixq_worker.embedded.child import ChildSettings
+from prefixq_worker.embedded.child import ChildEvent, ChildSettings
 
 log = logging.getLogger(__name__)
 
@@ -100,11 +100,11 @@ class Supervisor:
             requests.send(self._settings)
             while True:
                 event, detail = events.recv()
-                if event == "ready":
+                if event is ChildEvent.READY:
                     self.capacity = detail
-                elif event == "failed":
+                elif event is ChildEvent.FAILED:
                     self.failure = detail
-                elif event == "writing":
+                elif event is ChildEvent.WRITING_CHECKPOINTS:
                     self._heard_at = time.monotonic()
                 else:
                     self._on_batch_ended()

@@ -1,10 +1,11 @@
-"""A worker's Prometheus metrics. The three token counters add up the `usage` of the results it committed."""
+"""A worker's Prometheus metrics."""
 
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client import Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -12,111 +13,154 @@ from prefixq.store.results import Result
 from prefixq_engine.checkpoints.tally import OUTCOMES, Tally
 from prefixq_engine.engine import Engine
 from prefixq_engine.planning.history import Miss
-from prefixq_engine.request import Completion
 
-SECONDS = (0.05, 0.25, 1, 2.5, 5, 15, 30, 60, 180, 600, 1800, 3600, 4 * 3600, 12 * 3600, 86400)
-ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+SECONDS_BUCKETS = (0.05, 0.25, 1, 2.5, 5, 15, 30, 60, 180, 600, 1800, 3600, 4 * 3600, 12 * 3600, 86400)
+TOKEN_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+COMMIT_WAIT_SECONDS = 2
+"""How long a scrape waits for a commit. One may hang with the database, and the metrics are most wanted then."""
+
+FamilyType = type[CounterMetricFamily | GaugeMetricFamily]
 
 
-class WorkerMetrics(Collector):
-    def __init__(self, model: str, engine: Engine) -> None:
-        self._model, self._engine = model, engine
-        self._books = CollectorRegistry()
-        self.lock = threading.Lock()
-        """Held from a commit until it is counted, so that whoever has seen a result finds it in the counters."""
+class ResultCounters:
+    """Adds up the `usage` of the results that a worker has committed. Only the database thread counts."""
 
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"prefixq_{name}_tokens", meaning, ["model", *labels], registry=self._books)
+    def __init__(self, model: str) -> None:
+        self._commit_lock = threading.Lock()
+        prefill = _token_counter("prefill", "Prompt tokens computed for completed jobs.")
+        cached = _token_counter("cached", "Prompt tokens of completed jobs that were reused.", "tier")
+        generated = _token_counter("generated", "Tokens generated for completed jobs.")
+        self._counters = (prefill, cached, generated)
+        self._prefill = prefill.labels(model)
+        self._from_memory = cached.labels(model, "memory")
+        self._from_checkpoints = cached.labels(model, "checkpoint")
+        self._generated = generated.labels(model)
+        self.refused_tokens = 0
+        """The tokens that were computed for results which the database refused."""
 
-        def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
-            return Histogram(f"prefixq_{name}", meaning, ["model"], registry=self._books, buckets=buckets).labels(model)
-
-        self._prefill = counter("prefill", "Prompt tokens computed for completed jobs.").labels(model)
-        cached = counter("cached", "Prompt tokens of completed jobs that were reused.", "tier")
-        self._cached, self._restored = cached.labels(model, "memory"), cached.labels(model, "checkpoint")
-        self._generated = counter("generated", "Tokens generated for completed jobs.").labels(model)
-        recomputed = counter("recomputed", "Prefilled tokens that earlier work had computed too.", "reason")
-        self._recomputed = {reason: recomputed.labels(model, reason) for reason in Miss}
-        self._wait = histogram("job_wait_seconds", "From a job's submission to its first step.", SECONDS)
-        self._run = histogram("job_run_seconds", "From a job's first step to its last token.", SECONDS)
-        self._rows = histogram("step_tokens", "Tokens that one step runs through the model.", ROWS)
-        self._counted_rows = self._refused_tokens = 0
+    @contextmanager
+    def committing(self) -> Iterator[None]:
+        """Commit and count inside this block, so that whoever has seen a result finds it in the counters."""
+        with self._commit_lock:
+            yield
 
     def count(self, result: Result, *, committed: bool) -> None:
         prefilled = result.prompt_tokens - result.cached_tokens
-        if committed:
-            self._prefill.inc(prefilled)
-            self._cached.inc(result.cached_tokens - result.restored_tokens)
-            self._restored.inc(result.restored_tokens)
-            self._generated.inc(result.generated_tokens)
-        else:
-            self._refused_tokens += prefilled + max(0, result.generated_tokens - 1)
+        if not committed:
+            self.refused_tokens += prefilled + max(0, result.generated_tokens - 1)  # The last token is never run.
+            return
+        self._prefill.inc(prefilled)
+        self._from_memory.inc(result.cached_tokens - result.restored_tokens)
+        self._from_checkpoints.inc(result.restored_tokens)
+        self._generated.inc(result.generated_tokens)
 
-    def count_completion(self, completion: Completion, submitted_at: float) -> None:
-        self._wait.observe(completion.started_at - submitted_at)
-        self._run.observe(time.monotonic() - completion.started_at)
-        for reason, tokens in completion.missed.items():
+    def families(self) -> list[Metric]:
+        """Return the counters, after waiting briefly for a commit that is under way. Any thread may ask."""
+        locked = self._commit_lock.acquire(timeout=COMMIT_WAIT_SECONDS)
+        try:
+            return _families_of(self._counters)
+        finally:
+            if locked:
+                self._commit_lock.release()
+
+
+class WorkerMetrics(Collector):
+    """All of a worker's metrics. The engine's thread calls the `count` methods, and any thread may collect."""
+
+    def __init__(self, model: str, engine: Engine) -> None:
+        self.results = ResultCounters(model)
+        self._model = model
+        self._engine = engine
+        self._counted_tokens = 0
+
+        recomputed = _token_counter("recomputed", "Prefilled tokens that earlier work had computed too.", "reason")
+        wait = _histogram("job_wait_seconds", "From a job's submission to its first step.", SECONDS_BUCKETS)
+        run = _histogram("job_run_seconds", "From a job's first step to its last token.", SECONDS_BUCKETS)
+        step = _histogram("step_tokens", "Tokens that one step runs through the model.", TOKEN_BUCKETS)
+        self._collectors = (recomputed, wait, run, step)
+        self._recomputed: dict[str, Counter] = {reason: recomputed.labels(model, reason) for reason in Miss}
+        self._wait_seconds = wait.labels(model)
+        self._run_seconds = run.labels(model)
+        self._step_tokens = step.labels(model)
+
+    def count_job(self, *, submitted_at: float, started_at: float, recomputed: Mapping[str, int]) -> None:
+        """Count a job that has just completed. Takes times by `time.monotonic`, and tokens by reason."""
+        self._wait_seconds.observe(started_at - submitted_at)
+        self._run_seconds.observe(time.monotonic() - started_at)
+        for reason, tokens in recomputed.items():
             self._recomputed[reason].inc(tokens)
 
     def count_step(self) -> None:
-        if rows := self._engine.computed_tokens - self._counted_rows:
-            self._rows.observe(rows)
-            self._counted_rows += rows
+        tokens = self._engine.computed_tokens - self._counted_tokens
+        if tokens:
+            self._step_tokens.observe(tokens)
+            self._counted_tokens += tokens
 
     def collect(self) -> Iterator[Metric]:
-        # A commit may hang with the database, and the metrics are most wanted then.
-        locked = self.lock.acquire(timeout=2)
-        families = list(self._books.collect())
-        if locked:
-            self.lock.release()
-        for family in families:
-            family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
-            yield family
-        yield from self._of_engine()
+        yield from self.results.families()
+        yield from _families_of(self._collectors)
+        yield from self._engine_families()
+        yield from self._cache_families()
+        yield from self._checkpoint_families()
 
     def exposition(self) -> bytes:
+        """Return the metrics in Prometheus's text format."""
         return generate_latest(self)
 
-    def _of_engine(self) -> Iterator[Metric]:
-        engine, counter, gauge = self._engine, CounterMetricFamily, GaugeMetricFamily
-        discarded = engine.discarded_tokens + self._refused_tokens
-        yield self._family(
-            counter, "discarded_tokens", "Tokens computed in vain: redone, cancelled or refused.", discarded
-        )
-        yield self._family(gauge, "running_sequences", "Jobs that take part in steps now.", engine.running)
-        yield self._family(
-            gauge,
-            "kernel_fallbacks",
-            "Kernels that failed their check, and were replaced.",
-            len(engine.backend.fallbacks),
-        )
-        use = engine.memory_use()
-        for index, (name, meaning) in enumerate((("used", "in use"), ("capacity", "there is"))):
-            sizes = {kind: pair[index] for kind, pair in use.items()}
-            yield self._family(
-                gauge, f"cache_{name}_bytes", f"Cache memory {meaning}, by kind of state.", sizes, "kind"
-            )
-        tally = engine.checkpoints.tally if engine.checkpoints else Tally()
+    def _engine_families(self) -> Iterator[Metric]:
+        discarded = self._engine.discarded_tokens + self.results.refused_tokens
+        meaning = "Tokens computed in vain: redone, cancelled or refused."
+        yield self._single(CounterMetricFamily, "discarded_tokens", meaning, discarded)
+        meaning = "Jobs that take part in steps now."
+        yield self._single(GaugeMetricFamily, "running_sequences", meaning, self._engine.running)
+        meaning = "Kernels that failed their check, and were replaced."
+        yield self._single(GaugeMetricFamily, "kernel_fallbacks", meaning, len(self._engine.backend.fallbacks))
+
+    def _cache_families(self) -> Iterator[Metric]:
+        memory = self._engine.memory_use()
+        used = {kind: used_bytes for kind, (used_bytes, _) in memory.items()}
+        capacity = {kind: capacity_bytes for kind, (_, capacity_bytes) in memory.items()}
+        meaning = "Cache memory in use, by kind of state."
+        yield self._labelled(GaugeMetricFamily, "cache_used_bytes", meaning, "kind", used)
+        meaning = "Cache memory there is, by kind of state."
+        yield self._labelled(GaugeMetricFamily, "cache_capacity_bytes", meaning, "kind", capacity)
+
+    def _checkpoint_families(self) -> Iterator[Metric]:
+        tally = self._engine.checkpoints.tally if self._engine.checkpoints else Tally()
         for direction, outcomes in OUTCOMES.items():
             counts = {outcome: tally.outcomes[direction, outcome] for outcome in outcomes}
-            yield self._family(
-                counter, f"checkpoint_{direction}s", f"Tries to {direction} a checkpoint.", counts, "outcome"
-            )
+            meaning = f"Tries to {direction} a checkpoint."
+            yield self._labelled(CounterMetricFamily, f"checkpoint_{direction}s", meaning, "outcome", counts)
         for unit, totals in (("bytes", tally.bytes), ("seconds", tally.seconds)):
             amounts = {direction: totals[direction] for direction in OUTCOMES}
-            yield self._family(
-                counter, f"checkpoint_{unit}", f"The {unit} of checkpoint traffic.", amounts, "direction"
-            )
+            meaning = f"The {unit} of checkpoint traffic."
+            yield self._labelled(CounterMetricFamily, f"checkpoint_{unit}", meaning, "direction", amounts)
 
-    def _family(
-        self,
-        kind: type[CounterMetricFamily | GaugeMetricFamily],
-        name: str,
-        meaning: str,
-        values: float | Mapping[str, float],
-        *label: str,
-    ) -> Metric:
-        family = kind(f"prefixq_{name}", meaning, labels=["model", *label])
-        for key, value in values.items() if isinstance(values, Mapping) else [("", values)]:
-            family.add_metric([self._model, key][: 1 + len(label)], value)
+    def _single(self, family_type: FamilyType, name: str, meaning: str, value: float) -> Metric:
+        family = family_type(f"prefixq_{name}", meaning, labels=["model"])
+        family.add_metric([self._model], value)
         return family
+
+    def _labelled(
+        self, family_type: FamilyType, name: str, meaning: str, label: str, values: Mapping[str, float]
+    ) -> Metric:
+        family = family_type(f"prefixq_{name}", meaning, labels=["model", label])
+        for label_value, value in values.items():
+            family.add_metric([self._model, label_value], value)
+        return family
+
+
+def _token_counter(name: str, meaning: str, *labels: str) -> Counter:
+    return Counter(f"prefixq_{name}_tokens", meaning, ["model", *labels], registry=None)
+
+
+def _histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
+    return Histogram(f"prefixq_{name}", meaning, ["model"], registry=None, buckets=buckets)
+
+
+def _families_of(collectors: Iterable[Collector]) -> list[Metric]:
+    """Collect them, without the `_created` series that the client library adds."""
+    families = [family for collector in collectors for family in collector.collect()]
+    for family in families:
+        family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
+    return families

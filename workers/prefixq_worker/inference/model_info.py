@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from prefixq.store.models import ModelCard
+from prefixq.store.models import ModelInfo
 from prefixq_engine.errors import ModelError
 from prefixq_engine.models.registry import check_supported
 from prefixq_engine.text.tokenizer import Tokenizer
@@ -13,7 +13,7 @@ from prefixq_engine.weights.source import cache_folder, default_name, resolve
 
 def describe(
     spelling: str, name: str | None, context_length: int | None, default_max_tokens: int
-) -> tuple[Path, ModelCard]:
+) -> tuple[Path, ModelInfo]:
     path = resolve(spelling)
     file = read_gguf(path)
     check_supported(file)
@@ -22,7 +22,7 @@ def describe(
     context_length = context_of(file, context_length)
     identity = fingerprint(file.paths, cache_folder())
     name = name or default_name(spelling)
-    return path, ModelCard(name, identity, context_length, default_max_tokens, tokenizer)
+    return path, ModelInfo(name, identity, context_length, default_max_tokens, tokenizer)
 
 
 def context_of(file: GGUFFile, wanted: int | None) -> int:

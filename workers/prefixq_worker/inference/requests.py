@@ -1,60 +1,69 @@
-"""A tokenised job as the engine's requests."""
+"""Turns a tokenised job into the engine's requests."""
 
 import math
-from collections.abc import Iterable
+from typing import Any
 
-from prefixq.protocol.lengths import COMPLETION_MAX_TOKENS, LengthLimit
-from prefixq.protocol.requests import CHAT, MAX_CHOICES, Options
+from prefixq.protocol.endpoints.endpoint import Endpoint
+from prefixq.protocol.lengths import LengthLimit
+from prefixq.protocol.requests import Options
 from prefixq_engine.request import Request, Sampling
 from prefixq_engine.text.thinking import Thinking
 from prefixq_engine.tokens import Tokens
 
 
-class Requests:
-    def __init__(self, limits: Iterable[LengthLimit], chat_max_tokens: int) -> None:
-        self._limits, self._chat_max_tokens = tuple(limits), chat_max_tokens
+class RequestBuilder:
+    """Builds the requests for one engine, and gives each a key that it has never given before."""
 
-    def of_job(
-        self, number: int, url: str, options: Options, tokens: Tokens, tenant: str, priority: int = 0
+    def __init__(self, *, context_length: int, cache_capacity: int, default_max_tokens: int) -> None:
+        self._limits = (LengthLimit.of_context(context_length), LengthLimit.of_cache(cache_capacity))
+        self._default_max_tokens = default_max_tokens
+        self._next_key = 0
+
+    def build(
+        self, endpoint: Endpoint[Any], options: Options, tokens: Tokens, tenant: str, priority: int = 0
     ) -> list[Request]:
-        """One for each prompt. The keys of their answers rise in the order of the job's choices; see `job_number`."""
-        return [
-            self.make(number * MAX_CHOICES + index * options.n, url, options, tokens[span], tenant, priority)
-            for index, span in enumerate(options.prompt_spans())
-        ]
+        """Return a request for each of the job's prompts, in order. Raises RequestError if one is too long."""
+        requests = []
+        for span in options.prompt_spans():
+            prompt = tokens[span]
+            request = Request(
+                key=self._next_key,
+                prompt=prompt,
+                max_tokens=self._max_tokens(endpoint, options, len(prompt)),
+                sampling=_sampling(options),
+                stop=tuple(options.stop),
+                ignore_eos=options.ignore_eos,
+                logprobs=options.top_logprobs,
+                priority=priority,
+                salt=options.salt(tenant),
+                n=options.n,
+                grammar=options.grammar,
+                thinking=Thinking(options.thinking) if options.thinking else None,
+                score_prompt=options.scores_prompt,
+            )
+            self._next_key = request.keys.stop
+            requests.append(request)
+        return requests
 
-    def make(self, key: int, url: str, options: Options, prompt: Tokens, tenant: str, priority: int = 0) -> Request:
-        """Raises RequestError if it is too long."""
-        room = min(limit.room(len(prompt), options.max_tokens) for limit in self._limits)
-        default = self._chat_max_tokens if url == CHAT else COMPLETION_MAX_TOKENS
-        bias = {int(token): amount for token, amount in options.logit_bias.items()}
-        sampling = Sampling(
-            options.temperature,
-            options.top_k,
-            options.top_p,
-            options.min_p,
-            options.seed,
-            bias | dict.fromkeys(options.banned, -math.inf),
-            options.repetition_penalty,
-            options.presence_penalty,
-            options.frequency_penalty,
-        )
-        return Request(
-            key=key,
-            prompt=prompt,
-            max_tokens=min(default, room) if options.max_tokens is None else options.max_tokens,
-            sampling=sampling,
-            stop=tuple(options.stop),
-            ignore_eos=options.ignore_eos,
-            logprobs=options.top_logprobs,
-            priority=priority,
-            salt=options.salt(tenant),
-            n=options.n,
-            grammar=options.grammar,
-            thinking=Thinking(options.thinking) if options.thinking else None,
-            score_prompt=options.scores_prompt,
-        )
+    def _max_tokens(self, endpoint: Endpoint[Any], options: Options, prompt_length: int) -> int:
+        """A default is cut to the room that there is, and an explicit value that does not fit is refused."""
+        room = min(limit.room(prompt_length, options.max_tokens) for limit in self._limits)
+        if options.max_tokens is not None:
+            return options.max_tokens
+        return min(endpoint.default_max_tokens(self._default_max_tokens), room)
 
 
-def job_number(key: int) -> int:
-    return key // MAX_CHOICES
+def _sampling(options: Options) -> Sampling:
+    bias = {int(token): amount for token, amount in options.logit_bias.items()}
+    bans = dict.fromkeys(options.banned, -math.inf)
+    return Sampling(
+        temperature=options.temperature,
+        top_k=options.top_k,
+        top_p=options.top_p,
+        min_p=options.min_p,
+        seed=options.seed,
+        logit_bias=bias | bans,
+        repetition_penalty=options.repetition_penalty,
+        presence_penalty=options.presence_penalty,
+        frequency_penalty=options.frequency_penalty,
+    )

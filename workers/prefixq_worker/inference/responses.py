@@ -1,114 +1,123 @@
-"""The engine's completions as OpenAI's response body."""
+"""Turns the engine's completions into a job's result."""
 
-import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from prefixq.protocol.objects import system_fingerprint
-from prefixq.protocol.requests import CHAT, Options
+from prefixq.protocol.endpoints.answers import Answer, FinishedJob, TokenCounts
+from prefixq.protocol.requests import Calling
 from prefixq.store.claims import ClaimedJob
-from prefixq.store.columns import Record, new_id
 from prefixq.store.results import Result
 from prefixq_engine.request import Completion, Request
 from prefixq_engine.text.thinking import Markers
 from prefixq_engine.text.tokenizer import Tokenizer
 from prefixq_engine.text.tool_calls import CallFormat, parse_calls
-from prefixq_worker.inference import logprobs
-
-Json = dict[str, Any]
 
 
-def completed(model: Record, tokenizer: Tokenizer, job: ClaimedJob, request: Request, completion: Completion) -> Result:
-    """For a job with one prompt and one answer."""
-    return answered(model, tokenizer, job, [request], {request.key: completion})
+class ResultBuilder:
+    """Builds the results of one model's completed jobs."""
 
+    def __init__(self, tokenizer: Tokenizer, *, model_name: str, model_fingerprint: str) -> None:
+        self._decoder = Decoder(tokenizer)
+        self._model_name = model_name
+        self._model_fingerprint = model_fingerprint
 
-def answered(
-    model: Record,
-    tokenizer: Tokenizer,
-    job: ClaimedJob,
-    requests: Sequence[Request],
-    completions: Mapping[int, Completion],
-) -> Result:
-    """A prompt counts once in the usage, however many answers it has."""
-    chat, options = job.url == CHAT, Options(**job.options)
-    choices: list[Json] = []
-    for index, request in enumerate(requests):
-        for completion in (completions[key] for key in request.keys):
-            if chat:
-                choice = _chat_choice(tokenizer, options, completion)
-            else:
-                choice = _text_choice(tokenizer, options, index, request, completion)
-            ids = {"token_ids": completion.tokens} if options.return_token_ids else {}
-            choices.append({"index": len(choices), "finish_reason": completion.finish_reason} | choice | ids)
-
-    firsts, answers = [completions[request.key] for request in requests], completions.values()
-    prompt_tokens, generated = sum(len(each.prompt) for each in requests), sum(len(each.tokens) for each in answers)
-    cached, restored = sum(each.cached_tokens for each in firsts), sum(each.restored_tokens for each in firsts)
-    reasoning = sum(each.reasoning_tokens for each in answers)
-    details: Json = {"cached_tokens": cached}
-    if restored:
-        details["restored_tokens"] = restored
-    if missed := sum((Counter(each.missed) for each in firsts), Counter()):
-        details["recomputed_tokens"] = dict(missed)
-    body = {
-        "id": f"{'chatcmpl' if chat else 'cmpl'}-{job.id.rpartition('_')[2]}",
-        "object": "chat.completion" if chat else "text_completion",
-        "created": int(time.time()),
-        "model": model.name,
-        "system_fingerprint": system_fingerprint(model.fingerprint),
-        "numerics": max(each.numerics for each in answers),  # If any answer is inexact, its longer name sorts last.
-        "choices": choices,
-        "usage": {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": generated,
-            "total_tokens": prompt_tokens + generated,
-            "prompt_tokens_details": details,
-            "completion_tokens_details": {"reasoning_tokens": reasoning},
-        },
-    }
-    wanted = [] if options.max_tokens == 0 else answers
-    cut_off, empty = (
-        sum(each.finish_reason == "length" for each in wanted),
-        sum(not each.text.strip() for each in wanted),
-    )
-    return Result("completed", 200, body, None, prompt_tokens, cached, generated, restored, reasoning, cut_off, empty)
-
-
-def _chat_choice(tokenizer: Tokenizer, options: Options, completion: Completion) -> Json:
-    content = completion.text.removeprefix(" ") if tokenizer.space_prefix else completion.text
-    message: Json = {"role": "assistant", "content": content, "refusal": None}
-    choice = {"logprobs": None if options.top_logprobs is None else logprobs.of_chat(tokenizer, completion)}
-    if completion.reasoning is not None:
-        message["reasoning_content"] = completion.reasoning
-    if calling := options.calling:
-        whole = completion.finish_reason == "stop"
-        said, calls = parse_calls(
-            content, CallFormat(calling.format), calling.tools, whole=whole, enforced=calling.enforced
+    def build(
+        self, job: ClaimedJob, requests: Sequence[Request], completions: Sequence[Sequence[Completion]]
+    ) -> Result:
+        """Takes the job's requests, and for each of them its `n` completions in order."""
+        answers = [
+            _answer(prompt_index, request, completion)
+            for prompt_index, request in enumerate(requests)
+            for completion in completions[prompt_index]
+        ]
+        counts = _token_counts(requests, completions, answers)
+        finished = FinishedJob(
+            id=job.id,
+            model_name=self._model_name,
+            model_fingerprint=self._model_fingerprint,
+            numerics=_numerics(completions),
+            options=job.options,
+            answers=answers,
+            token_counts=counts,
         )
-        if calls:
-            message["content"] = said or None
-            message["tool_calls"] = [
-                {"id": new_id("call_"), "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
-                for c in (calls if calling.several else calls[:1])
-            ]
-            return choice | {"message": message, "finish_reason": "tool_calls" if whole else "length"}
-    return choice | {"message": message}
+        # A job that only scores its prompt wants no answer, so none is cut off or empty.
+        wanted = [] if job.options.max_tokens == 0 else answers
+        return Result(
+            status="completed",
+            status_code=200,
+            response=job.endpoint.response(finished, self._decoder),
+            prompt_tokens=counts.prompt,
+            cached_tokens=counts.cached,
+            generated_tokens=counts.generated,
+            restored_tokens=counts.restored,
+            reasoning_tokens=counts.reasoning,
+            cut_off_answers=sum(answer.finish_reason == "length" for answer in wanted),
+            empty_answers=sum(not answer.text.strip() for answer in wanted),
+        )
 
 
-def _text_choice(tokenizer: Tokenizer, options: Options, index: int, request: Request, completion: Completion) -> Json:
-    prompt = request.prompt.tolist() if options.echo else []
-    echoed = options.echo[index] if options.echo else ""
-    if echoed is None:
-        echoed = b"".join(map(tokenizer.spelling, prompt)).decode(errors="replace")
-    text = completion.text
-    if completion.reasoning_tokens and (markers := Markers.of(tokenizer)):  # Raw text has no field for thinking.
-        thought = completion.tokens[: completion.reasoning_tokens]
-        shown = (tokenizer.spelling(token) if token == markers.end else tokenizer.visible(token) for token in thought)
-        text = b"".join(shown).decode(errors="replace") + text
-    wanted = options.top_logprobs is not None
-    return {
-        "logprobs": logprobs.of_completion(tokenizer, completion, prompt, echoed) if wanted else None,
-        "text": echoed + text,
-    }
+class Decoder:
+    """The endpoints' `AnswerDecoder`."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._markers = Markers.of(tokenizer)
+
+    def spelling(self, token: int) -> bytes:
+        return self._tokenizer.spelling(token)
+
+    def visible(self, token: int) -> bytes:
+        return self._tokenizer.visible(token)
+
+    def message_text(self, answer: Answer) -> str:
+        return answer.text.removeprefix(" ") if self._tokenizer.space_prefix else answer.text
+
+    def thinking_text(self, answer: Answer) -> str:
+        if self._markers is None:
+            return ""
+        pieces = [
+            self.spelling(token) if token == self._markers.end else self.visible(token)
+            for token in answer.tokens[: answer.reasoning_tokens]
+        ]
+        return b"".join(pieces).decode(errors="replace")
+
+    def tool_calls(self, text: str, calling: Calling, *, whole: bool) -> tuple[str, list[tuple[str, str]]]:
+        style = CallFormat(calling.format)
+        around_calls, calls = parse_calls(text, style, calling.tools, whole=whole, enforced=calling.enforced)
+        return around_calls, [(call.name, call.arguments) for call in calls]
+
+
+def _answer(prompt_index: int, request: Request, completion: Completion) -> Answer:
+    return Answer(
+        prompt_index=prompt_index,
+        prompt=request.prompt,
+        tokens=completion.tokens,
+        text=completion.text,
+        finish_reason=completion.finish_reason,
+        reasoning=completion.reasoning,
+        reasoning_tokens=completion.reasoning_tokens,
+        logprobs=completion.logprobs,
+        prompt_logprobs=completion.prompt_logprobs,
+    )
+
+
+def _numerics(completions: Sequence[Sequence[Completion]]) -> str:
+    """A job is inexact if any of its answers is. That answer's name is the longer one, and so sorts last."""
+    return max(completion.numerics for of_prompt in completions for completion in of_prompt)
+
+
+def _token_counts(
+    requests: Sequence[Request], completions: Sequence[Sequence[Completion]], answers: Sequence[Answer]
+) -> TokenCounts:
+    first_completions = [of_prompt[0] for of_prompt in completions]  # A prompt is computed for its first answer.
+    recomputed: Counter[str] = Counter()
+    for completion in first_completions:
+        recomputed += Counter(completion.missed)
+    return TokenCounts(
+        prompt=sum(len(request.prompt) for request in requests),
+        cached=sum(completion.cached_tokens for completion in first_completions),
+        restored=sum(completion.restored_tokens for completion in first_completions),
+        recomputed=recomputed,
+        generated=sum(len(answer.tokens) for answer in answers),
+        reasoning=sum(answer.reasoning_tokens for answer in answers),
+    )

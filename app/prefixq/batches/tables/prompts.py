@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Iterator
 from prefixq.batches.errors import TableError
 from prefixq.batches.tables.reading import Row, Table, cell_text
 from prefixq.protocol.batch_file import MAX_CUSTOM_ID, MAX_LINES, Line
+from prefixq.protocol.endpoints.chat import Chat
 from prefixq.protocol.errors import quoted
-from prefixq.protocol.requests import CHAT
 
 FIELD = re.compile(r"\{(?P<name>[^{}\n]+)\}")
 FIELD_OR_DOUBLED_BRACE = re.compile(r"\{\{|\}\}|" + FIELD.pattern)
@@ -90,7 +90,7 @@ def row_requests(table: Table, prompt: Template, system: Template | None, id_col
     columns = set(table.columns)
     for custom_id, row in rows_with_ids(table, id_column):
         messages = [{"role": role, "content": template.fill(row, columns)} for role, template in templates.items()]
-        yield Line(number=row.line, custom_id=custom_id, url=CHAT, body={"messages": messages, "temperature": 0})
+        yield Line(number=row.line, custom_id=custom_id, url=Chat.url, body={"messages": messages, "temperature": 0})
 
 
 def _check_columns(table: Table, names: Iterable[str], option: str) -> None:

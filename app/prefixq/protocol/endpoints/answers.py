@@ -1,0 +1,163 @@
+"""What an endpoint is given to build a response, and the parts that responses have in common."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from pydantic import BaseModel, Field
+
+from prefixq.protocol.endpoints.prompts import Tokens
+from prefixq.protocol.objects import Json, system_fingerprint
+from prefixq.protocol.requests import Calling, Options
+from prefixq.protocol.shape import example
+
+
+class TokenLogprobs(Protocol):
+    @property
+    def chosen(self) -> float:
+        """The logprob of the token at this position."""
+
+    @property
+    def top(self) -> Sequence[tuple[int, float]]:
+        """The likeliest tokens at this position, each with its logprob."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    """One generated answer to one of a job's prompts."""
+
+    prompt_index: int
+    prompt: Tokens
+    tokens: list[int]
+    """All that was generated, with the thinking and the token that ended the answer."""
+    text: str
+    """What follows the thinking."""
+    finish_reason: str
+    reasoning: str | None
+    reasoning_tokens: int
+    logprobs: Sequence[TokenLogprobs]
+    prompt_logprobs: Sequence[TokenLogprobs]
+    """Those of the prompt's tokens from the second on, if the prompt was scored."""
+
+
+@dataclass(frozen=True)
+class TokenCounts:
+    """A job's usage. A prompt counts once, however many answers it has."""
+
+    prompt: int
+    cached: int
+    restored: int
+    recomputed: Mapping[str, int]
+    """By reason."""
+    generated: int
+    reasoning: int
+
+
+@dataclass(frozen=True)
+class FinishedJob:
+    id: str
+    model_name: str
+    model_fingerprint: str
+    numerics: str
+    """What decided the answers' bits, besides the model and the request."""
+    options: Options
+    answers: Sequence[Answer]
+    """The first prompt's `n` answers, then the second prompt's, and so on."""
+    token_counts: TokenCounts
+
+
+class AnswerDecoder(Protocol):
+    """Reads a model's answers. The worker provides it."""
+
+    def spelling(self, token: int) -> bytes:
+        """Return a token's bytes, also for a control token."""
+
+    def visible(self, token: int) -> bytes:
+        """Return what a token adds to an answer's text, which is nothing for a control token."""
+
+    def message_text(self, answer: Answer) -> str:
+        """Return the answer's text without the space that some tokenizers put at the start."""
+
+    def thinking_text(self, answer: Answer) -> str:
+        """Return the answer's thinking with its end marker, as it would stand in raw text."""
+
+    def tool_calls(self, text: str, calling: Calling, *, whole: bool) -> tuple[str, list[tuple[str, str]]]:
+        """Return the text around the calls, and each call's name and JSON arguments. `whole` means not cut off."""
+
+
+class CachedTokens(BaseModel):
+    cached_tokens: int = example(2990, "Prompt tokens that were not computed for this work.")
+    restored_tokens: int = Field(0, description="Those of them that were read from a checkpoint.")
+    recomputed_tokens: dict[str, int] = Field({}, description="By reason: tokens that earlier work had computed too.")
+
+
+class ReasoningTokens(BaseModel):
+    reasoning_tokens: int
+
+
+class Usage(BaseModel):
+    prompt_tokens: int = example(3012)
+    completion_tokens: int = example(2)
+    total_tokens: int = example(3014)
+    prompt_tokens_details: CachedTokens
+    completion_tokens_details: ReasoningTokens | None = None
+
+
+class Choice(BaseModel):
+    index: int
+    finish_reason: Literal["stop", "length", "tool_calls"]
+    token_ids: list[int] = Field([], description="With `return_token_ids`.")
+
+
+class CompletionBody(BaseModel):
+    id: str
+    created: int
+    model: str = example("SmolLM2-360M-Instruct")
+    system_fingerprint: str = example("fp_5f1c0e9b7a2d4c63")
+    numerics: str | None = Field(
+        None,
+        examples=["v2-float16-avx2"],
+        description="What decided the answer's bits, besides model and request. Results stored by 0.1 lack it.",
+    )
+    usage: Usage
+
+
+def completion_body(job: FinishedJob, choices: Sequence[Json], *, id_prefix: str, object_name: str) -> Json:
+    """Return a `CompletionBody`. `choices` has the endpoint's own fields for each of the job's answers."""
+    numbered = []
+    for index, (answer, own_fields) in enumerate(zip(job.answers, choices, strict=True)):
+        choice = {"index": index, "finish_reason": answer.finish_reason} | own_fields
+        if job.options.return_token_ids:
+            choice["token_ids"] = answer.tokens
+        numbered.append(choice)
+    return {
+        "id": f"{id_prefix}-{job.id.rpartition('_')[2]}",
+        "object": object_name,
+        "created": int(time.time()),
+        "model": job.model_name,
+        "system_fingerprint": system_fingerprint(job.model_fingerprint),
+        "numerics": job.numerics,
+        "choices": numbered,
+        "usage": _usage(job.token_counts),
+    }
+
+
+def token_text(decoder: AnswerDecoder, token: int) -> str:
+    """Return a token's name in logprobs. Parts of characters are escaped, so that no two tokens look alike."""
+    return decoder.spelling(token).decode(errors="backslashreplace")
+
+
+def _usage(counts: TokenCounts) -> Json:
+    details: Json = {"cached_tokens": counts.cached}
+    if counts.restored:
+        details["restored_tokens"] = counts.restored
+    if counts.recomputed:
+        details["recomputed_tokens"] = dict(counts.recomputed)
+    return {
+        "prompt_tokens": counts.prompt,
+        "completion_tokens": counts.generated,
+        "total_tokens": counts.prompt + counts.generated,
+        "prompt_tokens_details": details,
+        "completion_tokens_details": {"reasoning_tokens": counts.reasoning},
+    }

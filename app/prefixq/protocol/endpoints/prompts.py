@@ -1,0 +1,51 @@
+"""What an endpoint needs of a model to turn a request into prompts. The dispatcher provides it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+from prefixq.protocol.formats import AnswerFormat, ToolUse
+from prefixq.protocol.objects import Json
+from prefixq.protocol.requests import Calling
+
+if TYPE_CHECKING:  # The API reads the endpoints too, and needs no numpy.
+    import numpy as np
+    from numpy.typing import NDArray
+
+Tokens: TypeAlias = "NDArray[np.int32]"
+
+
+class PromptEncoder(Protocol):
+    """A model's tokenizer and chat template. Each method raises RequestError if the model cannot take the prompt."""
+
+    def encode_text(self, text: str) -> Tokens: ...
+
+    def encode_ids(self, ids: list[int]) -> Tokens:
+        """Return the ids as they are, if all are in the vocabulary."""
+
+    def encode_chat(
+        self, messages: Sequence[Json], tools: Sequence[Json], variables: Mapping[str, Any], submitted_at: float
+    ) -> Tokens:
+        """Render the chat template with these variables, and encode its text."""
+
+
+@dataclass(frozen=True)
+class AnswerForm:
+    """What the engine enforces in an answer, and how the worker reads it. Each field is one of `Options`."""
+
+    grammar: str | None = None
+    thinking: str | None = None
+    calling: Calling | None = None
+    banned: list[int] = field(default_factory=list)
+
+
+class FormCompiler(Protocol):
+    """Compiles formats and tools for one model. Each method raises RequestError for what cannot be enforced."""
+
+    def text_form(self, prompts: list[Tokens], answer_format: AnswerFormat | None) -> AnswerForm:
+        """Return the form of raw text that continues these prompts."""
+
+    def message_form(
+        self, prompt: Tokens, answer_format: AnswerFormat | None, tool_use: ToolUse | None, *, thinking_disabled: bool
+    ) -> AnswerForm:
+        """Return the form of an assistant's message, which may think first and may call tools."""

@@ -1,0 +1,116 @@
+"""Compiles a request's format and tools into what the engine enforces, for one model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+from prefixq.protocol.endpoints.prompts import AnswerForm
+from prefixq.protocol.errors import RequestError
+from prefixq.protocol.formats import AnswerFormat, StructuredOutputs, ToolUse
+from prefixq.protocol.requests import Calling
+from prefixq_engine.errors import PromptError
+from prefixq_engine.text.constraint import Constraints
+from prefixq_engine.text.grammar import Grammar
+from prefixq_engine.text.parameters import text_parameters
+from prefixq_engine.text.thinking import Markers, Thinking
+from prefixq_engine.text.tokenizer import Tokenizer
+from prefixq_engine.text.tool_calls import OPENING, CallFormat, call_format
+from prefixq_engine.tokens import Tokens
+
+
+class AnswerForms:
+    """The endpoints' `FormCompiler`."""
+
+    def __init__(self, tokenizer: Tokenizer, template: str) -> None:
+        self._tokenizer = tokenizer
+        self._call_format = call_format(template)
+        self._markers = Markers.of(tokenizer)
+        self._template_thinks = bool(self._markers and tokenizer.spelling(self._markers.end).decode() in template)
+
+    def text_form(self, prompts: list[Tokens], answer_format: AnswerFormat | None) -> AnswerForm:
+        """Raw text keeps its thinking, unless a grammar has to wait for the end of an open thinking block."""
+        if answer_format is None:
+            return AnswerForm()
+        with _blaming(answer_format.param):
+            grammar = Grammar()
+            source = grammar.text([_format_expression(grammar, answer_format.structure)])
+            self._constraints.check(source)
+        states = {self._thinking_after(prompt) for prompt in prompts}
+        if Thinking.OPEN not in states:
+            return AnswerForm(grammar=source)
+        if len(states) > 1:
+            raise RequestError("Only some prompts end in a thinking block. Send those apart.", param="prompt")
+        return AnswerForm(grammar=source, thinking=Thinking.OPEN.value)
+
+    def message_form(
+        self, prompt: Tokens, answer_format: AnswerFormat | None, tool_use: ToolUse | None, *, thinking_disabled: bool
+    ) -> AnswerForm:
+        banned: list[int] = []
+        if tool_use and tool_use.choice == "none":
+            opening = self._tokenizer.special(OPENING)
+            banned = [] if opening is None else [opening]
+            tool_use = None
+        with _blaming(answer_format.param if answer_format else "tools"):
+            calling = self._calling(tool_use, answer_format)
+            source = self._message_grammar(answer_format, tool_use, calling)
+
+        thinking = self._thinking_after(prompt)
+        expects_thinking = self._template_thinks and not thinking_disabled
+        if source and thinking is Thinking.POSSIBLE and not expects_thinking:
+            thinking = None  # The grammar binds from the first token.
+        return AnswerForm(grammar=source, thinking=thinking.value if thinking else None, calling=calling, banned=banned)
+
+    @cached_property
+    def _constraints(self) -> Constraints:
+        return Constraints(self._tokenizer)
+
+    def _calling(self, tool_use: ToolUse | None, answer_format: AnswerFormat | None) -> Calling | None:
+        if tool_use is None or self._call_format is None:
+            return None
+        any_strict = any(function.strict for function in tool_use.functions)
+        return Calling(
+            format=self._call_format.value,
+            tools={function.name: text_parameters(function.parameters) for function in tool_use.functions},
+            several=tool_use.parallel,
+            enforced=tool_use.choice == "required" or answer_format is not None or any_strict,
+        )
+
+    def _message_grammar(
+        self, answer_format: AnswerFormat | None, tool_use: ToolUse | None, calling: Calling | None
+    ) -> str | None:
+        """Return a grammar that allows the format or the enforced calls, or None if nothing is enforced."""
+        grammar = Grammar()
+        alternatives = []
+        must_call = tool_use is not None and tool_use.choice == "required"
+        if tool_use and calling and calling.enforced:
+            tools = {function.name: (function.parameters, function.strict) for function in tool_use.functions}
+            optional = not must_call and answer_format is None
+            calls = grammar.calls(CallFormat(calling.format), tools, several=calling.several, optional=optional)
+            alternatives.append(calls)
+        if answer_format and not must_call:
+            alternatives.insert(0, _format_expression(grammar, answer_format.structure))
+        if not alternatives:
+            return None
+        source = grammar.text(alternatives, optional_space=self._tokenizer.space_prefix)
+        self._constraints.check(source)
+        return source
+
+    def _thinking_after(self, prompt: Tokens) -> Thinking | None:
+        return self._markers.after(self._tokenizer, prompt) if self._markers else None
+
+
+def _format_expression(grammar: Grammar, structure: StructuredOutputs) -> str:
+    if structure.choice:
+        return grammar.choice(structure.choice)
+    if structure.regex:
+        return grammar.regex(structure.regex)
+    return grammar.json(structure.json_ or {})
+
+
+@contextmanager
+def _blaming(param: str) -> Iterator[None]:
+    """Turn the engine's PromptError into a RequestError that names the request's option."""
+    try:
+        yield
+    except PromptError as error:
+        raise RequestError(f"Invalid '{param}'. {error}", code=error.code, param=param) from None

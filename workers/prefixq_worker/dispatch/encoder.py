@@ -1,0 +1,53 @@
+"""Turns text, token ids and chats into one model's prompts."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from prefixq.protocol.errors import RequestError
+from prefixq.protocol.lengths import LengthLimit
+from prefixq.protocol.objects import Json
+from prefixq_engine.errors import PromptError
+from prefixq_engine.text.chat_template import ChatTemplate
+from prefixq_engine.text.tokenizer import Tokenizer
+from prefixq_engine.text.tool_calls import call_format
+from prefixq_engine.tokens import Tokens, as_tokens
+
+
+class Encoder:
+    """The endpoints' `PromptEncoder`."""
+
+    def __init__(self, tokenizer: Tokenizer, template: str, context: LengthLimit) -> None:
+        self._tokenizer = tokenizer
+        self._template = ChatTemplate(template, tokenizer.marker_texts)
+        self._supports_tools = call_format(template) is not None
+        self._context = context
+
+    def encode_text(self, text: str) -> Tokens:
+        fewest = self._tokenizer.fewest_tokens(text)
+        if fewest > self._context.tokens:  # Refused before the work of tokenising it.
+            raise self._context.exceeded(f"more than {fewest:,}")
+        try:
+            return self._tokenizer.encode(text)
+        except PromptError as error:
+            raise RequestError(str(error), code=error.code) from None
+
+    def encode_ids(self, ids: list[int]) -> Tokens:
+        last_id = len(self._tokenizer) - 1
+        if ids and (min(ids) < 0 or max(ids) > last_id):
+            raise RequestError(f"The prompt has a token id outside this model's 0 to {last_id}.", code="invalid_prompt")
+        return as_tokens(ids)
+
+    def encode_chat(
+        self, messages: Sequence[Json], tools: Sequence[Json], variables: Mapping[str, Any], submitted_at: float
+    ) -> Tokens:
+        if tools and not self._supports_tools:
+            message = "'tools' is not supported for this model: its template has neither of Qwen's formats of calls."
+            raise RequestError(f"{message} Use 'response_format'.", code="unsupported_parameter", param="tools")
+        if tools:
+            variables = {**variables, "tools": tools}
+        try:
+            text = self._template.render(messages, datetime.fromtimestamp(submitted_at).astimezone(), variables)
+        except PromptError as error:
+            raise RequestError(str(error), code=error.code) from None
+        return self.encode_text(text)

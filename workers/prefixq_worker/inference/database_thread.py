@@ -1,0 +1,212 @@
+"""The half of a worker that talks to the database, so that the engine's thread never has to wait for it."""
+
+import logging
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from queue import Empty, SimpleQueue
+from typing import TypeVar
+
+from sqlalchemy.exc import IntegrityError, InterfaceError, InternalError, OperationalError
+
+from prefixq.logs import event
+from prefixq.store import claims, leases
+from prefixq.store.claims import Claim, ClaimedJob, QueueHead
+from prefixq.store.database import Database, failure_reason
+from prefixq.store.results import Result
+from prefixq_worker.inference.lease import Lease
+from prefixq_worker.inference.messages import Command, Crashed, Failed, Finished, NewLease, Poll, Polled, Reply, Stop
+from prefixq_worker.inference.metrics import ResultCounters
+
+log = logging.getLogger(__name__)
+
+CLAIM_JOBS = 256
+CONTENDED_CLAIM_JOBS = 32
+"""While several tenants compete, claims are small, so that each soon gets its next one."""
+LOW_WATER = 1 / 4
+"""The next claim is made when less than this part of one waits in the engine, so that the engine never runs dry."""
+RETRY_SECONDS = 1.0
+OUTAGE_ERRORS = (OperationalError, InterfaceError, InternalError, IntegrityError)
+
+MessageT = TypeVar("MessageT")
+
+
+class DatabaseThread:
+    """Commits results, answers polls with claims, renews the lease, and waits out outages.
+
+    The engine's thread calls only `send`, `replies` and `stop`. Everything else runs in the database thread, as does
+    `on_batch_ended`. The thread sleeps until a message comes or the lease is due, and never polls by itself.
+    """
+
+    def __init__(
+        self,
+        database: Database,
+        model_pk: int,
+        lease_seconds: float,
+        counters: ResultCounters,
+        on_batch_ended: Callable[[], None],
+    ) -> None:
+        self._database = database
+        self._model_pk = model_pk
+        self._counters = counters
+        self._on_batch_ended = on_batch_ended
+        self._commands: SimpleQueue[Command] = SimpleQueue()
+        self._replies: SimpleQueue[Reply] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="database", daemon=True)
+        self._lease = Lease(database, model_pk, lease_seconds)
+
+        # What has been received, and is not yet done.
+        self._uncommitted: dict[int, list[tuple[ClaimedJob, Result]]] = defaultdict(list)
+        """By the lease under which the jobs were claimed."""
+        self._crashed_job_pks: frozenset[int] | None = None
+        self._poll: Poll | None = None
+        self._stopping = False
+        self._retry_at: float | None = None
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def send(self, command: Command) -> None:
+        """Returns at once, however the database fares."""
+        self._commands.put(command)
+
+    def replies(self, wait_seconds: float) -> Iterator[Reply]:
+        """Yield the replies that have come. Waits at most so long for the first."""
+        return _receive(self._replies, wait_seconds)
+
+    def stop(self) -> None:
+        """Wait for one last attempt to commit all results and to end the lease. If that fails, the lease expires."""
+        self.send(Stop())
+        self._thread.join()
+
+    def advance(self, wait_seconds: float) -> None:
+        """Do one round of the thread's work. Waits at most so long for a message, and never raises."""
+        for command in _receive(self._commands, wait_seconds):
+            self._note(command)
+        if not self._stopping and self._retry_at is not None and time.monotonic() < self._retry_at:
+            self._lease.renew_if_due()
+            return
+        try:
+            self._work()
+        except OUTAGE_ERRORS as error:
+            log.warning("the database failed (%s); trying again", failure_reason(error))
+            self._retry_at = time.monotonic() + RETRY_SECONDS
+        except Exception as error:
+            if self._stopping:  # Nobody reads a reply any more.
+                log.exception("the jobs could not be handed back; they are queued again when the lease expires")
+            self._replies.put(Failed(error))
+            self._retry_at = time.monotonic() + RETRY_SECONDS
+        else:
+            self._retry_at = None
+
+    def _run(self) -> None:
+        while not self._stopping:
+            wake_at = self._lease.renewal_due_at
+            if self._retry_at is not None:
+                wake_at = min(wake_at, self._retry_at)
+            self.advance(wake_at - time.monotonic())
+
+    def _note(self, command: Command) -> None:
+        match command:
+            case Finished():
+                for job, result in command.results:
+                    self._uncommitted[job.lease_pk].append((job, result))
+            case Crashed():
+                if command.lease_pk == self._lease.pk:  # Otherwise the lease had expired, and its jobs are gone.
+                    self._crashed_job_pks = command.job_pks
+            case Poll():
+                self._poll = command
+            case Stop():
+                self._stopping = True
+
+    def _work(self) -> None:
+        """Do all that is due. If this raises, what is not done stays due, and is safe to repeat.
+
+        Results go first: once their lease has ended they would be refused, and a poll would give their jobs back.
+        """
+        self._lease.renew_if_due()
+        for lease_pk in list(self._uncommitted):
+            self._commit(lease_pk)
+        if self._stopping:
+            self._lease.end(self._crashed_job_pks)
+            return
+
+        self._lease.renew_if_due()  # A commit may have waited long for a lock.
+        if self._lease.expired:
+            log.warning("the lease expired while this worker was paused or cut off; taking a new one")
+        if self._lease.expired or self._crashed_job_pks is not None:
+            self._lease.replace(self._crashed_job_pks)
+            self._crashed_job_pks = None
+        if self._poll is not None:
+            self._replies.put(self._answer(self._poll))
+            self._poll = None
+
+    def _commit(self, lease_pk: int) -> None:
+        """Commit the results of one lease's jobs. The database refuses those that the lease no longer holds."""
+        finished = self._uncommitted[lease_pk]
+        with self._counters.committing():
+            with self._database.write() as connection:
+                committed = leases.commit(connection, lease_pk, {job.pk: result for job, result in finished})
+            del self._uncommitted[lease_pk]
+            accepted_pks = set(committed.job_pks)
+            for job, result in finished:
+                accepted = job.pk in accepted_pks
+                self._counters.count(result, committed=accepted)
+                event("job ended" if accepted else "result refused", job=job.id, batch=job.batch_id, **result.summary())
+        if committed.ended_a_batch:
+            self._on_batch_ended()
+
+    def _answer(self, poll: Poll) -> Polled | NewLease:
+        if poll.lease_pk != self._lease.pk:
+            return NewLease(self._lease.pk)
+        with self._database.read() as connection:
+            held_pks = leases.held_jobs(connection, self._lease.pk)
+            head = claims.queue_head(connection, self._model_pk)
+        engine_pks = {job.pk for job in poll.jobs}
+
+        # These are jobs that the engine has dropped for other tenants, or a claim whose answer was lost in an outage.
+        unwanted_pks = held_pks - engine_pks
+        if unwanted_pks:
+            with self._database.write() as connection:
+                leases.give_back(connection, self._lease.pk, unwanted_pks)
+
+        contended_priority = None
+        claim = Claim()
+        if head is not None:
+            kept_jobs = [job for job in poll.jobs if job.pk in held_pks]
+            contended = _tenants_compete(head, kept_jobs)
+            contended_priority = head.priority if contended else None
+            size = CONTENDED_CLAIM_JOBS if contended else CLAIM_JOBS
+            waiting = sum(job.priority >= head.priority and job.pk in held_pks for job in poll.waiting)
+            # Suspects run without other jobs, so that a crash narrows down which of them causes it.
+            if waiting < size * LOW_WATER and not any(job.suspect for job in kept_jobs):
+                claim = self._claim(size, take_suspects=poll.proven and not poll.jobs)
+        return Polled(
+            poll=poll,
+            lost_job_pks=frozenset(engine_pks - held_pks),
+            contended_priority=contended_priority,
+            claim=claim,
+            answered_at=time.monotonic(),
+        )
+
+    def _claim(self, size: int, *, take_suspects: bool) -> Claim:
+        with self._database.write() as connection:
+            return claims.claim(connection, self._lease.pk, self._model_pk, size, idle=take_suspects)
+
+
+def _tenants_compete(head: QueueHead, own_jobs: list[ClaimedJob]) -> bool:
+    """Return whether several tenants have jobs at the queue's highest priority, queued or with this worker."""
+    own_tenants = {job.tenant for job in own_jobs if job.priority == head.priority}
+    return len(own_tenants.union(head.tenants)) > 1
+
+
+def _receive(queue: SimpleQueue[MessageT], wait_seconds: float) -> Iterator[MessageT]:
+    """Yield all of a queue's messages, for its only reader. Waits at most so long for the first."""
+    if wait_seconds > 0:
+        try:
+            yield queue.get(timeout=wait_seconds)
+        except Empty:
+            return
+    while not queue.empty():
+        yield queue.get()

@@ -1,0 +1,78 @@
+"""All that passes between a worker's two threads. A message is never changed once it is sent.
+
+The engine's thread sends `Finished`, `Crashed`, `Poll` and `Stop`, and the database thread receives them in that
+thread's order. It answers each `Poll` with one `Polled` or `NewLease`, and only then gets the next `Poll`.
+"""
+
+from dataclasses import dataclass
+
+from prefixq.store.claims import Claim, ClaimedJob
+from prefixq.store.results import Result
+
+
+@dataclass(frozen=True)
+class Finished:
+    """These jobs have left the engine with their results."""
+
+    results: tuple[tuple[ClaimedJob, Result], ...]
+
+
+@dataclass(frozen=True)
+class Crashed:
+    """The engine has lost these jobs to an error, which one of them may have caused. The lease is to end."""
+
+    lease_pk: int
+    job_pks: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Poll:
+    """Says what the engine has, and asks what to drop and what to add.
+
+    Any other job that the lease holds has either been sent as `Finished`, or is to be given back to the queue.
+    """
+
+    lease_pk: int | None
+    """The lease that the engine's thread knows of. None at the start, and after a crash."""
+    jobs: tuple[ClaimedJob, ...]
+    waiting: tuple[ClaimedJob, ...]
+    """For each answer that waits for its turn in the engine: its job."""
+    proven: bool
+    """Whether the engine has completed a job or a rehearsal since its start or its last crash."""
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Commit what can be committed, give all other jobs back, and end the thread."""
+
+
+@dataclass(frozen=True)
+class Polled:
+    """The answer to a `Poll` that named the current lease."""
+
+    poll: Poll
+    lost_job_pks: frozenset[int]
+    """Those of the poll's jobs that the lease no longer holds, because they were cancelled, for example."""
+    contended_priority: int | None
+    """The queue's highest priority, if several tenants compete there."""
+    claim: Claim
+    answered_at: float
+    """By `time.monotonic`."""
+
+
+@dataclass(frozen=True)
+class NewLease:
+    """The answer to a `Poll` that named any other lease. The jobs of earlier leases are no longer this worker's."""
+
+    lease_pk: int
+
+
+@dataclass(frozen=True)
+class Failed:
+    """The database thread has met an error that is no outage. The engine's thread raises it."""
+
+    error: Exception
+
+
+Command = Finished | Crashed | Poll | Stop
+Reply = Polled | NewLease | Failed
