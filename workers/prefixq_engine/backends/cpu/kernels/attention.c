@@ -181,6 +181,13 @@ static void attend_panel(const Band *band, int64_t panel, Range queries, const B
     }
 }
 
+static void attend_many(const Band *band, Range queries, const Block *block) {
+    gather(band, band->key_pool, block, band->keys);
+    gather(band, band->value_pool, block, band->values);
+    for (int64_t panel = queries.start / PANEL; panel * PANEL < queries.stop; panel++)
+        attend_panel(band, panel, queries, block);
+}
+
 // The way for too few queries to fill the lanes, as for an answer's own tail. Keys lie along the lanes instead.
 
 // The scores of LANES keys from `first` on. They are transposed, so that each dot product has the panels' order.
@@ -249,13 +256,18 @@ static void rescale_few(const Band *band, Range queries, float scores[][BLOCK_KE
     }
 }
 
-// The queries are in `few_queries` and `few_outputs`, and the block's values have been gathered.
+// The queries are in `few_queries` and `few_outputs`. With so few, the time goes to waiting for memory, so the values
+// and the next keys are fetched while scores are computed.
 static void attend_few(const Band *band, Range queries, const Block *block) {
     ALIGNED float scores[FEW_QUERIES][BLOCK_KEYS];
     for (int key = 0; key < block->count; key += LANES) {
-        for (int lane = 0; lane < LANES; lane++) prefetch(band, band->key_pool, block, key + LANES + lane);
+        for (int lane = 0; lane < LANES; lane++) {
+            prefetch(band, band->key_pool, block, key + lane + 2 * PREFETCH_KEYS);
+            prefetch(band, band->value_pool, block, key + lane);
+        }
         WITH_HEIGHT(queries.stop - queries.start, score_few, band, block, key, scores)
     }
+    gather(band, band->value_pool, block, band->values);
     for (int64_t query = queries.start, q = 0; query < queries.stop; query++, q++) {
         const Range seen = visible(band, query / band->group, block->position, block->count);
         for (int key = 0; key < seen.start; key++) scores[q][key] = -INFINITY;
@@ -300,11 +312,8 @@ static void attend_segment(const Band *band, Range rows, const Segment *segment,
         const int count = MIN(BLOCK_KEYS, keys.stop - key);
         const int following = keys.stop - key - count;
         const Block block = {slots + segment->first_slot + key, segment->position + key, count, following};
-        if (!few) gather(band, band->key_pool, &block, band->keys);
-        gather(band, band->value_pool, &block, band->values);
         if (few) attend_few(band, queries, &block);
-        for (int64_t panel = queries.start / PANEL; !few && panel * PANEL < queries.stop; panel++)
-            attend_panel(band, panel, queries, &block);
+        else attend_many(band, queries, &block);
     }
     if (few) from_lines(band, queries, band->few_outputs, band->outputs);
 }

@@ -63,18 +63,18 @@ static void quantise_row(const Inputs *in, int64_t row) {
 }
 
 // Adds four byte products to each lane's sum, or starts the sum with them. If `narrow`, a lane is two 16-bit sums.
-INLINE ints add_quads(const int narrow, const int first, ints sum, ints codes, ints x) {
-    if (narrow) return first ? (ints)pair_bytes(codes, x) : add_pairs(sum, codes, x);
+INLINE ints add_quads(const int narrow, const int first, const ints *sum, ints codes, ints x) {
+    if (narrow) return first ? (ints)pair_bytes(codes, x) : add_pairs(*sum, codes, x);
     if (first && NARROW_SUMS) return pair_words((ints)pair_bytes(codes, x), ONE_WORDS);
-    return dot_bytes(first ? (ints){0} : sum, codes, x);
+    return dot_bytes(first ? (ints){0} : *sum, codes, x);
 }
 
 // c[rows][PANEL] += the blocks of `a` times the chunk's scaled codes.
 INLINE void byte_tile(const int rows, const int group, const int narrow, int blocks, const ByteBlock *a,
-                      const Chunk *chunk, float *c) {
+                      const Chunk *chunk, float *restrict c) {
     for (int block = 0; block < blocks; block++, a++) EACH(part, BLOCK / group) {
         const uint8_t *codes = chunk->codes[block];
-        ints sums[TILE][WIDE] = {{{0}}};
+        ints sums[TILE][WIDE];
         EACH(step, group / 4) {
             const int quad = part * group / 4 + step;
             ints column[WIDE];
@@ -85,14 +85,16 @@ INLINE void byte_tile(const int rows, const int group, const int narrow, int blo
             EACH(r, rows) {
                 const ints x = splat_bytes(a->x[r] + 4 * quad);
                 EACH(v, WIDE) {
-                    sums[r][v] = add_quads(narrow, step == 0, sums[r][v], column[v], x);
+                    sums[r][v] = add_quads(narrow, step == 0, &sums[r][v], column[v], x);
                     PIN(sums[r][v]);
                 }
             }
         }
         floats scales[WIDE];
         EACH(v, WIDE) scales[v] = AT(floats, chunk->scales[block * (BLOCK / group) + part] + v * LANES);
-        __asm__("" : "+r"(c)); // Or the compiler keeps a second copy of the tile, and stores everything twice.
+#if LANES < 16
+        __asm__("" : "+r"(c)); // The registers cannot hold c. The compiler would try, and store everything twice.
+#endif
         EACH(r, rows) {
             const float row_scale = a->scales[r];
             EACH(v, WIDE) {
