@@ -15,19 +15,19 @@ import torch
 from torch import Tensor
 
 from benchmarks.workloads import batch
-from prefixq_engine.backends.choice import choose_backend
+from prefixq_engine.backends.selection import choose_backend
+from prefixq_engine.backends.step import ModelState, Step
+from prefixq_engine.cache.budget import PoolSizes
+from prefixq_engine.cache.prefix_cache import PrefixCache
 from prefixq_engine.engine import Engine
 from prefixq_engine.models.registry import load_model
-from prefixq_engine.planning.budget import PoolSizes
-from prefixq_engine.planning.prefix_cache import PrefixCache
-from prefixq_engine.planning.scheduler import Scheduler, StepLimits
-from prefixq_engine.planning.sequence import Sequence
 from prefixq_engine.request import Request
-from prefixq_engine.settings import EngineSettings
+from prefixq_engine.scheduling.scheduler import Scheduler
+from prefixq_engine.scheduling.sequence import Sequence
+from prefixq_engine.settings import EngineSettings, StepLimits
 from prefixq_engine.state.kinds import total_needs
-from prefixq_engine.state.step import ModelState, Step
-from prefixq_engine.text.chat_template import ChatTemplate
-from prefixq_engine.text.tokenizer import Tokenizer
+from prefixq_engine.text.chat.template import ChatTemplate
+from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from prefixq_engine.tokens import Tokens, as_tokens
 from prefixq_engine.weights.gguf_file import GGUFFile, read_gguf
 from prefixq_worker.bench import verify

@@ -22,7 +22,7 @@ from prefixq.store import batches, claims, files, leases, models
 from prefixq.store.database import Database
 from prefixq.store.folder import open_folder
 from prefixq.store.results import Result
-from prefixq_engine.text.tokenizer import Tokenizer
+from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from prefixq_worker.dispatch.dispatcher import Dispatcher
 from prefixq_worker.inference.model_info import describe
 

@@ -12,7 +12,7 @@ from benchmarks.random_model import CHATML
 from benchmarks.workloads import WORKLOADS, batch
 from prefixq_engine.engine import Engine
 from prefixq_engine.request import Request, Sampling
-from prefixq_engine.text.chat_template import ChatTemplate
+from prefixq_engine.text.chat.template import ChatTemplate
 
 MARKERS = ["<|im_start|>", "<|im_end|>"]
 

@@ -7,8 +7,8 @@ import threading
 import pytest
 from safetensors import safe_open
 
+from prefixq_engine.cache.history import Miss
 from prefixq_engine.checkpoints import transfer
-from prefixq_engine.planning.history import Miss
 from tests.support.engines import complete, random_prompts, request
 from tests.support.stores import Site, text, with_endings
 from tests.support.tiny_models import VOCABULARY, gguf_parts, hf_model, write_gguf
@@ -85,10 +85,10 @@ def test_only_the_blocks_that_memory_lacks_are_read(site):
     document = PREFIX + text(1, 900)
     site.run(with_endings(document, 0, 1))
     site.restart().run(with_endings(PREFIX, 2))
-    first = site.engine.checkpoints.tally.bytes["read"]
+    first = site.engine.checkpoints.stats.bytes["read"]
     assert site.run(with_endings(document, 2), check=True) == 20
     assert site.answers[0].restored_tokens == 900
-    assert site.engine.checkpoints.tally.bytes["read"] < 2.3 * first
+    assert site.engine.checkpoints.stats.bytes["read"] < 2.3 * first
 
 
 def test_full_attention_reuses_the_blocks_of_a_checkpoint_that_it_leaves_early(site, kind):

@@ -5,7 +5,7 @@ import uuid
 import pytest
 
 from benchmarks.workloads import batch, prose
-from prefixq_engine.text.tokenizer import Tokenizer
+from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from prefixq_worker.dispatch.plan import make_plan
 from tests.support.commands import invoke
 from tests.support.engines import SHARED, needs_shared, trie_size

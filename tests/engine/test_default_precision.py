@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 
-from prefixq_engine.backends.backend import Backend
 from prefixq_engine.backends.cpu import loading
-from prefixq_engine.kernels.linear import PlainLinear
+from prefixq_engine.backends.reference.backend import Backend
+from prefixq_engine.backends.reference.linear import PlainLinear
 from tests.support.engines import (
     SIXTEEN_BITS,
     complete,

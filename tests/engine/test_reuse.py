@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from benchmarks.workloads import batch
+from prefixq_engine.backends.step import Step
 from prefixq_engine.request import Sampling
-from prefixq_engine.state.step import Step
-from prefixq_engine.text.chat_template import ChatTemplate
+from prefixq_engine.text.chat.template import ChatTemplate
 from tests.support.engines import (
     assert_no_leak,
     assert_same_answer,
@@ -103,7 +103,7 @@ def test_a_cache_with_room_for_one_document_still_computes_each_once(model):
 
 def test_a_step_that_runs_out_of_memory_shrinks_and_goes_on(model, cold, monkeypatch):
     requests = [request(key, [5] * 100 + [key + 9] * 100, 20) for key in range(6)]
-    expected, engine, remember, calls = list(map(cold, requests)), load(model), Step.remember, []
+    expected, engine, remember, calls = list(map(cold, requests)), load(model), Step.store_kv, []
 
     def scarce(step, *arguments):
         remember(step, *arguments)  # It fails half-way, with some state written.
@@ -111,7 +111,7 @@ def test_a_step_that_runs_out_of_memory_shrinks_and_goes_on(model, cold, monkeyp
         if len(step.tokens) > 150 or len(calls) == 20:
             torch.empty(1 << 60, dtype=torch.uint8)
 
-    monkeypatch.setattr(Step, "remember", scarce)
+    monkeypatch.setattr(Step, "store_kv", scarce)
     for answer, same in zip(complete(engine, requests), expected, strict=True):
         assert_same_answer(answer, same)
     assert engine.discarded_tokens > 512

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from prefixq_engine.request import Failure, Sampling
-from prefixq_engine.sampler import Sampler, choose
+from prefixq_engine.sampling.sampler import Sampler, choose
 from tests.support.engines import complete, load, request
 from tests.support.tiny_models import gguf_parts, hf_model, write_gguf
 

@@ -2,13 +2,13 @@ import pytest
 
 pytest.importorskip("triton")
 
-from prefixq_engine.backends import choice
-from tests.support.cards import InterpretedCard
+from prefixq_engine.backends import selection
+from tests.support.gpus import InterpretedGpu
 
 
 @pytest.fixture
-def card(monkeypatch):
+def gpu(monkeypatch):
     """Engines take it, unless they ask for the CPU."""
-    card = InterpretedCard()
-    monkeypatch.setattr(choice, "find_card", lambda device: None if device == "cpu" else card)
-    return card
+    gpu = InterpretedGpu()
+    monkeypatch.setattr(selection, "find_gpu", lambda device: None if device == "cpu" else gpu)
+    return gpu

@@ -1,4 +1,4 @@
-"""Every kernel compiles for real cards, from the arguments that the backend really passes.
+"""Every kernel compiles for real GPUs, from the arguments that the backend really passes.
 
 Triton interprets or compiles for a whole process, so each test runs this file as a program.
 """
@@ -16,11 +16,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from prefixq_engine.backends import checks, choice, guard
-from prefixq_engine.backends.cuda import CudaBackend
+from prefixq_engine.backends import selection
+from prefixq_engine.backends.cuda import checks as gpu_checks
+from prefixq_engine.backends.cuda.backend import CudaBackend
+from prefixq_engine.backends.reference import checks
 from prefixq_engine.state.kinds import KeyValues, Recurrent
 from prefixq_engine.weights.matrix import KEPT_TYPES
-from tests.support.cards import InterpretedCard
+from tests.support.gpus import InterpretedGpu
 from tests.support.quantised import random_matrix
 
 SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
@@ -37,7 +39,7 @@ def run(*arguments):
 
 
 @pytest.mark.parametrize("target", SHARED_MEMORY)
-def test_every_kernel_compiles_within_the_cards_shared_memory(target):
+def test_every_kernel_compiles_within_the_gpus_shared_memory(target):
     compiled = run("compile_all", target)
     assert sorted({name for name, _ in compiled}) == KERNELS
     assert [(name, used) for name, used in compiled if int(used) > SHARED_MEMORY[target]] == []
@@ -53,13 +55,13 @@ def test_jobs_run_no_variant_of_a_kernel_that_was_not_checked(model_type, tmp_pa
     assert run("new_variants", write_quantised(tmp_path / "q.gguf", model)) == []
 
 
-class NotingCard(InterpretedCard):
+class NotingGpu(InterpretedGpu):
     """Notes what Triton would compile for each launch, and runs nothing."""
 
     def __init__(self, target):
         super().__init__(capability=divmod(target, 10))
         self.target, self.variants = GPUTarget("cuda", target, 32), {}
-        checks.agree = guard.agree = lambda *_: None
+        checks.agree = gpu_checks.agree = lambda *_: None
 
     def launch(self, kernel, grid, *arguments, **constants):
         backend = make_backend(self.target)
@@ -70,18 +72,18 @@ class NotingCard(InterpretedCard):
 
 
 def compile_all(target):
-    card = NotingCard(int(target))
+    gpu = NotingGpu(int(target))
     usual, exact = (
-        CudaBackend(card, dtype, expands=dtype == torch.float32) for dtype in (torch.bfloat16, torch.float32)
+        CudaBackend(gpu, dtype, expands=dtype == torch.float32) for dtype in (torch.bfloat16, torch.float32)
     )
     with tempfile.TemporaryDirectory() as folder:
         for name, inputs in [*((kind.name, 2048) for kind in KEPT_TYPES if kind.name[0] not in "FB"), ("Q5_0", 96)]:
-            guard.check_product(usual, usual.linear(random_matrix(Path(folder), name, 64, inputs)))
+            gpu_checks.check_product(usual, usual.linear(random_matrix(Path(folder), name, 64, inputs)))
         table = usual.embedding(random_matrix(Path(folder), "Q6_K", 64, 2048))
         table(torch.arange(3))
         for backend, name in ((usual, "Q4_K"), (usual, "BF16"), (exact, "F32")):
             experts = [random_matrix(Path(folder), name, 512, 512)] * 2
-            guard.check_experts(backend, backend.experts(experts, experts, experts, "silu"))
+            gpu_checks.check_experts(backend, backend.experts(experts, experts, experts, "silu"))
     for backend in (usual, exact):
         for kind in (KeyValues(9, 3, 64), KeyValues(32, 8, 128), KeyValues(16, 2, 256), KeyValues(16, 1, 512)):
             checks.check_attention(backend, kind)
@@ -89,8 +91,8 @@ def compile_all(target):
         checks.check_norm(backend, 12288)
         checks.check_norm(backend, 40, 128)
         checks.check_rotation(backend, 40, 256, 32)
-    for (name, _), (source, options) in card.variants.items():
-        compiled = triton.compile(source, card.target, options)
+    for (name, _), (source, options) in gpu.variants.items():
+        compiled = triton.compile(source, gpu.target, options)
         assert compiled.asm["cubin"]
         print(name, compiled.metadata.shared)
 
@@ -98,10 +100,10 @@ def compile_all(target):
 def new_variants(path):
     from tests.support.engines import complete, load, request
 
-    card, checked, verify = NotingCard(90), set(), CudaBackend.verify
-    choice.find_card = lambda _: card
-    guard.check_graphs = lambda *_: None  # It runs the whole model, and compares no kernel with its twin.
-    CudaBackend.verify = lambda *both: verify(*both) or checked.update(card.variants)
+    gpu, checked, verify = NotingGpu(90), set(), CudaBackend.verify
+    selection.find_gpu = lambda _: gpu
+    gpu_checks.check_graphs = lambda *_: None  # It runs the whole model, and compares no kernel with its twin.
+    CudaBackend.verify = lambda *both: verify(*both) or checked.update(gpu.variants)
     engine = load(Path(path), dtype="auto", sequences=20)
     assert not engine.backend.fallbacks
     engine.backend.choose = lambda logits, _: [5] * len(logits)
@@ -109,7 +111,7 @@ def new_variants(path):
         complete(
             engine, [request(key, [length % 9] * length + [key][: count > 1], logprobs=None) for key in range(count)]
         )
-    for variant in card.variants.keys() - checked:
+    for variant in gpu.variants.keys() - checked:
         print(*variant)
 
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from prefixq_engine.backends.cuda import CudaBackend
-from prefixq_engine.kernels.gpu import attention
+from prefixq_engine.backends.cuda import attention
+from prefixq_engine.backends.cuda.backend import CudaBackend
 from prefixq_engine.request import Sampling
-from prefixq_engine.state.view import Overwritten
+from prefixq_engine.state.memory import Overwritten
 from tests.support.engines import (
     assert_no_leak,
     assert_same_answer,
@@ -39,11 +39,11 @@ BFLOAT16 = 0.1
 
 
 @pytest.fixture
-def trusted(card, monkeypatch):
+def trusted(gpu, monkeypatch):
     """Skips the check at start-up, which takes most of a test's time, and lets short prefixes be shared."""
     monkeypatch.setattr(CudaBackend, "verify", lambda *_: None)
     monkeypatch.setattr(attention, "WORTH_SHARING", 16)
-    return card
+    return gpu
 
 
 def cold(model, requests):
@@ -52,13 +52,13 @@ def cold(model, requests):
 
 
 @pytest.mark.parametrize("model_type", EVERY_ARCHITECTURE)
-def test_a_quantised_model_passes_its_checks_and_stays_close_to_float32(card, model_type, tmp_path):
+def test_a_quantised_model_passes_its_checks_and_stays_close_to_float32(gpu, model_type, tmp_path):
     path = write_quantised(tmp_path / "q.gguf", without_choice(model_type))
     with torch.device("meta"):  # A tensor that was made without naming its device is then of no use.
         engine, requests = load(path, dtype="auto", sequences=8), with_endings(text(0, 40), *range(6))
-        card.replays = 0
+        gpu.replays = 0
         answers = complete(engine, [replace(each, sampling=Sampling(0.5, top_p=0.9, seed=0)) for each in requests])
-    assert (engine.backend.fallbacks, card.replays) == ({}, 3)
+    assert (engine.backend.fallbacks, gpu.replays) == ({}, 3)
     assert "quantised" in engine.backend.name
     assert rounding_error(path, requests, answers) < BFLOAT16
 

@@ -6,18 +6,18 @@ import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
-from prefixq_engine.backends import card_choice, guard
-from prefixq_engine.backends.cuda import CudaBackend
+from prefixq_engine.backends.cuda import checks as gpu_checks
+from prefixq_engine.backends.cuda import loading, sampling
+from prefixq_engine.backends.cuda.backend import CudaBackend
+from prefixq_engine.backends.step import Step
 from prefixq_engine.errors import ModelError
-from prefixq_engine.kernels.gpu import sampling
 from prefixq_engine.models.registry import load_model
-from prefixq_engine.planning.scheduler import StepLimits
-from prefixq_engine.state.step import Step
+from prefixq_engine.settings import StepLimits
 from prefixq_engine.weights.gguf_file import read_gguf
 from prefixq_engine.weights.matrix import Matrix
 from prefixq_worker.inference.metrics import WorkerMetrics
-from tests.support.cards import EmptyCard, OnlyOn
 from tests.support.engines import complete, load, rounding_error
+from tests.support.gpus import EmptyGpu, OnlyOn
 from tests.support.stores import text, with_endings
 from tests.support.tiny_models import EVERY_ARCHITECTURE, without_choice, write_quantised
 
@@ -45,11 +45,11 @@ def assert_replaced(path, names, caplog):
     assert rounding_error(path, requests, answers) < 0.1
 
 
-def test_kernels_that_do_not_compile_give_way_to_their_twins(card, hybrid, caplog):
+def test_kernels_that_do_not_compile_give_way_to_their_twins(gpu, hybrid, caplog):
     def launch(*_, **__):
         raise RuntimeError("out of resource: shared memory")
 
-    card.launch = launch
+    gpu.launch = launch
     assert_replaced(hybrid, KERNELS, caplog)
 
 
@@ -61,8 +61,8 @@ def test_kernels_that_do_not_compile_give_way_to_their_twins(card, hybrid, caplo
         ({"_expand", "_attend", "_convolve"}, {"products", "embeddings", "attention", "recurrence"}),
     ],
 )
-def test_kernels_that_are_a_fifth_off_give_way(card, hybrid, wrong, names, caplog):
-    launch = card.launch
+def test_kernels_that_are_a_fifth_off_give_way(gpu, hybrid, wrong, names, caplog):
+    launch = gpu.launch
 
     def faulty(kernel, grid, *arguments, **constants):
         numbers = [each for each in arguments if isinstance(each, torch.Tensor) and each.is_floating_point()]
@@ -71,24 +71,24 @@ def test_kernels_that_are_a_fifth_off_give_way(card, hybrid, wrong, names, caplo
         for old, new in zip(before, numbers, strict=True) if kernel.__name__ in wrong else ():
             new.copy_(torch.where(new == old, new, 0.8 * new))
 
-    card.launch = faulty
+    gpu.launch = faulty
     assert_replaced(hybrid, names, caplog)
 
 
-def test_graphs_that_replay_nothing_and_a_wrong_sampler_give_way(card, llama, monkeypatch, caplog):
+def test_graphs_that_replay_nothing_and_a_wrong_sampler_give_way(gpu, llama, monkeypatch, caplog):
     monkeypatch.setattr(sampling, "_best", lambda weights, *_: weights)
-    card.capture = lambda run: run().clone
+    gpu.capture = lambda run: run().clone
     assert_replaced(llama, {"graphs", "sampling"}, caplog)
 
 
 @pytest.mark.parametrize("model_type", EVERY_ARCHITECTURE)
-def test_no_layer_waits_for_the_card_or_uses_a_tensor_of_the_host(model_type, tmp_path, monkeypatch):
+def test_no_layer_waits_for_the_gpu_or_uses_a_tensor_of_the_host(model_type, tmp_path, monkeypatch):
     monkeypatch.setattr(CudaBackend, "verify", lambda *_: None)
     for expands in (False, True):
         model = load_model(
-            read_gguf(quantised(model_type, tmp_path)), CudaBackend(EmptyCard(), torch.bfloat16, expands=expands)
+            read_gguf(quantised(model_type, tmp_path)), CudaBackend(EmptyGpu(), torch.bfloat16, expands=expands)
         )
-        state, steps = guard.made_up_steps(model, [[1] * 300, [2] * 5], StepLimits())
+        state, steps = gpu_checks.made_up_steps(model, [[1] * 300, [2] * 5], StepLimits())
         for _ in range(2):
             step = Step(state, next(steps))
             step.narrowed = [step.narrowed()].pop  # Its tables are copied up between two layers.
@@ -96,35 +96,35 @@ def test_no_layer_waits_for_the_card_or_uses_a_tensor_of_the_host(model_type, tm
                 assert len(model(step)) == 2
 
 
-def test_a_model_that_cannot_fit_is_refused_before_it_is_read(card, llama, monkeypatch):
+def test_a_model_that_cannot_fit_is_refused_before_it_is_read(gpu, llama, monkeypatch):
     monkeypatch.delattr(Matrix, "raw")
-    card.total_bytes = card_choice.LEAST_ROOM
-    with pytest.raises(ModelError, match=r"needs 2\.0 GiB, and a stand-in has 2\.0 GiB free\. A worker uses one card"):
+    gpu.total_bytes = loading.LEAST_ROOM
+    with pytest.raises(ModelError, match=r"needs 2\.0 GiB, and a stand-in has 2\.0 GiB free\. A worker uses one GPU"):
         load(llama, dtype="auto")
 
 
 @pytest.mark.parametrize(
     ("free", "times", "form"), [(80, [1, 2], "expanded"), (80, [2, 1], "quantised"), (3, [], "quantised")]
 )
-def test_weights_are_expanded_where_there_is_room_and_it_is_faster(card, hybrid, free, times, form, monkeypatch):
+def test_weights_are_expanded_where_there_is_room_and_it_is_faster(gpu, hybrid, free, times, form, monkeypatch):
     monkeypatch.setattr(CudaBackend, "verify", lambda *_: None)
-    card.total_bytes, card.seconds = free << 30, Mock(side_effect=times)
+    gpu.total_bytes, gpu.seconds = free << 30, Mock(side_effect=times)
     engine, requests = load(hybrid, dtype="auto", sequences=2), with_endings(text(0, 9), 0, 1, max_tokens=6)
     assert form in engine.backend.name
     assert rounding_error(hybrid, requests, complete(engine, requests)) < 0.1
 
 
-def test_the_cache_gets_what_is_free_after_the_warm_up(card, model, monkeypatch):
+def test_the_cache_gets_what_is_free_after_the_warm_up(gpu, model, monkeypatch):
     monkeypatch.setattr(CudaBackend, "verify", lambda *_: None)
-    card.total_bytes, card.working_bytes = 2500 << 20, lambda run: run() or 1140 << 20
+    gpu.total_bytes, gpu.working_bytes = 2500 << 20, lambda run: run() or 1140 << 20
     engine = load(model, None, prefill_tokens=40, sequences=2)
     assert sum(size for _, size in engine.memory_use().values()) == pytest.approx(120 << 20, rel=0.001)
     with pytest.raises(ModelError, match=r"--cache-memory is 1\.5 GiB.*there are 1\.3 GiB"):
         load(model, 1536 << 20, prefill_tokens=40, sequences=2)
 
 
-def test_running_out_of_memory_at_the_start_is_a_refusal_and_no_fault_of_a_kernel(card, llama):
-    card.launch = Mock(side_effect=torch.OutOfMemoryError)
+def test_running_out_of_memory_at_the_start_is_a_refusal_and_no_fault_of_a_kernel(gpu, llama):
+    gpu.launch = Mock(side_effect=torch.OutOfMemoryError)
     with pytest.raises(ModelError, match="leaves no memory for a step"):
         load(llama)
 

@@ -6,16 +6,17 @@ import numpy as np
 import pytest
 import torch
 
-from prefixq_engine.backends import checks, guard
-from prefixq_engine.backends.backend import Backend
-from prefixq_engine.backends.cuda import CudaBackend
-from prefixq_engine.kernels.attention import PlainAttention
-from prefixq_engine.kernels.gpu import attention, planes
-from prefixq_engine.planning.attention_plan import in_tree_order
-from prefixq_engine.planning.levels import in_levels
-from prefixq_engine.planning.sequence import Sequence
+from prefixq_engine.backends.cuda import attention, planes
+from prefixq_engine.backends.cuda import checks as gpu_checks
+from prefixq_engine.backends.cuda.backend import CudaBackend
+from prefixq_engine.backends.cuda.levels import in_levels
+from prefixq_engine.backends.reference import checks
+from prefixq_engine.backends.reference.attention import PlainAttention
+from prefixq_engine.backends.reference.attention_plan import in_tree_order
+from prefixq_engine.backends.reference.backend import Backend
 from prefixq_engine.request import Sampling
-from prefixq_engine.sampler import Sampler, choose
+from prefixq_engine.sampling.sampler import Sampler, choose
+from prefixq_engine.scheduling.sequence import Sequence
 from prefixq_engine.state.key_values import KeyValuePool
 from prefixq_engine.state.kinds import KeyValues, Recurrent
 from prefixq_engine.tokens import as_tokens
@@ -28,13 +29,13 @@ ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 0.01}
 
 
 @pytest.fixture
-def usual(card):
-    return CudaBackend(card, torch.bfloat16, expands=False)
+def usual(gpu):
+    return CudaBackend(gpu, torch.bfloat16, expands=False)
 
 
 @pytest.fixture(params=ROUNDING, ids=str)
-def backend(card, request):
-    return CudaBackend(card, request.param, expands=request.param == torch.float32)
+def backend(gpu, request):
+    return CudaBackend(gpu, request.param, expands=request.param == torch.float32)
 
 
 @pytest.mark.parametrize("name", sorted(kind.name for kind in KEPT_TYPES))
@@ -94,7 +95,7 @@ def test_attention_on_random_trees(usual, heads, kv_heads, size, window, monkeyp
             [by_position[p.start : p.stop] + by_position[p.sequence.tokens[p.start : p.stop]] for p in pieces]
         )
         step, queries = (
-            usual.attending(kind, slots, pieces, usual.staging),
+            usual.attention_step(kind, slots, pieces, usual.staging),
             torch.randn(len(new), heads, size).bfloat16(),
         )
         step.write(pool, *new.unbind(1))
@@ -138,7 +139,7 @@ def test_norms_and_rotations(backend):
 
 
 def test_sampling_draws_what_the_cpu_draws(usual):
-    guard.check_sampling(usual)
+    gpu_checks.check_sampling(usual)
     logits = torch.randn(60, 700, generator=torch.Generator().manual_seed(0)) * 2
     logits[:, ::3], logits[0, 5], logits[1, 7], logits[2] = -torch.inf, torch.nan, torch.inf, -torch.inf
     rng = random.Random(0)

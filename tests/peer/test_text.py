@@ -16,9 +16,9 @@ from tokenizers import Tokenizer as Trained
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
 from benchmarks.process import serving
-from prefixq_engine.text.chat_template import ChatTemplate
-from prefixq_engine.text.splitting import SPLITTINGS
-from prefixq_engine.text.tokenizer import Tokenizer
+from prefixq_engine.text.chat.template import ChatTemplate
+from prefixq_engine.text.tokenizers.splitting import SPLITTINGS
+from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from tests.support.tiny_models import gguf_parts, hf_model, write_gguf
 
 pytestmark = pytest.mark.skipif("LLAMA_SERVER" not in os.environ, reason="LLAMA_SERVER names no binary to compare with")

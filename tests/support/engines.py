@@ -8,13 +8,12 @@ import numpy as np
 import pytest
 import torch
 
+from prefixq_engine.cache.budget import Budget, PoolSizes
 from prefixq_engine.engine import Engine
 from prefixq_engine.models.registry import load_model
 from prefixq_engine.numerics import FLOAT32
-from prefixq_engine.planning.budget import Budget, PoolSizes
-from prefixq_engine.planning.scheduler import StepLimits
 from prefixq_engine.request import Request
-from prefixq_engine.settings import EngineSettings
+from prefixq_engine.settings import EngineSettings, StepLimits
 from prefixq_engine.state.kinds import total_needs
 from prefixq_engine.tokens import as_tokens
 from prefixq_engine.weights.gguf_file import read_gguf

@@ -2,15 +2,16 @@
 
 from itertools import accumulate
 
-from prefixq_engine.planning.budget import Needs, PoolSizes
-from prefixq_engine.planning.prefix_cache import PrefixCache
-from prefixq_engine.planning.scheduler import Scheduler, StepLimits
-from prefixq_engine.planning.sequence import Sequence
+from prefixq_engine.cache.budget import MemoryNeeds, PoolSizes
+from prefixq_engine.cache.prefix_cache import PrefixCache
+from prefixq_engine.scheduling.scheduler import Scheduler
+from prefixq_engine.scheduling.sequence import Sequence
+from prefixq_engine.settings import StepLimits
 from prefixq_engine.tokens import as_tokens
 
 
 def needs_for(kind, window=32):
-    return {"full": Needs(1), "window": Needs(1, 1, window), "recurrent": Needs(1, 1)}[kind]
+    return {"full": MemoryNeeds(1), "window": MemoryNeeds(1, 1, window), "recurrent": MemoryNeeds(1, 1)}[kind]
 
 
 class Simulation:

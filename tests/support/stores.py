@@ -50,7 +50,7 @@ class Site:
         return sum(map(computed, requests, self.answers))
 
     def counted(self, direction, outcome):
-        return self.engine.checkpoints.tally.outcomes[direction, outcome]
+        return self.engine.checkpoints.stats.outcomes[direction, outcome]
 
     def lengths(self):
         return sorted(chain[0].stop for chain in whole_checkpoints(self.store.rows()))

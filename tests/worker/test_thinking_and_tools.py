@@ -4,8 +4,8 @@ import jsonschema_rs
 import pytest
 
 from prefixq.protocol.errors import RequestError
-from prefixq_engine.text.parameters import text_parameters
-from prefixq_engine.text.tool_calls import CallFormat, parse_calls
+from prefixq_engine.text.chat.tool_calls import CallFormat, parse_calls
+from prefixq_engine.text.grammars.parameters import text_parameters
 from tests.support.bodies import Answering
 from tests.support.tiny_models import gguf_parts, hf_model, write_gguf, write_speaker
 

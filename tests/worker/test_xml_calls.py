@@ -5,11 +5,11 @@ import json
 import pytest
 
 from prefixq_engine.errors import PromptError
-from prefixq_engine.text.constraint import Constraints
-from prefixq_engine.text.grammar import Grammar
-from prefixq_engine.text.parameters import text_parameters
-from prefixq_engine.text.tokenizer import Tokenizer
-from prefixq_engine.text.tool_calls import CallFormat, parse_calls
+from prefixq_engine.text.chat.tool_calls import CallFormat, parse_calls
+from prefixq_engine.text.grammars.constraint import Constraints
+from prefixq_engine.text.grammars.grammar import Grammar
+from prefixq_engine.text.grammars.parameters import text_parameters
+from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from prefixq_engine.weights.gguf_file import read_gguf
 
 TEXT = {"type": "string"}

@@ -12,31 +12,31 @@ import torch
 from torch import Tensor
 
 from prefixq_engine import machine
-from prefixq_engine.backends.choice import choose_backend
+from prefixq_engine.backends.selection import choose_backend
+from prefixq_engine.backends.step import ModelState, Step
+from prefixq_engine.cache.budget import Budget
+from prefixq_engine.cache.history import History
+from prefixq_engine.cache.prefix_cache import PrefixCache
+from prefixq_engine.cache.snapshots import MOST_SNAPSHOTS
 from prefixq_engine.checkpoints.checkpoints import Checkpoints
 from prefixq_engine.checkpoints.store import Store
 from prefixq_engine.errors import ModelError, PromptError
-from prefixq_engine.generation import Generation
+from prefixq_engine.health import Probe
 from prefixq_engine.models.registry import check_supported, load_model
-from prefixq_engine.planning import sequence as planned
-from prefixq_engine.planning.budget import Budget
-from prefixq_engine.planning.history import History
-from prefixq_engine.planning.prefix_cache import PrefixCache
-from prefixq_engine.planning.scheduler import Scheduler, StepLimits
-from prefixq_engine.planning.snapshots import MOST_SNAPSHOTS
-from prefixq_engine.probe import Probe
 from prefixq_engine.request import Completion, Failure, Request, TokenLogprobs
-from prefixq_engine.sampler import token_logprobs
-from prefixq_engine.settings import EngineSettings
+from prefixq_engine.sampling.answer import Generation
+from prefixq_engine.sampling.sampler import token_logprobs
+from prefixq_engine.scheduling import sequence as planned
+from prefixq_engine.scheduling.scheduler import Scheduler
+from prefixq_engine.settings import EngineSettings, StepLimits
 from prefixq_engine.state.kinds import total_needs
-from prefixq_engine.state.step import ModelState, Step
-from prefixq_engine.text.messages import MessageStarts
-from prefixq_engine.text.tokenizer import Tokenizer
+from prefixq_engine.text.chat.messages import MessageStarts
+from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from prefixq_engine.tokens import Tokens, as_tokens
 from prefixq_engine.weights.gguf_file import GGUFFile
 
 if TYPE_CHECKING:
-    from prefixq_engine.text.constraint import Constraints
+    from prefixq_engine.text.grammars.constraint import Constraints
 
 log = logging.getLogger(__name__)
 
@@ -233,7 +233,9 @@ class Engine:
 
     @cached_property
     def _constraints(self) -> "Constraints":
-        from prefixq_engine.text.constraint import Constraints  # Needs llguidance, which a bare host may lack.
+        from prefixq_engine.text.grammars.constraint import (
+            Constraints,  # MemoryNeeds llguidance, which a bare host may lack.
+        )
 
         return Constraints(self.tokenizer)
 

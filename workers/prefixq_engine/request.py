@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from prefixq_engine.planning.history import Miss
-from prefixq_engine.text.answer import FinishReason
-from prefixq_engine.text.thinking import Thinking
+from prefixq_engine.cache.history import Miss
+from prefixq_engine.text.answer_text import FinishReason
+from prefixq_engine.text.chat.thinking import Thinking
 from prefixq_engine.tokens import Tokens
 
 

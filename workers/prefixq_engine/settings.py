@@ -2,7 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from prefixq_engine.planning.scheduler import StepLimits
+
+@dataclass(frozen=True)
+class StepLimits:
+    """The most that one step runs."""
+
+    prefill_tokens: int = 512
+    sequences: int = 128
 
 
 @dataclass(frozen=True)

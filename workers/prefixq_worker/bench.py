@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from prefixq.store.database import Database, default_url
+from prefixq_engine.analysis.optimum import optimum_tokens
 from prefixq_engine.engine import Engine
-from prefixq_engine.planning.optimum import optimum_tokens
 from prefixq_engine.request import Completion, Failure, Request
 from prefixq_engine.tokens import as_tokens
 from prefixq_worker.inference.checkpoint_store import CheckpointSettings, CheckpointStore
@@ -140,7 +140,7 @@ def _fill(store: CheckpointStore, engine: Engine, requests: list[Request], finge
 
 
 def _check_store(engine: Engine) -> None:
-    for (direction, outcome), count in engine.checkpoints.tally.outcomes.items() if engine.checkpoints else ():
+    for (direction, outcome), count in engine.checkpoints.stats.outcomes.items() if engine.checkpoints else ():
         if count and outcome != "ok":
             raise BenchError(f"a checkpoint {direction} ended as {outcome!r}, so not all would be restored; see above")
 

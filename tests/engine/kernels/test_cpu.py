@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 import torch
 
-from prefixq_engine.backends import checks, choice
+from prefixq_engine.backends import selection
 from prefixq_engine.backends.cpu import build, invariance, library, loading
 from prefixq_engine.backends.cpu.backend import CpuBackend
-from prefixq_engine.kernels.attention import PlainAttention
-from prefixq_engine.kernels.rows import FUNCTIONS
-from prefixq_engine.planning.attention_plan import in_tree_order
-from prefixq_engine.planning.sequence import Sequence
+from prefixq_engine.backends.reference import checks
+from prefixq_engine.backends.reference.attention import PlainAttention
+from prefixq_engine.backends.reference.attention_plan import in_tree_order
+from prefixq_engine.backends.reference.rows import FUNCTIONS
+from prefixq_engine.scheduling.sequence import Sequence
 from prefixq_engine.state.key_values import KeyValuePool
 from prefixq_engine.state.kinds import KeyValues, Recurrent
 from prefixq_engine.tokens import as_tokens
@@ -85,7 +86,7 @@ def test_rows_of_several_types_and_a_rare_one_make_one_product(backend, tmp_path
 def test_a_feed_forward_network(backend, activation, tmp_path):
     matrices = [random_matrix(tmp_path, name, 64, 64) for name in ("Q8_0", "Q4_0", "F16")]
     x, biases = torch.randn(20, 64) * 9, [torch.randn(64), None, None]
-    expected = choice.Backend().feed_forward(matrices, biases, activation)(x)
+    expected = selection.Backend().feed_forward(matrices, biases, activation)(x)
     checks.agree(backend.feed_forward(matrices, biases, activation)(x), expected)
 
 
@@ -104,7 +105,7 @@ def test_attention_on_random_trees(backend, heads, kv_heads, size, window):
         new = torch.cat(
             [by_position[p.start : p.stop] + by_position[p.sequence.tokens[p.start : p.stop]] for p in pieces]
         )
-        step, queries = backend.attending(kind, slots, pieces, backend.staging), torch.randn(len(new), heads, size)
+        step, queries = backend.attention_step(kind, slots, pieces, backend.staging), torch.randn(len(new), heads, size)
         step.write(pool, *new.unbind(1))
         expected = PlainAttention(pieces, window)(queries, pool.keys.float(), pool.values.float(), 0.2)
         torch.testing.assert_close(step.attend(pool, queries, 0.2), expected, atol=1e-4, rtol=1e-4)
@@ -153,7 +154,7 @@ def attend_in_steps(backend, kind, rows, step_tokens):
     simulation.scheduler.add([Sequence(0, as_tokens(range(len(rows))), 1)])
     pool, results = KeyValuePool(kind, 2000, backend.memory), []
     for own in rows.split(step_tokens):
-        step = backend.attending(kind, 2000, simulation.scheduler.plan(), backend.staging)
+        step = backend.attention_step(kind, 2000, simulation.scheduler.plan(), backend.staging)
         step.write(pool, own[:, -2:-1], own[:, -1:])
         results.append(step.attend(pool, own[:, :-2], 1.0))
     return torch.cat(results)

@@ -5,11 +5,11 @@ import random
 import pytest
 import torch
 
-from prefixq_engine.kernels.attention import PlainAttention, SharedPrefixAttention
-from prefixq_engine.kernels.delta_rule import SingleRows, chunked_delta_rule, plain_delta_rule
-from prefixq_engine.kernels.linear import PlainLinear, fastest_linear
-from prefixq_engine.planning.attention_plan import in_tree_order, plan_attention
-from prefixq_engine.planning.sequence import Sequence
+from prefixq_engine.backends.reference.attention import PlainAttention, SharedPrefixAttention
+from prefixq_engine.backends.reference.attention_plan import in_tree_order, plan_attention
+from prefixq_engine.backends.reference.delta_rule import SingleRows, chunked_delta_rule, plain_delta_rule
+from prefixq_engine.backends.reference.linear import PlainLinear, fastest_linear
+from prefixq_engine.scheduling.sequence import Sequence
 from prefixq_engine.tokens import as_tokens
 from tests.support.engines import random_prompts
 from tests.support.planning import Simulation

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from prefixq_engine.text.chat_template import ChatTemplate
+from prefixq_engine.text.chat.template import ChatTemplate
 from prefixq_engine.weights.gguf_file import read_gguf
 from prefixq_engine.weights.source import resolve
 from tests.support.engines import complete, load, logprobs, request

@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from prefixq_engine.planning.prompt_trie import PromptTrie
+from prefixq_engine.cache.prompt_trie import PromptTrie
 from prefixq_engine.tokens import as_tokens, common_length
 from tests.support.engines import random_prompts, trie_size
 

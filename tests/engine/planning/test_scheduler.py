@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from prefixq_engine.planning.optimum import optimum_tokens
-from prefixq_engine.planning.sequence import Sequence
+from prefixq_engine.analysis.optimum import optimum_tokens
+from prefixq_engine.scheduling.sequence import Sequence
 from prefixq_engine.tokens import as_tokens
 from tests.support.engines import assert_no_leak, random_prompts, trie_size
 from tests.support.planning import Simulation

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from prefixq_engine.planning.history import Miss
-from prefixq_engine.planning.sequence import Sequence
+from prefixq_engine.cache.history import Miss
+from prefixq_engine.scheduling.sequence import Sequence
 from prefixq_engine.tokens import as_tokens
 from tests.support.engines import trie_size
 from tests.support.planning import Simulation

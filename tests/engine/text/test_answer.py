@@ -1,13 +1,13 @@
 import pytest
 
-from prefixq_engine.text.answer import Answer
-from prefixq_engine.text.tokenizer import Tokenizer
+from prefixq_engine.text.answer_text import AnswerText
+from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from tests.support.tiny_models import tokenizer_metadata
 
 
 def generate(text, max_tokens=99, stop=(), ignore_eos=False):
     tokenizer = Tokenizer(tokenizer_metadata())
-    answer = Answer(tokenizer, max_tokens, stop, ignore_eos)
+    answer = AnswerText(tokenizer, max_tokens, stop, ignore_eos)
     reason = next(filter(None, map(answer.append, tokenizer.encode(text).tolist())), None)
     return answer.text, reason
 

@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 import pytest
 
 from prefixq_engine.errors import PromptError
-from prefixq_engine.text.chat_template import ChatTemplate
+from prefixq_engine.text.chat.template import ChatTemplate
 
 USER = [{"role": "user", "content": "Hi"}]
 

@@ -1,7 +1,7 @@
 import pytest
 
-from prefixq_engine.text.messages import MessageStarts
-from prefixq_engine.text.tokenizer import Tokenizer
+from prefixq_engine.text.chat.messages import MessageStarts
+from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from tests.support.tiny_models import tokenizer_metadata
 
 BETWEEN_MESSAGES = {

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.workloads import prose
 from prefixq_engine.errors import PromptError
-from prefixq_engine.text.tokenizer import Tokenizer
+from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from prefixq_engine.weights.gguf_file import read_gguf
 from tests.support.engines import SHARED, needs_shared
 from tests.support.tiny_models import END_OF_TEXT, IM_END, IM_START, THINK, hf_tokenizer, tokenizer_metadata

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from prefixq_engine.errors import ModelError
-from prefixq_engine.text.tokenizer import Tokenizer
+from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from prefixq_engine.weights.gguf_file import read_gguf
 from prefixq_engine.weights.hub import choose_files
 from prefixq_engine.weights.source import default_name, resolve

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from prefixq_engine.kernels.gpu.card import Card
+    from prefixq_engine.backends.cuda.gpu import Gpu
 
 
 class Staging:
@@ -19,17 +19,17 @@ class Staging:
         return torch.from_numpy(array)
 
 
-class CardStaging(Staging):
-    """Copies from pinned memory, so that the host doesn't wait for the card."""
+class PinnedStaging(Staging):
+    """Copies from pinned memory, so that the host doesn't wait for the GPU."""
 
-    def __init__(self, card: "Card") -> None:
-        self._card = card
+    def __init__(self, gpu: "Gpu") -> None:
+        self._gpu = gpu
 
     def __call__(self, array: NDArray[Any], room: int | None = None, padding: int | None = 0) -> Tensor:
-        return self._pinned(array, len(array), padding).to(self._card.device, non_blocking=True)
+        return self._pinned(array, len(array), padding).to(self._gpu.device, non_blocking=True)
 
     def _pinned(self, array: NDArray[Any], lines: int, padding: int | None) -> Tensor:
-        pinned = self._card.pinned(lines, *array.shape[1:], dtype=_dtype(array))
+        pinned = self._gpu.pinned(lines, *array.shape[1:], dtype=_dtype(array))
         pinned.numpy()[: len(array)], pinned.numpy()[len(array) :] = array, padding or 0
         return pinned
 
@@ -38,11 +38,11 @@ class DoesNotFit(Exception):
     """A step is of another form than the one that was captured."""
 
 
-class StaticStaging(CardStaging):
+class StaticStaging(PinnedStaging):
     """Gives each step the tensors that the first one got, in the same order, for a graph that has their addresses."""
 
-    def __init__(self, card: "Card", rows: int) -> None:
-        super().__init__(card)
+    def __init__(self, gpu: "Gpu", rows: int) -> None:
+        super().__init__(gpu)
         self.rows = rows
         self._buffers: list[Tensor] = []
         self._next: int | None = None
@@ -53,7 +53,7 @@ class StaticStaging(CardStaging):
     def __call__(self, array: NDArray[Any], room: int | None = None, padding: int | None = 0) -> Tensor:
         shape, dtype = (self.rows if room is None else room, *array.shape[1:]), _dtype(array)
         if self._next is None:
-            self._buffers.append(buffer := torch.zeros(shape, dtype=dtype, device=self._card.device))
+            self._buffers.append(buffer := torch.zeros(shape, dtype=dtype, device=self._gpu.device))
         elif self._next < len(self._buffers):
             buffer, self._next = self._buffers[self._next], self._next + 1
         else:

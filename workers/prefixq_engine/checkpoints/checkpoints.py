@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 
+from prefixq_engine.cache.prefix_cache import PrefixCache
 from prefixq_engine.checkpoints.keys import BLOCK, Chain
-from prefixq_engine.checkpoints.persisting import Persisting
-from prefixq_engine.checkpoints.restoring import LEAST_GAIN, Known, Restoring
+from prefixq_engine.checkpoints.reader import LEAST_GAIN, Known, Restoring
+from prefixq_engine.checkpoints.stats import TransferStats
 from prefixq_engine.checkpoints.store import Store
-from prefixq_engine.checkpoints.tally import Tally
+from prefixq_engine.checkpoints.writer import Persisting
 from prefixq_engine.numerics import KNOWN, Numerics
-from prefixq_engine.planning.prefix_cache import PrefixCache
-from prefixq_engine.planning.sequence import Sequence
+from prefixq_engine.scheduling.sequence import Sequence
 from prefixq_engine.tokens import Tokens
 
 
@@ -20,9 +20,9 @@ class Checkpoints:
         """`model` is the fingerprint of its files. A checkpoint must save `least_tokens` beyond the nearest one."""
         self._model, self._numerics, self._inexact = model, numerics, inexact
         self._known: dict[Sequence, Known] = {}
-        self.tally = Tally()
-        self.restoring = Restoring(store, cache, self._known, self.tally, inexact)
-        self.persisting = Persisting(store, cache, self._known, self.tally, least_tokens, self.restoring.after_index)
+        self.stats = TransferStats()
+        self.restoring = Restoring(store, cache, self._known, self.stats, inexact)
+        self.persisting = Persisting(store, cache, self._known, self.stats, least_tokens, self.restoring.after_index)
 
     def add(self, sequences: Iterable[Sequence]) -> None:
         added = []

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
+from prefixq_engine.backends.step import ModelState
+from prefixq_engine.cache.prefix_state import PrefixState
+from prefixq_engine.cache.slots import Slots
 from prefixq_engine.checkpoints.format import DTYPES, Shapes, decode, encode, encoded_size
 from prefixq_engine.checkpoints.store import Content, Part, Store
 from prefixq_engine.numerics import Numerics
-from prefixq_engine.planning.prefix_state import PrefixState
-from prefixq_engine.planning.slots import Slots
-from prefixq_engine.state.step import ModelState
-from prefixq_engine.state.view import Overwritten as Overwritten
-from prefixq_engine.state.view import PoolView
+from prefixq_engine.state.memory import Overwritten as Overwritten
+from prefixq_engine.state.memory import PoolView
 
 STALL_SECONDS = 30
 SLOWEST_BYTES_A_SECOND = 2 << 20

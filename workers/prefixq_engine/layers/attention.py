@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from prefixq_engine.backends.step import Step
 from prefixq_engine.errors import ModelError
 from prefixq_engine.layers.norm import rms_epsilon
 from prefixq_engine.layers.rope import Rope
+from prefixq_engine.layers.weights import Weights
 from prefixq_engine.state.kinds import KeyValues
-from prefixq_engine.state.step import Step
 from prefixq_engine.weights.gguf_file import GGUFFile
-from prefixq_engine.weights.loader import Weights
 from prefixq_engine.weights.matrix import Matrix
 
 
@@ -103,7 +103,7 @@ class Attention:
         if self._rope:
             self._rope.rotate_(qk, step.positions)
         if self._writes:
-            step.remember(self._layer, qk[:, heads:], self._value_norm(values) if self._value_norm else values)
+            step.store_kv(self._layer, qk[:, heads:], self._value_norm(values) if self._value_norm else values)
         mixed = step.attend(self._layer, qk[:, :heads], self._scale)
         if self._gated:
             mixed = mixed * self._backend.activate(projected[:, -heads:], "sigmoid")

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from prefixq_engine.backends.step import Step
 from prefixq_engine.layers.norm import read_rms_norm
+from prefixq_engine.layers.weights import Weights
 from prefixq_engine.state.kinds import Recurrent
-from prefixq_engine.state.step import Step
-from prefixq_engine.weights.loader import Weights
 from prefixq_engine.weights.matrix import Matrix
 
 L2_EPSILON = 1e-6

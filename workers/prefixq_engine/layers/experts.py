@@ -2,9 +2,10 @@
 
 from torch import Tensor
 
-from prefixq_engine.kernels.linear import Activation
-from prefixq_engine.layers.feed_forward import FeedForward, read_feed_forward
-from prefixq_engine.weights.loader import Weights
+from prefixq_engine.backends.operations import FeedForward
+from prefixq_engine.backends.reference.linear import Activation
+from prefixq_engine.layers.feed_forward import read_feed_forward
+from prefixq_engine.layers.weights import Weights
 from prefixq_engine.weights.matrix import Matrix
 
 

@@ -1,8 +1,8 @@
 """A block's gated feed-forward network, as its file has it."""
 
-from prefixq_engine.kernels.feed_forward import FeedForward as FeedForward
-from prefixq_engine.kernels.linear import Activation
-from prefixq_engine.weights.loader import Weights
+from prefixq_engine.backends.operations import FeedForward as FeedForward
+from prefixq_engine.backends.reference.linear import Activation
+from prefixq_engine.layers.weights import Weights
 
 
 def read_feed_forward(weights: Weights, layer: int, activation: Activation = "silu", suffix: str = "") -> FeedForward:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from prefixq_engine.kernels.rows import RMSNorm as RMSNorm
-from prefixq_engine.weights.loader import Weights
+from prefixq_engine.backends.reference.rows import RMSNorm as RMSNorm
+from prefixq_engine.layers.weights import Weights
 
 Norm = Callable[[Tensor], Tensor]
 

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from prefixq_engine.backends.backend import Backend
+from prefixq_engine.backends.reference.backend import Backend
 from prefixq_engine.errors import ModelError
+from prefixq_engine.layers.weights import Weights
 from prefixq_engine.weights.gguf_file import GGUFFile
-from prefixq_engine.weights.loader import Weights
 
 
 class Rope:

@@ -6,10 +6,10 @@ from typing import Protocol
 
 from torch import Tensor
 
-from prefixq_engine.kernels.linear import Linear
+from prefixq_engine.backends.reference.linear import Linear
+from prefixq_engine.backends.step import Step
+from prefixq_engine.layers.weights import Weights
 from prefixq_engine.state.kinds import StateKind
-from prefixq_engine.state.step import Step
-from prefixq_engine.weights.loader import Weights
 
 Norm = Callable[[Tensor], Tensor]
 

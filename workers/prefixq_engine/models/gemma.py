@@ -10,8 +10,8 @@ from prefixq_engine.layers.experts import Experts
 from prefixq_engine.layers.feed_forward import read_feed_forward
 from prefixq_engine.layers.norm import read_rms_norm, rms_epsilon
 from prefixq_engine.layers.rope import read_local_rope, read_rope
+from prefixq_engine.layers.weights import Weights
 from prefixq_engine.models.decoder import Decoder
-from prefixq_engine.weights.loader import Weights
 
 LAYERS_OF_27B = 62
 

@@ -4,8 +4,8 @@ from prefixq_engine.layers.attention import Attention, read_key_values
 from prefixq_engine.layers.experts import read_dense_or_experts
 from prefixq_engine.layers.norm import read_rms_norm
 from prefixq_engine.layers.rope import read_rope
+from prefixq_engine.layers.weights import Weights
 from prefixq_engine.models.decoder import Decoder, PreNormBlock
-from prefixq_engine.weights.loader import Weights
 
 
 def build(weights: Weights) -> Decoder:

@@ -5,9 +5,9 @@ from prefixq_engine.layers.delta_net import DeltaNet
 from prefixq_engine.layers.experts import read_dense_or_experts
 from prefixq_engine.layers.norm import read_rms_norm
 from prefixq_engine.layers.rope import read_rope
+from prefixq_engine.layers.weights import Weights
 from prefixq_engine.models.decoder import Decoder, Mixer, PreNormBlock
 from prefixq_engine.state.kinds import StateKind
-from prefixq_engine.weights.loader import Weights
 
 
 def build(weights: Weights) -> Decoder:

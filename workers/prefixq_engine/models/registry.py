@@ -10,7 +10,7 @@ from prefixq_engine.weights.gguf_file import GGUFFile
 from prefixq_engine.weights.matrix import kept_type
 
 if TYPE_CHECKING:
-    from prefixq_engine.backends.backend import Backend
+    from prefixq_engine.backends.reference.backend import Backend
     from prefixq_engine.models.decoder import Decoder
 
 ARCHITECTURES = {
@@ -91,7 +91,7 @@ def load_model(file: GGUFFile, backend: "Backend | None" = None) -> "Decoder":
     """Without a backend, it runs on the CPU in float32."""
     import torch
 
-    from prefixq_engine.weights.loader import Weights
+    from prefixq_engine.layers.weights import Weights
 
     check_supported(file)
     with torch.device("cpu"):  # Weights are put together on the host, and the backend places them.

@@ -1,1 +1,1 @@
-"""Prefix tree and scheduler: what runs next, and in which slots. Imports no torch."""
+"""Holds the released import path of `StepLimits`."""

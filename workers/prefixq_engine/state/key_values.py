@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prefixq_engine.kernels.attention import PlainAttention, SharedPrefixAttention
-from prefixq_engine.planning.sequence import Piece
-from prefixq_engine.planning.slots import NO_SLOTS, Slots
+from prefixq_engine.backends.reference.attention import PlainAttention, SharedPrefixAttention
+from prefixq_engine.cache.slots import NO_SLOTS, Slots
+from prefixq_engine.scheduling.sequence import Piece
 from prefixq_engine.state.kinds import KeyValues
-from prefixq_engine.state.view import Memory
+from prefixq_engine.state.memory import Memory
 
 
 class KeyValuePool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from prefixq_engine.planning.budget import Needs
+from prefixq_engine.cache.budget import MemoryNeeds
 
 ELEMENT_BYTES = 4
 
@@ -47,7 +47,7 @@ class Recurrent:
 StateKind = KeyValues | Recurrent
 
 
-def total_needs(kinds: Iterable[StateKind], key_bytes: int = ELEMENT_BYTES) -> Needs:
+def total_needs(kinds: Iterable[StateKind], key_bytes: int = ELEMENT_BYTES) -> MemoryNeeds:
     """`key_bytes` is the size of one number of the keys and values."""
     kinds = list(kinds)
     windows = {kind.window for kind in kinds if kind.rolls}
@@ -57,4 +57,4 @@ def total_needs(kinds: Iterable[StateKind], key_bytes: int = ELEMENT_BYTES) -> N
         for k in kinds
     ]
     token_bytes, rolling_bytes = (sum(size for rolls, size in sizes if rolls == which) for which in (False, True))
-    return Needs(token_bytes, rolling_bytes, windows.pop() if windows else None)
+    return MemoryNeeds(token_bytes, rolling_bytes, windows.pop() if windows else None)

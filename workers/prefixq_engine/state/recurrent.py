@@ -6,10 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from prefixq_engine.kernels.delta_rule import SingleRows, chunked_delta_rule
-from prefixq_engine.planning.sequence import Piece
+from prefixq_engine.backends.reference.delta_rule import SingleRows, chunked_delta_rule
+from prefixq_engine.scheduling.sequence import Piece
 from prefixq_engine.state.kinds import Recurrent
-from prefixq_engine.state.view import Memory
+from prefixq_engine.state.memory import Memory
 
 
 class RecurrentPool:

@@ -9,7 +9,7 @@ import gguf
 from gguf import TokenType
 
 from prefixq_engine.errors import ModelError
-from prefixq_engine.text.splitting import DIGIT, GPT2_WORDS, SPLITTINGS
+from prefixq_engine.text.tokenizers.splitting import DIGIT, GPT2_WORDS, SPLITTINGS
 
 
 def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:

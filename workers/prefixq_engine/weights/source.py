@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from prefixq_engine.errors import ModelError
-from prefixq_engine.machine import cache_folder as cache_folder
+from prefixq_engine.machine import cache_folder
 from prefixq_engine.weights.fingerprint import fingerprint
 from prefixq_engine.weights.gguf_file import SPLIT_NAME
 

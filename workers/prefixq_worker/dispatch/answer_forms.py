@@ -9,12 +9,12 @@ from prefixq.protocol.errors import RequestError
 from prefixq.protocol.formats import AnswerFormat, StructuredOutputs, ToolUse
 from prefixq.protocol.requests import Calling
 from prefixq_engine.errors import PromptError
-from prefixq_engine.text.constraint import Constraints
-from prefixq_engine.text.grammar import Grammar
-from prefixq_engine.text.parameters import text_parameters
-from prefixq_engine.text.thinking import Markers, Thinking
-from prefixq_engine.text.tokenizer import Tokenizer
-from prefixq_engine.text.tool_calls import OPENING, CallFormat, call_format
+from prefixq_engine.text.chat.thinking import Markers, Thinking
+from prefixq_engine.text.chat.tool_calls import OPENING, CallFormat, call_format
+from prefixq_engine.text.grammars.constraint import Constraints
+from prefixq_engine.text.grammars.grammar import Grammar
+from prefixq_engine.text.grammars.parameters import text_parameters
+from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from prefixq_engine.tokens import Tokens
 
 

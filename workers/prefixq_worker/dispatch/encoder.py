@@ -8,9 +8,9 @@ from prefixq.protocol.errors import RequestError
 from prefixq.protocol.lengths import LengthLimit
 from prefixq.protocol.objects import Json
 from prefixq_engine.errors import PromptError
-from prefixq_engine.text.chat_template import ChatTemplate
-from prefixq_engine.text.tokenizer import Tokenizer
-from prefixq_engine.text.tool_calls import call_format
+from prefixq_engine.text.chat.template import ChatTemplate
+from prefixq_engine.text.chat.tool_calls import call_format
+from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from prefixq_engine.tokens import Tokens, as_tokens
 
 

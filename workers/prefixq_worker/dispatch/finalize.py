@@ -14,7 +14,7 @@ from prefixq.store.columns import Record
 from prefixq.store.database import Database
 from prefixq.store.folder import Folder
 from prefixq.store.models import SERVICE
-from prefixq_engine.planning.optimum import optimum_tokens
+from prefixq_engine.analysis.optimum import optimum_tokens
 
 
 def finalize(database: Database, contents: Folder, batch: Record) -> None:

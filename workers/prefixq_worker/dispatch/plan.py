@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from prefixq_engine.planning.prompt_trie import Entry, PromptTrie
-from prefixq_engine.planning.repeats import Repeat, find_repeats
-from prefixq_engine.text.tokenizer import Tokenizer
+from prefixq_engine.analysis.repeats import Repeat, find_repeats
+from prefixq_engine.cache.prompt_trie import Entry, PromptTrie
+from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from prefixq_engine.tokens import Tokens
 
 BRANCHES = 5

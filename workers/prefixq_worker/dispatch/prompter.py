@@ -16,7 +16,7 @@ from prefixq.store import models, prompts
 from prefixq.store.database import Database
 from prefixq.store.jobs import Prepared
 from prefixq.store.results import Result
-from prefixq_engine.text.tokenizer import Tokenizer
+from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from prefixq_engine.tokens import Tokens
 from prefixq_worker.dispatch.answer_forms import AnswerForms
 from prefixq_worker.dispatch.encoder import Encoder

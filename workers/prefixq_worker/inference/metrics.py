@@ -10,9 +10,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from prefixq.store.results import Result
-from prefixq_engine.checkpoints.tally import OUTCOMES, Tally
+from prefixq_engine.cache.history import Miss
+from prefixq_engine.checkpoints.stats import OUTCOMES, TransferStats
 from prefixq_engine.engine import Engine
-from prefixq_engine.planning.history import Miss
 
 SECONDS_BUCKETS = (0.05, 0.25, 1, 2.5, 5, 15, 30, 60, 180, 600, 1800, 3600, 4 * 3600, 12 * 3600, 86400)
 TOKEN_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
@@ -126,12 +126,12 @@ class WorkerMetrics(Collector):
         yield self._labelled(GaugeMetricFamily, "cache_capacity_bytes", meaning, "kind", capacity)
 
     def _checkpoint_families(self) -> Iterator[Metric]:
-        tally = self._engine.checkpoints.tally if self._engine.checkpoints else Tally()
+        stats = self._engine.checkpoints.stats if self._engine.checkpoints else TransferStats()
         for direction, outcomes in OUTCOMES.items():
-            counts = {outcome: tally.outcomes[direction, outcome] for outcome in outcomes}
+            counts = {outcome: stats.outcomes[direction, outcome] for outcome in outcomes}
             meaning = f"Tries to {direction} a checkpoint."
             yield self._labelled(CounterMetricFamily, f"checkpoint_{direction}s", meaning, "outcome", counts)
-        for unit, totals in (("bytes", tally.bytes), ("seconds", tally.seconds)):
+        for unit, totals in (("bytes", stats.bytes), ("seconds", stats.seconds)):
             amounts = {direction: totals[direction] for direction in OUTCOMES}
             meaning = f"The {unit} of checkpoint traffic."
             yield self._labelled(CounterMetricFamily, f"checkpoint_{unit}", meaning, "direction", amounts)

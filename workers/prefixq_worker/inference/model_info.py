@@ -4,11 +4,12 @@ from pathlib import Path
 
 from prefixq.store.models import ModelInfo
 from prefixq_engine.errors import ModelError
+from prefixq_engine.machine import cache_folder
 from prefixq_engine.models.registry import check_supported
-from prefixq_engine.text.tokenizer import Tokenizer
+from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from prefixq_engine.weights.fingerprint import fingerprint
 from prefixq_engine.weights.gguf_file import GGUFFile, read_gguf
-from prefixq_engine.weights.source import cache_folder, default_name, resolve
+from prefixq_engine.weights.source import default_name, resolve
 
 
 def describe(

@@ -7,7 +7,7 @@ from prefixq.protocol.endpoints.endpoint import Endpoint
 from prefixq.protocol.lengths import LengthLimit
 from prefixq.protocol.requests import Options
 from prefixq_engine.request import Request, Sampling
-from prefixq_engine.text.thinking import Thinking
+from prefixq_engine.text.chat.thinking import Thinking
 from prefixq_engine.tokens import Tokens
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from prefixq_engine.backends.cpu.library import Library, check_memory, dense_rows, ffi, pointer
-from prefixq_engine.planning.segments import plan_segments
-from prefixq_engine.planning.sequence import Piece
+from prefixq_engine.backends.segments import plan_segments
+from prefixq_engine.scheduling.sequence import Piece
 from prefixq_engine.state.key_values import KeyValuePool, write_targets
 from prefixq_engine.state.kinds import KeyValues
 

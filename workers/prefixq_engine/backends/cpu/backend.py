@@ -10,20 +10,20 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from prefixq_engine.backends.backend import Attending, Backend, Lookup, Recurring
 from prefixq_engine.backends.cpu.attention import CpuAttention
 from prefixq_engine.backends.cpu.library import Library, dense_rows, pointer
 from prefixq_engine.backends.cpu.linear import CpuExperts, CpuFeedForward, CpuLinear
 from prefixq_engine.backends.cpu.recurrence import CpuRecurrence
+from prefixq_engine.backends.operations import FeedForward
+from prefixq_engine.backends.reference.backend import Attending, Backend, Lookup, Recurring
+from prefixq_engine.backends.reference.experts import Mixture
+from prefixq_engine.backends.reference.linear import Activation, Linear
+from prefixq_engine.backends.reference.rows import Function
 from prefixq_engine.backends.staging import Staging
-from prefixq_engine.kernels.experts import Mixture
-from prefixq_engine.kernels.feed_forward import FeedForward
-from prefixq_engine.kernels.linear import Activation, Linear
-from prefixq_engine.kernels.rows import Function
 from prefixq_engine.numerics import CPU_KERNELS_VERSION, Numerics
-from prefixq_engine.planning.sequence import Piece
+from prefixq_engine.scheduling.sequence import Piece
 from prefixq_engine.state.kinds import KeyValues, Recurrent
-from prefixq_engine.state.view import Memory
+from prefixq_engine.state.memory import Memory
 from prefixq_engine.weights.matrix import Matrix
 
 
@@ -112,10 +112,10 @@ class CpuBackend(Backend):
         self._kernels.top_k(pointer(x), *x.shape, k, pointer(values), pointer(indices), self._library.threads)
         return values, indices
 
-    def attending(self, kind: KeyValues, slots: int, pieces: Sequence[Piece], staging: Staging) -> Attending:
+    def attention_step(self, kind: KeyValues, slots: int, pieces: Sequence[Piece], staging: Staging) -> Attending:
         return CpuAttention(self._library, kind, slots, pieces)
 
-    def recurring(
+    def recurrent_step(
         self, kind: Recurrent, slots: int, pieces: Iterable[tuple[Piece, int]], staging: Staging
     ) -> Recurring:
         return CpuRecurrence(self._library, slots, pieces)

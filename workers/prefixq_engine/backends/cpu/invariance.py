@@ -12,17 +12,18 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 from torch import Tensor
 
-from prefixq_engine.backends.checks import Disagreement
 from prefixq_engine.backends.cpu.backend import CpuBackend
 from prefixq_engine.backends.cpu.library import Library
 from prefixq_engine.backends.cpu.linear import CpuExperts
-from prefixq_engine.kernels.rows import Function
-from prefixq_engine.planning.budget import PoolSizes
-from prefixq_engine.planning.prefix_cache import PrefixCache
-from prefixq_engine.planning.scheduler import Scheduler, StepLimits
-from prefixq_engine.planning.sequence import Sequence
+from prefixq_engine.backends.reference.checks import Disagreement
+from prefixq_engine.backends.reference.rows import Function
+from prefixq_engine.backends.step import ModelState, Step
+from prefixq_engine.cache.budget import PoolSizes
+from prefixq_engine.cache.prefix_cache import PrefixCache
+from prefixq_engine.scheduling.scheduler import Scheduler
+from prefixq_engine.scheduling.sequence import Sequence
+from prefixq_engine.settings import StepLimits
 from prefixq_engine.state.kinds import KeyValues, Recurrent, StateKind, total_needs
-from prefixq_engine.state.step import ModelState, Step
 from prefixq_engine.tokens import as_tokens
 from prefixq_engine.weights.gguf_file import StoredTensor
 from prefixq_engine.weights.matrix import Matrix
@@ -123,7 +124,7 @@ def _attend(step: Step, kind: KeyValues, x: Tensor) -> Tensor:
     counts = [kind.heads, kind.kv_heads, kind.kv_heads]
     heads = x[:, : sum(counts) * kind.head_size].view(len(x), -1, kind.head_size)
     queries, keys, values = torch.split(heads, counts, 1)
-    step.remember(0, keys, values)
+    step.store_kv(0, keys, values)
     return torch.cat([step.attend(0, queries, scale) for scale in (1, 40)], 1)
 
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from prefixq_engine.backends.cpu.library import Library, check_memory, dense_rows, ffi, pointer
 from prefixq_engine.backends.cpu.packing import PackedMatrix
-from prefixq_engine.kernels.experts import GroupedByExpert
-from prefixq_engine.kernels.feed_forward import FeedForward
-from prefixq_engine.kernels.linear import Activation
+from prefixq_engine.backends.operations import FeedForward
+from prefixq_engine.backends.reference.experts import GroupedByExpert
+from prefixq_engine.backends.reference.linear import Activation
 from prefixq_engine.weights.matrix import Matrix
 
 

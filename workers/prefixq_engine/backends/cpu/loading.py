@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 
-from prefixq_engine.backends import checks
 from prefixq_engine.backends.cpu.backend import CpuBackend
 from prefixq_engine.backends.cpu.build import BuildError
 from prefixq_engine.backends.cpu.invariance import DIGESTS, kernel_digest
 from prefixq_engine.backends.cpu.library import Library, find_library, supported_instructions
+from prefixq_engine.backends.reference import checks
 from prefixq_engine.state.kinds import KeyValues, Recurrent
 from prefixq_engine.weights.gguf_file import GGUFFile
 from prefixq_engine.weights.matrix import Matrix, kept_type

@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from prefixq_engine.backends.cpu.library import pointer
-from prefixq_engine.state.view import unwritten
+from prefixq_engine.state.memory import unwritten
 from prefixq_engine.weights.blocks import FLOATS, FORMATS, take_apart
 from prefixq_engine.weights.matrix import Matrix
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from prefixq_engine.backends.cpu.library import Library, check_memory, dense_rows, ffi, pointer
-from prefixq_engine.planning.sequence import Piece
+from prefixq_engine.scheduling.sequence import Piece
 from prefixq_engine.state.recurrent import RecurrentPool, stages_of
 
 

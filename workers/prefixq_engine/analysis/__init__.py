@@ -1,0 +1,1 @@
+"""What a batch could share, from its tokens alone. Imports no torch."""

@@ -1,0 +1,160 @@
+"""An NVIDIA GPU: bfloat16 between the kernels and in keys and values, and float32 in recurrent state."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from prefixq_engine.backends.cuda import checks as gpu_checks
+from prefixq_engine.backends.cuda import planes, rows, sampling
+from prefixq_engine.backends.cuda.attention import GpuKeyValueStep
+from prefixq_engine.backends.cuda.gpu import Gpu
+from prefixq_engine.backends.cuda.graphs import SIZES, DecodeGraphs
+from prefixq_engine.backends.cuda.linear import ExpandedLinear, GroupedExperts, QuantisedLinear
+from prefixq_engine.backends.cuda.memory import GpuMemory
+from prefixq_engine.backends.cuda.recurrence import GpuRecurrentStep
+from prefixq_engine.backends.reference import checks
+from prefixq_engine.backends.reference.backend import Attending, Backend, Lookup, Recurring, Runner
+from prefixq_engine.backends.reference.experts import Mixture
+from prefixq_engine.backends.reference.linear import Activation, Linear
+from prefixq_engine.backends.reference.rows import RMSNorm
+from prefixq_engine.backends.staging import PinnedStaging, Staging
+from prefixq_engine.backends.step import ModelState
+from prefixq_engine.numerics import BFLOAT16, FLOAT32
+from prefixq_engine.sampling.sampler import Sampler
+from prefixq_engine.scheduling.sequence import Piece
+from prefixq_engine.settings import StepLimits
+from prefixq_engine.state.key_values import PlainKeyValueStep
+from prefixq_engine.state.kinds import KeyValues, Recurrent
+from prefixq_engine.state.recurrent import RecurrentStep
+from prefixq_engine.weights.blocks import FLOATS
+from prefixq_engine.weights.matrix import Matrix
+
+if TYPE_CHECKING:
+    from prefixq_engine.models.decoder import Decoder
+
+log = logging.getLogger(__name__)
+
+SPARE = 0.04
+"""Of the GPU's memory, for the graphs, checkpoints on their way and the allocator's fragments."""
+NEEDED_BY_GRAPHS = {"attention", "recurrence", "experts", "graphs"}
+"""Their twins depend on the step's form, or wait for the GPU."""
+
+
+class CudaBackend(Backend):
+    limits = StepLimits(prefill_tokens=4096, sequences=SIZES[-1])
+
+    def __init__(self, gpu: Gpu, dtype: torch.dtype, *, expands: bool) -> None:
+        super().__init__()
+        self.gpu, self.device, self.dtype, self._expands = gpu, gpu.device, dtype, expands
+        self.memory, self.staging = GpuMemory(gpu, dtype), PinnedStaging(gpu)
+        self.numerics = FLOAT32 if dtype == torch.float32 else BFLOAT16
+        weights = "expanded" if expands else "quantised"
+        self.name = f"{gpu.name}, in {str(dtype).removeprefix('torch.')} with {weights} weights"
+        self._checks: dict[tuple[str, object], Callable[[], None]] = {}
+        """One for each variant of a kernel that the model has asked for."""
+
+    def verify(self, model: "Decoder") -> None:
+        for kind in dict.fromkeys(model.state_kinds.values()):
+            if isinstance(kind, KeyValues):
+                self._checks["attention", kind] = partial(checks.check_attention, self, kind)
+            else:
+                self._checks["recurrence", kind] = partial(checks.check_recurrence, self, kind)
+        self._checks["sampling", None] = partial(gpu_checks.check_sampling, self)
+        for (kernel, _), check in list(self._checks.items()):
+            self._try(kernel, check)
+        self._checks.clear()
+        if not NEEDED_BY_GRAPHS & self.fallbacks.keys():
+            self._try("graphs", partial(gpu_checks.check_graphs, self.gpu, model))
+
+    def cache_room(self, model: "Decoder", limits: StepLimits) -> tuple[int, int]:
+        working = gpu_checks.warm_up(self.gpu, model, limits)
+        # Real steps have longer pasts than the warm-up's, and so more parts to merge.
+        free = self.gpu.free_bytes() - working
+        return free - working - int(SPARE * self.gpu.total_bytes), free
+
+    def runner(self, model: "Decoder", state: ModelState, limits: StepLimits) -> Runner | None:
+        if not NEEDED_BY_GRAPHS & self.fallbacks.keys():
+            sizes = [rows for below, rows in zip((0, *SIZES), SIZES, strict=False) if below < limits.sequences]
+            try:
+                return DecodeGraphs(self.gpu, model, state, sizes).run
+            except Exception as error:
+                self._give_up("graphs", error)
+        return None
+
+    def linear(self, matrix: Matrix, bias: Tensor | None = None) -> ExpandedLinear | QuantisedLinear:
+        bias = None if bias is None else self.place(bias)
+        if self._expands or all(run.type in FLOATS for run in matrix.by_type()):
+            return ExpandedLinear(planes.expanded(matrix, self.device, self.dtype).low, bias)
+        parts = [planes.quantised(run, self.device) for run in matrix.by_type()]
+        linear = QuantisedLinear(self.gpu, self.fallbacks, parts, bias)
+        self._checks["products", linear.variant] = partial(gpu_checks.check_product, self, linear)
+        return linear
+
+    def embedding(self, matrix: Matrix) -> Lookup:
+        if self.dtype == torch.float32:
+            return self.linear(matrix).rows
+        return self._rows(QuantisedLinear(self.gpu, self.fallbacks, [planes.quantised(matrix, self.device)], None))
+
+    def tied_embedding(self, matrix: Matrix) -> tuple[Lookup, Linear]:
+        linear = self.linear(matrix)
+        return self._rows(linear) if isinstance(linear, QuantisedLinear) else linear.rows, linear
+
+    def experts(
+        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], activation: Activation
+    ) -> Mixture:
+        load = partial(planes.expanded, dtype=self.dtype) if self._expands else planes.quantised
+        stacked = [load(Matrix.joined(each), self.device) for each in (gates, ups, downs)]
+        experts = GroupedExperts(self.gpu, self.fallbacks, len(gates), stacked, activation)
+        self._checks["experts", experts.variant] = partial(gpu_checks.check_experts, self, experts)
+        return experts
+
+    def rms_norm(self, weight: Tensor, epsilon: float) -> Callable[[Tensor], Tensor]:
+        self._checks.setdefault(("norm", weight.shape), partial(checks.check_norm, self, *weight.shape))
+        weight = weight.to(self.device).reshape(-1, weight.shape[-1]).contiguous()
+        twin, kernel = RMSNorm(weight, epsilon), partial(rows.rms_norm, self.gpu, weight, epsilon)
+        return lambda x: twin(x.float()).to(x.dtype) if "norm" in self.fallbacks else kernel(x)
+
+    def rotation(self, heads: int, size: int, pairs: int) -> None:
+        self._checks["rotation", (size, pairs)] = partial(checks.check_rotation, self, heads, size, pairs)
+
+    def rotate_(self, heads: Tensor, rotations: Tensor) -> None:
+        (super().rotate_ if "rotation" in self.fallbacks else partial(rows.rotate_, self.gpu))(heads, rotations)
+
+    def attention_step(self, kind: KeyValues, slots: int, pieces: Sequence[Piece], staging: Staging) -> Attending:
+        if "attention" in self.fallbacks:
+            return PlainKeyValueStep(kind, slots, pieces, self.device)
+        return GpuKeyValueStep(self.gpu, self.dtype, kind, slots, pieces, staging)
+
+    def recurrent_step(
+        self, kind: Recurrent, slots: int, pieces: Iterable[tuple[Piece, int]], staging: Staging
+    ) -> Recurring:
+        if "recurrence" in self.fallbacks:
+            return RecurrentStep(kind, slots, pieces, self.device)
+        return GpuRecurrentStep(self.gpu, slots, pieces, staging)
+
+    def choose(self, logits: Tensor, samplers: Sequence[Sampler]) -> list[int | None]:
+        if "sampling" in self.fallbacks:
+            return super().choose(logits.cpu(), samplers)
+        return sampling.choose(logits, samplers, self.staging)
+
+    def _rows(self, table: QuantisedLinear) -> Lookup:
+        self._checks["embeddings", table.variant] = partial(gpu_checks.check_embedding, self, table)
+        return table.rows
+
+    @torch.inference_mode()
+    def _try(self, kernel: str, check: Callable[[], None]) -> None:
+        try:
+            if kernel not in self.fallbacks:
+                check()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Triton fails in the ways of its compiler, its assembler and the driver.
+            self._give_up(kernel, error)
+
+    def _give_up(self, kernel: str, error: Exception) -> None:
+        reason = self.fallbacks[kernel] = (str(error).strip() or repr(error)).splitlines()[-1][:300]
+        log.warning("the GPU's %s failed the check (%s), so slower, plain torch is used instead", kernel, reason)

@@ -1,0 +1,96 @@
+"""All that the engine asks of CUDA itself. The rest of the GPU path also runs under Triton's interpreter."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+LEAST_CAPABILITY = (8, 0)
+"""The first with bfloat16."""
+
+
+class Gpu:
+    def __init__(self) -> None:
+        self.device = torch.device("cuda", torch.cuda.current_device())
+        properties = torch.cuda.get_device_properties(self.device)
+        self.name: str = properties.name
+        self.processors: int = properties.multi_processor_count
+        self.total_bytes: int = properties.total_memory
+        self.capability: tuple[int, int] = (properties.major, properties.minor)
+        self._copies = torch.cuda.Stream(self.device, priority=-1)  # So never one of the streams that capture.
+        self.forget_graphs()
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
+        if all(grid):
+            kernel[grid](*arguments, **constants)
+
+    def free_bytes(self) -> int:
+        torch.cuda.synchronize(self.device)
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def pinned(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """torch hands this memory out again only when the copies that use it have ended."""
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+
+    def mark(self) -> Callable[[], None]:
+        """Gives a way for any thread to wait for the steps that have been started so far."""
+        event = torch.cuda.Event(blocking=True)
+        event.record()
+        return event.synchronize
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Work on a stream of its own, beside the steps. It has ended on leaving."""
+        try:
+            with torch.cuda.stream(self._copies):
+                yield
+        finally:
+            self._copies.synchronize()
+
+    def forget_graphs(self) -> None:
+        """When a graph is freed, so is cuBLAS's workspace for its stream. So later ones get another stream."""
+        self._captures = torch.cuda.Stream(self.device)
+        self._graph_memory: Any = None
+
+    def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Graphs share their memory, so a result lasts only until the next replay of any."""
+        graph = torch.cuda.CUDAGraph()
+        self._captures.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(self._captures):  # torch itself would stay on it if the capture failed.
+            run()  # Compiles, and gives cuBLAS its workspace.
+            gc.disable()  # Freeing another graph would spoil the capture.
+            try:
+                # Checkpoint threads may call CUDA meanwhile.
+                with torch.cuda.graph(graph, self._graph_memory, self._captures, capture_error_mode="thread_local"):
+                    result = run()
+            finally:
+                gc.enable()
+        self._graph_memory = graph.pool()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+    def seconds(self, run: Callable[[], object], times: int = 5) -> float:
+        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        run()
+        start.record()
+        for _ in range(times):
+            run()
+        stop.record()
+        stop.synchronize()
+        return float(start.elapsed_time(stop)) / 1000 / times
+
+    def working_bytes(self, run: Callable[[], object]) -> int:
+        """The most memory that it needs at once."""
+        torch.cuda.reset_peak_memory_stats(self.device)
+        before = torch.cuda.memory_allocated(self.device)
+        run()
+        return torch.cuda.max_memory_allocated(self.device) - before

@@ -1,0 +1,129 @@
+"""Layers' products on a GPU. Those with a kernel have a `twin`, and use it once the kernel is among the `failed`."""
+
+from collections.abc import Container, Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from prefixq_engine.backends.cuda import matmul
+from prefixq_engine.backends.cuda.gpu import Gpu
+from prefixq_engine.backends.cuda.planes import Planes
+from prefixq_engine.backends.cuda.tiles import rows_of
+from prefixq_engine.backends.reference.experts import GroupedByExpert
+from prefixq_engine.backends.reference.linear import Activation, PlainLinear
+
+FEW_ROWS = 256
+"""With more, it pays to expand the matrix for the moment, and leave the product to cuBLAS."""
+
+
+class ExpandedLinear(PlainLinear):
+    def plus(self, x: Tensor, other: Tensor) -> Tensor:
+        return torch.addmm(other, x, self._weight.T) if self._bias is None else super().plus(x, other)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        return self._weight.index_select(0, indices)
+
+
+class QuantisedLinear:
+    """Its rows may be of several types, each in planes of its own."""
+
+    def __init__(self, gpu: Gpu, failed: Container[str], parts: Sequence[Planes], bias: Tensor | None) -> None:
+        self._gpu, self._failed, self.parts, self._bias = gpu, failed, parts, bias
+        self._widths = [len(part) for part in parts]
+        self.shape = (sum(self._widths), parts[0].inputs)
+        self._biases = [None] * len(parts) if bias is None else [own.clone() for own in torch.split(bias, self._widths)]
+        self.variant = (*((len(part), part.inputs, part.form) for part in parts), bias is None)
+        """Those that are alike in this run the same compiled code."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._multiply(x) if self._fuses(x) else self._expanded()(x)
+
+    def activated(self, x: Tensor, activation: Activation) -> Tensor:
+        return self._multiply(x, activation) if self._fuses(x) else self._expanded().activated(x, activation)
+
+    def times(self, x: Tensor, other: Tensor) -> Tensor:
+        return self._multiply(x, None, matmul.TIMES, other) if self._fuses(x) else self._expanded().times(x, other)
+
+    def plus(self, x: Tensor, other: Tensor) -> Tensor:
+        return self._multiply(x, None, matmul.PLUS, other) if self._fuses(x) else self._expanded().plus(x, other)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        """A matrix of one type as a table of embeddings."""
+        if "embeddings" in self._failed:
+            return self.parts[0].expand(indices, torch.bfloat16)
+        out = self._empty(len(indices), self.shape[1])
+        matmul.expand(self._gpu, self.parts[0], out, indices)
+        return out
+
+    def twin(self) -> ExpandedLinear:
+        weight = self._empty(*self.shape)
+        for part, own in zip(self.parts, torch.split(weight, self._widths), strict=True):
+            part.expand_into(own)
+        return ExpandedLinear(weight, self._bias)
+
+    def shortened(self, most: int) -> "QuantisedLinear":
+        """Its first outputs alone, if there are more than `most`, by the same compiled code."""
+        if len(self.parts) > 1 or self.shape[0] <= most:
+            return self
+        count = most + self.shape[0] % 16  # Triton specialises on multiples of 16.
+        bias = None if self._bias is None else self._bias[:count]
+        return QuantisedLinear(self._gpu, self._failed, [self.parts[0].first(count)], bias)
+
+    def _fuses(self, x: Tensor) -> bool:
+        return len(x) <= FEW_ROWS and "products" not in self._failed
+
+    def _expanded(self) -> ExpandedLinear:
+        if "products" in self._failed:
+            return self.twin()
+        weight = self._empty(*self.shape)
+        for part, own in zip(self.parts, torch.split(weight, self._widths), strict=True):
+            matmul.expand(self._gpu, part, own)
+        return ExpandedLinear(weight, self._bias)
+
+    def _multiply(
+        self, x: Tensor, activation: Activation | None = None, joining: int = 0, other: Tensor | None = None
+    ) -> Tensor:
+        x, out = rows_of(x), self._empty(len(x), self.shape[0])
+        outs, others = (
+            torch.split(each, self._widths, 1) for each in (out, out if other is None else other.contiguous())
+        )
+        for part, bias, own, beside in zip(self.parts, self._biases, outs, others, strict=True):
+            matmul.multiply(self._gpu, part, x, own, bias, activation, joining, beside)
+        return out
+
+    def _empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.bfloat16, device=self._gpu.device)
+
+
+class GroupedExperts:
+    """Three launches serve all experts, and the host never learns which were chosen."""
+
+    def __init__(
+        self, gpu: Gpu, failed: Container[str], count: int, stacked: Sequence[Planes], activation: Activation
+    ) -> None:
+        """Takes all gates, all ups and all downs."""
+        self._gpu, self._failed, self.count, self._stacked = gpu, failed, count, stacked
+        self._activation, self.width = activation, stacked[0].inputs
+        self.variant = (count, *((part.inputs, part.form) for part in stacked))
+
+    def __call__(self, x: Tensor, experts: Tensor, shares: Tensor) -> Tensor:
+        if "experts" in self._failed:
+            return self.twin(x, experts, shares)
+        x, (gates, ups, downs), routes = rows_of(x), self._stacked, matmul.Routes.of(experts, self.count)
+        gated, inner, out = (x.new_empty(experts.numel(), size) for size in (downs.inputs, downs.inputs, self.width))
+        matmul.multiply(self._gpu, gates, x, gated, activation=self._activation, routes=routes)
+        matmul.multiply(self._gpu, ups, x, inner, joining=matmul.TIMES, other=gated, routes=routes)
+        matmul.multiply(self._gpu, downs, inner, out, routes=routes)
+        return torch.bmm(shares.to(x.dtype)[:, None], out.view(*experts.shape, self.width))[:, 0]
+
+    def twin(self, x: Tensor, experts: Tensor, shares: Tensor) -> Tensor:
+        return GroupedByExpert([partial(self._one, expert) for expert in range(self.count)])(x, experts, shares)
+
+    def _one(self, expert: int, x: Tensor) -> Tensor:
+        gate, up, down = (
+            part.expand(slice(expert * len(part) // self.count, (expert + 1) * len(part) // self.count), x.dtype)
+            for part in self._stacked
+        )
+        return F.linear(PlainLinear(gate, None).activated(x, self._activation) * F.linear(x, up), down)

@@ -1,0 +1,1 @@
+"""Which slots hold which prefix, and what goes when memory runs out. Imports no torch."""

@@ -1,0 +1,165 @@
+"""The radix tree of the prefixes whose keys and values are cached, exact to the token."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from itertools import takewhile
+
+import numpy as np
+
+from prefixq_engine.cache.slots import NO_SLOTS, NO_TAG, SlotPool, Slots, Tags
+from prefixq_engine.tokens import Tokens, as_tokens, common_length
+
+
+class Node:
+    """The tokens at positions `start` to `stop` of every prefix that passes through here, and their slots."""
+
+    __slots__ = "children has_snapshot lost_snapshot parent pins salt slots start tags tokens".split()
+
+    def __init__(self, parent: "Node | None", salt: Hashable, start: int, tokens: Tokens, slots: Slots) -> None:
+        self.parent = parent
+        self.salt = salt
+        self.start = start
+        self.tokens = tokens
+        self.slots = slots
+        self.tags: Tags = np.full(len(tokens), NO_TAG)
+        """By token: the rolling slot that it was written to, which may have been given to another since."""
+        self.has_snapshot = False
+        self.lost_snapshot = False
+        """Whether the snapshot at its end was given up for lack of memory."""
+        self.children: dict[int, Node] = {}
+        self.pins = 0
+        """How many running sequences stand at this node or below it."""
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.tokens)
+
+    def upwards(self) -> Iterator["Node"]:
+        node: Node | None = self
+        while node is not None:
+            yield node
+            node = node.parent
+
+    def prefix(self) -> Tokens:
+        return np.concatenate([node.tokens for node in self.upwards()][::-1])
+
+    def tags_from(self, start: int) -> Tags:
+        return np.concatenate([node.tags[max(0, start - node.start) :] for node in self._back_to(start)][::-1])
+
+    def tag(self, start: int, tags: Tags) -> None:
+        """Set the tags of the positions from `start` on, on the way to this node."""
+        for node in self._back_to(start):
+            first, stop = max(start, node.start), min(start + len(tags), node.stop)
+            if first < stop:
+                node.tags[first - node.start : stop - node.start] = tags[first - start : stop - start]
+
+    def _back_to(self, position: int) -> Iterator["Node"]:
+        return takewhile(lambda node: node.stop > position, self.upwards())
+
+
+class PrefixTree:
+    """A sequence enters at a root, moves down, and leaves. Its path is pinned meanwhile; the rest may be evicted."""
+
+    def __init__(self, pool: SlotPool, drop_snapshot: Callable[[Node], None]) -> None:
+        self._pool = pool
+        self._drop_snapshot = drop_snapshot
+        self._roots: dict[Hashable, Node] = {}
+        # Least recently used first. A path is unpinned from its end, so the first entry is always a leaf.
+        self._idle: OrderedDict[Node, None] = OrderedDict()
+        self.evictable = 0
+
+    def enter(self, salt: Hashable) -> Node:
+        """Prefixes under different salts never meet."""
+        if salt not in self._roots:
+            self._roots[salt] = Node(None, salt, 0, as_tokens([]), NO_SLOTS)
+        self._pin(self._roots[salt])
+        return self._roots[salt]
+
+    def descend(self, node: Node, tokens: Tokens) -> tuple[Node, Slots]:
+        """Follow the whole sequence `tokens` from `node` as far as it is cached. Also returns the slots passed."""
+        passed = [NO_SLOTS]
+        while node.stop < len(tokens) and (child := node.children.get(int(tokens[node.stop]))):
+            length = common_length(child.tokens, tokens[node.stop :])
+            node = child if length == len(child.tokens) else self._split(child, length)
+            self._pin(node)
+            passed.append(node.slots)
+        return node, np.concatenate(passed)
+
+    def extend(self, node: Node, tokens: Tokens, slots: Slots) -> Node:
+        """Add tokens behind `node`, where `descend` stopped. The tree takes over their slots."""
+        if not len(tokens):
+            return node
+        if node.parent and node.pins == 1 and not (node.children or node.has_snapshot or node.lost_snapshot):
+            node.tags = np.concatenate([node.tags, np.full(len(tokens), NO_TAG)])
+            node.tokens, node.slots = np.concatenate([node.tokens, tokens]), np.concatenate([node.slots, slots])
+            return node
+        child = node.children[int(tokens[0])] = Node(node, node.salt, node.stop, tokens.copy(), slots.copy())
+        self._pin(child)
+        return child
+
+    def cut(self, node: Node, position: int) -> Node:
+        """The node that ends at `position`, on the way to `node`."""
+        node = next(step for step in node.upwards() if step.start < position)
+        return node if node.stop == position else self._split(node, position - node.start)
+
+    def leave(self, node: Node, *, keep: bool) -> None:
+        """Unpin a path. Without `keep`, drop whatever of it nothing else leads through."""
+        for step in node.upwards():
+            step.pins -= 1
+            if step.pins:
+                continue
+            if step.children or (keep and step.parent is not None):
+                self._idle[step] = None
+                self.evictable += len(step.tokens)
+            else:
+                self._remove(step)
+
+    def evict(self, count: int) -> None:
+        """Free `count` slots, if so many are evictable, from the ends of the least recently used prefixes."""
+        while self._idle and (count > 0 or not len(next(iter(self._idle)).tokens)):
+            node = next(iter(self._idle))
+            taken = min(max(count, 0), len(node.tokens))
+            if node.has_snapshot:
+                self._drop_snapshot(node)
+            count -= taken
+            self.evictable -= taken
+            if kept := len(node.tokens) - taken:
+                self._pool.release(node.slots[kept:])
+                node.tokens, node.slots, node.tags = node.tokens[:kept], node.slots[:kept], node.tags[:kept]
+                node.lost_snapshot = False
+                return
+            del self._idle[node]
+            self._remove(node)
+
+    def nodes(self) -> Iterator[Node]:
+        pending = list(self._roots.values())
+        while pending:
+            node = pending.pop()
+            pending += node.children.values()
+            yield node
+
+    def _pin(self, node: Node) -> None:
+        node.pins += 1
+        if node in self._idle:
+            del self._idle[node]
+            self.evictable -= len(node.tokens)
+
+    def _split(self, node: Node, length: int) -> Node:
+        """Returns the new upper part. `node` remains the lower one, since sequences may stand at its end."""
+        assert node.parent is not None
+        upper = Node(node.parent, node.salt, node.start, node.tokens[:length].copy(), node.slots[:length].copy())
+        upper.pins, upper.tags, node.tags = node.pins, node.tags[:length].copy(), node.tags[length:]
+        node.parent.children[int(node.tokens[0])] = upper
+        upper.children[int(node.tokens[length])] = node
+        node.parent, node.start, node.tokens, node.slots = upper, upper.stop, node.tokens[length:], node.slots[length:]
+        if not node.pins:
+            self._idle[upper] = None
+        return upper
+
+    def _remove(self, node: Node) -> None:
+        assert not node.children
+        self._pool.release(node.slots)
+        if node.parent is None:
+            del self._roots[node.salt]
+        else:
+            del node.parent.children[int(node.tokens[0])]

@@ -1,1 +1,0 @@
-"""Tuned operations, each beside the plain torch twin that defines its answer."""

@@ -1,0 +1,58 @@
+"""Hands a model its tensors by name, checked against the shapes that it expects."""
+
+import torch
+from torch import Tensor
+
+from prefixq_engine.backends.reference.backend import Backend
+from prefixq_engine.backends.reference.linear import Linear
+from prefixq_engine.errors import ModelError
+from prefixq_engine.weights.gguf_file import GGUFFile, StoredTensor
+from prefixq_engine.weights.matrix import Matrix
+
+
+class Weights:
+    def __init__(self, file: GGUFFile, backend: Backend | None = None) -> None:
+        self.file, self.backend = file, backend or Backend()
+        self.width: int = file.require("embedding_length")
+        self._unused = set(file.tensors)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.file.tensors
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """In float32, on the host. A size of -1 stands for any."""
+        return torch.from_numpy(self._stored(name, shape).dequantize())
+
+    def matrix(self, name: str, *shape: int) -> Matrix:
+        return Matrix.of(self._stored(name, shape))
+
+    def _stored(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        stored = self.file.tensors.get(name)
+        if stored is None:
+            raise ModelError(f"{self.file.paths[0]} lacks the tensor {name}; convert or download the model again")
+        if len(shape) != len(stored.shape) or any(a not in (-1, b) for a, b in zip(shape, stored.shape, strict=True)):
+            raise ModelError(
+                f"{self.file.paths[0]}: tensor {name} has shape {stored.shape}, but the metadata implies {shape}; "
+                "convert the model again"
+            )
+        self._unused.discard(name)
+        return stored
+
+    def optional(self, name: str, *shape: int) -> Tensor | None:
+        return self.tensor(name, *shape) if name in self else None
+
+    def linear(self, name: str, outputs: int, inputs: int) -> Linear:
+        matrix = self.matrix(f"{name}.weight", outputs, inputs)
+        return self.backend.linear(matrix, self.optional(f"{name}.bias", matrix.outputs))
+
+    def skip(self, prefix: str) -> None:
+        """Name tensors that take no part in the answer."""
+        self._unused = {name for name in self._unused if not name.startswith(prefix)}
+
+    def refuse_unused(self) -> None:
+        """A tensor that no layer took is arithmetic that we would silently leave out."""
+        if self._unused:
+            raise ModelError(
+                f"{self.file.paths[0]} has tensors that this {self.file.architecture} implementation does not use "
+                f"({', '.join(sorted(self._unused)[:3])}); this variant of the architecture is not supported"
+            )

@@ -1,0 +1,74 @@
+"""The memory of pools, and one tensor of a pool as checkpoints copy it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from prefixq_engine.cache.slots import Slots
+
+CACHE_LINE = 64
+
+
+def unwritten(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Memory for a pool. NumPy asks the system for huge pages, which are several times faster to write first."""
+    size = dtype.itemsize * math.prod(shape)
+    memory = np.empty(size + CACHE_LINE, np.uint8)
+    return torch.from_numpy(memory[-memory.ctypes.data % CACHE_LINE :][:size]).view(dtype).view(shape)
+
+
+class Overwritten(Exception):
+    """The engine needed the memory before the checkpoint was copied out of it."""
+
+
+class PoolView:
+    """NumPy copies in the calling thread, with none of torch's."""
+
+    def __init__(self, tensor: Tensor, slot_axis: int, rolls: bool) -> None:
+        self._tensor, self._axis = tensor, slot_axis
+        self.rolls = rolls
+        self.dtype = np.dtype({torch.float32: "<f4", torch.float16: "<f2", torch.bfloat16: "<u2"}[tensor.dtype])
+        """NumPy has no bfloat16, so that travels as its bits."""
+
+    def shape(self, slots: int) -> tuple[int, ...]:
+        return tuple(slots if axis == self._axis else size for axis, size in enumerate(self._tensor.shape))
+
+    def export(self, slots: Slots) -> NDArray[Any]:
+        return self._tensor.numpy().take(slots, self._axis)
+
+    def restore(self, slots: Slots, values: NDArray[Any], skip: int) -> None:
+        """`values` of another precision are converted."""
+        before: tuple[Any, ...] = (slice(None),) * self._axis
+        new = values[*before, skip:]
+        if new.dtype == np.uint16:  # The bits of bfloat16.
+            new = (new.astype(np.uint32) << 16).view(np.float32)
+        if new.dtype != self.dtype:
+            new = new.astype(np.float32).clip(np.finfo(self.dtype).min, np.finfo(self.dtype).max)
+        self._tensor.numpy()[*before, slots[skip:]] = new
+
+    def release(self) -> None:
+        """The engine is done with the pool. The host's memory goes when the last checkpoint has been copied."""
+
+
+class Memory:
+    """The host's. Recurrent state is float32 everywhere."""
+
+    def __init__(self, key_dtype: torch.dtype = torch.float32) -> None:
+        self.key_dtype = key_dtype
+
+    def unwritten(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return unwritten(*shape, dtype=dtype)
+
+    def view(self, tensor: Tensor, slot_axis: int, rolls: bool) -> PoolView:
+        return PoolView(tensor, slot_axis, rolls)
+
+    def mark(self) -> Callable[[], None]:
+        """Gives a way for any thread to wait for the steps that have been started so far."""
+        return lambda: None
+
+    def tidy(self) -> None:
+        """Call between the release of pools and the making of others."""

@@ -1,0 +1,52 @@
+"""Byte-level BPE (`tokenizer.ggml.model` is `gpt2`), run by the tokenizers library."""
+
+import re
+from functools import lru_cache
+
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+
+from prefixq_engine.text.tokenizers.splitting import Splitting
+
+STRETCH = 512
+WORD_EDGE = re.compile(r"(?<=[a-z]) [a-z]")
+"""Every family cuts here, whatever stands further off."""
+
+# Vocabularies spell each byte as a printable character: itself where possible, else one from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
+BYTE_OF = {chr(byte): bytes([byte]) for byte in _PRINTABLE}
+BYTE_OF |= {chr(0x100 + index): bytes([byte]) for index, byte in enumerate(_OTHERS)}
+
+
+def usable_merges(ids: dict[str, int], merges: list[str]) -> list[tuple[str, str]]:
+    pairs = ((merge[: (gap := merge.find(" ", 1))], merge[gap + 1 :]) for merge in merges)
+    return [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
+
+
+class BytePairs:
+    def __init__(self, ids: dict[str, int], merges: list[str], splitting: Splitting) -> None:
+        self._tokenizer = Tokenizer(models.BPE(ids, usable_merges(ids, merges), ignore_merges=splitting.whole_words))
+        self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+            [
+                *(pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns),
+                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+            ]
+        )
+
+        self._remembered = lru_cache(maxsize=2048)(self._encode)
+
+    def encode(self, text: str) -> list[int]:
+        """Texts that begin alike are cut into the same stretches, so a rubric before a ticket is tokenised once."""
+        ids, start = [], 0
+        while edge := WORD_EDGE.search(text, start + STRETCH, start + 4 * STRETCH):
+            ids += self._remembered(text[start : edge.start()])
+            start = edge.start()
+        return ids + self._encode(text[start:])
+
+    def _encode(self, text: str) -> list[int]:
+        # Unlike `encode`, this releases the GIL and skips the offsets.
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
+
+    def spell(self, token: str) -> bytes:
+        return b"".join(BYTE_OF.get(character) or character.encode() for character in token)
