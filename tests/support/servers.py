@@ -7,9 +7,10 @@ import signal
 import socket
 import subprocess
 import tempfile
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import psycopg
 import redis
 
@@ -21,6 +22,12 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def _signal_all(processes, number):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 class _Server:
@@ -68,6 +75,18 @@ class Postgres(_Server):
     def answers(self):
         with suppress(psycopg.OperationalError), psycopg.connect(self.url()):
             return True
+
+    @contextmanager
+    def frozen(self):
+        """Stop all of its processes with SIGSTOP. Connections stay open, and nothing answers."""
+        server = psutil.Process(self._process.pid)
+        server.suspend()
+        processes = [server, *server.children(recursive=True)]
+        try:
+            _signal_all(processes, signal.SIGSTOP)
+            yield
+        finally:
+            _signal_all(processes, signal.SIGCONT)
 
     def new_database(self):
         name = f"test_{secrets.token_hex(4)}"
