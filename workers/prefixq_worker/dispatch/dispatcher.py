@@ -1,4 +1,4 @@
-"""The tasks that need no weights. Each takes one bounded step and says whether there may be more to do."""
+"""The tasks that need no weights. Each does a bounded amount of work, and returns whether more may be due."""
 
 import logging
 import threading
@@ -8,7 +8,7 @@ from concurrent.futures import Future, wait
 
 from prefixq.store import batches, files, leases, overview, results, retention
 from prefixq.store.columns import Record
-from prefixq.store.database import Database
+from prefixq.store.database import Database, failure_reason
 from prefixq.store.folder import Folder
 from prefixq.store.models import SERVICE
 from prefixq_worker.dispatch.finalize import finalize
@@ -17,52 +17,66 @@ from prefixq_worker.dispatch.prompter import Prompters
 
 log = logging.getLogger(__name__)
 
-MOST_ASIDE = 4
-ASIDE_POLL_SECONDS = 0.02
+MOST_BACKGROUND_TASKS = 4
+BACKGROUND_POLL_SECONDS = 0.02
 OUTAGE_SECONDS = 10
+"""If no dispatcher has swept for so long, the database may have been away."""
 TIDY_SECONDS = 60
 PARTIAL_SECONDS = 86400
+"""A partly written file of this age was left by a process that was killed."""
 
 
 class Dispatcher:
-    """The tasks may run side by side, so that a huge file delays neither single jobs nor the sweep, but each in one
-    thread at a time. Several dispatchers may work on one database."""
+    """Does the work around the jobs of one scope. Several dispatchers may work on one database.
+
+    Different tasks may run side by side, so that a huge file delays neither single jobs nor the sweep. Each task may
+    run in only one thread at a time.
+    """
 
     def __init__(self, database: Database, contents: Folder, scope: str, retention_seconds: float | None) -> None:
-        self._database, self._contents, self._scope, self._retention = database, contents, scope, retention_seconds
+        self._database = database
+        self._contents = contents
+        self._scope = scope
+        self._retention = retention_seconds
         self._prompters = Prompters(database)
-        self._preparing: dict[int, Iterator[None]] = {}
-        self._running: dict[int, Future[None]] = {}
+        self._preparing: dict[int, Iterator[bool]] = {}
+        """By batch: the generator that prepares its next slice of lines."""
+        self._in_background: dict[int, Future[None]] = {}
+        """By batch: its validation or finalization, while that runs."""
         self._next_tidy = 0.0
         self.last_error: Exception | None = None
         """Why a batch failed to advance in the latest round. It is tried again."""
 
     def prepare_jobs(self) -> bool:
+        """Tokenise and queue some of the jobs that were submitted singly."""
         return prepare_received(self._database, self._prompters, self._scope)
 
     def advance_batches(self) -> bool:
+        """Take each unfinished batch one step further. An error in one is logged, and holds up no other."""
         with self._database.read() as connection:
             unfinished = batches.unfinished(connection, self._scope)
-        self._preparing = {batch.pk: self._preparing[batch.pk] for batch in unfinished if batch.pk in self._preparing}
         open_pks = {batch.pk for batch in unfinished}
-        self._running = {pk: future for pk, future in self._running.items() if pk in open_pks}
-        progressed, last_error = False, None
+        self._preparing = {pk: slices for pk, slices in self._preparing.items() if pk in open_pks}
+        self._in_background = {pk: future for pk, future in self._in_background.items() if pk in open_pks}
+
+        progressed = False
+        last_error = None
         for batch in unfinished:
             try:
                 progressed |= self._advance(batch)
             except Exception as error:
                 self._preparing.pop(batch.pk, None)
-                last_error, fields = error, {"batch": batch.id}
-                reason = str(getattr(error, "orig", error)).partition("\n")[0] or repr(error)
-                log.error("%s cannot advance, and will be tried again: %s", batch.id, reason, extra={"fields": fields})
+                last_error = error
+                message = "%s cannot advance, and will be tried again: %s"
+                log.error(message, batch.id, failure_reason(error), extra={"fields": {"batch": batch.id}})
         self.last_error = last_error
         return progressed
 
     def sweep(self) -> bool:
-        """Take jobs back from silent workers."""
+        """Queue the jobs of expired leases again. That counts as a crash, unless the database itself was away."""
         with self._database.read() as connection:
-            expired, since_sweep = leases.expired(connection, self._scope), overview.since_sweep(connection)
-        # If nobody could sweep, the database may have been away, and then no worker could renew.
+            expired = leases.expired(connection, self._scope)
+            since_sweep = overview.since_sweep(connection)
         outage = self._scope == SERVICE and (since_sweep or 0) > OUTAGE_SECONDS
         for lease_pk in expired:
             log.warning("a worker's lease has expired; its jobs are queued again")
@@ -74,7 +88,7 @@ class Dispatcher:
         return False
 
     def tidy(self) -> bool:
-        """Remove files that are due, and what is past its retention."""
+        """Remove the contents of deleted and expired files, and whatever is past its retention."""
         with self._database.read() as connection:
             purgeable = files.purgeable(connection, self._scope)
         for file_id in purgeable:
@@ -86,52 +100,65 @@ class Dispatcher:
             return False
         if self._retention:
             with self._database.write() as connection:
-                if retention.remove_old(connection, self._retention):
-                    return True
+                more_is_due = retention.remove_old(connection, self._retention)
+            if more_is_due:
+                return True
         self._next_tidy = time.monotonic() + min(TIDY_SECONDS, self._retention or TIDY_SECONDS)
         self._contents.delete_partial(time.time() - PARTIAL_SECONDS)
         return False
 
-    def _aside(self, task: Callable[[Database, Folder, Record], None], batch: Record) -> bool:
-        """These go through a whole file, so each runs in a thread of its own, and other batches go on meanwhile."""
-        if len(self._running) < MOST_ASIDE:
-            future = self._running[batch.pk] = Future()
-
-            def run() -> None:
-                try:
-                    task(self._database, self._contents, batch)
-                    future.set_result(None)
-                except Exception as error:
-                    future.set_exception(error)
-
-            threading.Thread(target=run, daemon=True).start()
-            return self._advance(batch)
-        return False
-
     def _advance(self, batch: Record) -> bool:
-        if future := self._running.get(batch.pk):
-            if wait([future], ASIDE_POLL_SECONDS).done:
-                self._running.pop(batch.pk).result()
+        if batch.pk in self._in_background:
+            self._wait_for_background(batch)
             return True
         if batch.status == "validating":
-            return self._aside(validate, batch)
+            return self._start_in_background(validate, batch)
         if batch.completed + batch.failed == batch.total:
-            return self._aside(finalize, batch)
-        if ending := early_ending(batch):
+            return self._start_in_background(finalize, batch)
+        ending = early_ending(batch)
+        if ending:
             with self._database.write() as connection:
-                if results.end_open_jobs(connection, batch.pk, ending, SLICE_LINES):
-                    return True
+                ended_jobs = results.end_open_jobs(connection, batch.pk, ending, SLICE_LINES)
+            if ended_jobs:
+                return True
         if batch.prepared == batch.total:
             self._preparing.pop(batch.pk, None)  # Closes its file.
             return False
-        if batch.pk not in self._preparing:
-            self._preparing[batch.pk] = prepare_batch(self._database, self._contents, self._prompters, batch)
         try:
-            if next(self._preparing[batch.pk], True):
-                del self._preparing[batch.pk]
+            self._prepare_slice(batch)
         except FileNotFoundError:
-            if not ending:  # It may come back, as a folder that is mounted late does.
+            if not ending:  # The file may come back, as a folder that is mounted late does.
                 raise
             with self._database.write() as connection:
                 batches.forgo_unprepared(connection, batch.pk)
         return True
+
+    def _prepare_slice(self, batch: Record) -> None:
+        if batch.pk not in self._preparing:
+            self._preparing[batch.pk] = prepare_batch(self._database, self._contents, self._prompters, batch)
+        prepared_a_slice = next(self._preparing[batch.pk], False)
+        if not prepared_a_slice:
+            del self._preparing[batch.pk]
+
+    def _start_in_background(self, task: Callable[[Database, Folder, Record], None], batch: Record) -> bool:
+        """Run a task that goes through a whole file in a thread of its own. Returns False if too many are running."""
+        if len(self._in_background) >= MOST_BACKGROUND_TASKS:
+            return False
+        future: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                task(self._database, self._contents, batch)
+                future.set_result(None)
+            except Exception as error:
+                future.set_exception(error)
+
+        self._in_background[batch.pk] = future
+        threading.Thread(target=run, daemon=True).start()  # An executor's threads would hold up the process's exit.
+        self._wait_for_background(batch)
+        return True
+
+    def _wait_for_background(self, batch: Record) -> None:
+        """Wait briefly for the batch's task. If it has ended, forget it, and raise what it raised."""
+        if wait([self._in_background[batch.pk]], BACKGROUND_POLL_SECONDS).done:
+            self._in_background.pop(batch.pk).result()

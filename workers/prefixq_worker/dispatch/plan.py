@@ -11,9 +11,11 @@ from prefixq_engine.tokens import Tokens
 
 BRANCHES = 5
 DEPTH = 4
+FINDINGS = 3
 LEAST_TOKENS = 16
 """A shorter stretch between two forks is a chance match, and is shown as part of what follows it."""
 LEAST_SAVING = 0.002
+"""A group that saves less than this part of all prompt tokens is not shown."""
 CAUSES = {
     "a timestamp": r"\d{4}-\d\d-\d\d|\d{1,2}:\d\d|\b1\d{9}(\d{3})?\b",
     "an id": r"[0-9a-f]{8}-[0-9a-f]{4}|\b(?=\w*\d)(?=\w*[a-z])\w{8,}",
@@ -37,6 +39,8 @@ class Group:
 
 @dataclass(frozen=True)
 class Finding:
+    """A place where prompts differ, and then go on alike, so that the text behind it is computed many times."""
+
     position: int
     cause: str
     example: str
@@ -58,8 +62,9 @@ class Plan:
 
 
 def make_plan(tokenizer: Tokenizer, prompts: Iterable[tuple[str | None, Tokens]]) -> Plan:
-    """Takes each prompt with its salt."""
-    plan, trie = Plan(), PromptTrie()
+    """Analyse a batch. Takes each prompt with its salt, which is None if it shares nothing."""
+    plan = Plan()
+    trie = PromptTrie()
     for salt, tokens in prompts:
         plan.requests += 1
         plan.prompt_tokens += len(tokens)
@@ -70,40 +75,52 @@ def make_plan(tokenizer: Tokenizer, prompts: Iterable[tuple[str | None, Tokens]]
             trie.add(salt, tokens)
     plan.optimum_tokens += trie.size
 
-    saved: dict[Entry, int] = {}
+    saved: dict[Entry, int] = {}  # The tokens that sharing saves at each node and below it.
     for node in reversed(list(trie.entries())):
         saved[node] = len(node.tokens) * (node.passing - 1) + sum(saved[child] for child in node.children.values())
 
     def groups(nodes: Iterable[Entry], start: int, depth: int) -> list[Group]:
-        largest = sorted(_forks_below(nodes, start), key=lambda pair: -saved[pair[0]])[: BRANCHES if depth else 0]
+        if depth == 0:
+            return []
+        largest = sorted(_forks_below(nodes, start), key=lambda fork: -saved[fork[0]])[:BRANCHES]
         return [
             Group(
-                node.passing,
-                stop,
-                stop - start,
-                _text(tokenizer, node.prefix()[-max(len(node.tokens), LEAST_TOKENS) :][:60]),
-                saved[node],
-                groups(node.children.values(), stop, depth - 1),
+                requests=node.passing,
+                prefix_tokens=stop,
+                tokens=stop - start,
+                text=_excerpt(tokenizer, node),
+                saved_tokens=saved[node],
+                groups=groups(node.children.values(), stop, depth - 1),
             )
             for node, stop in largest
             if saved[node] >= LEAST_SAVING * plan.prompt_tokens
         ]
 
     roots = [node for node in saved if node.parent is None]
-    plan.salts, plan.groups = len(roots), groups(roots, 0, DEPTH)
-    plan.findings = [_finding(tokenizer, repeat, plan.optimum_tokens) for repeat in find_repeats(trie)[:3]]
+    plan.salts = len(roots)
+    plan.groups = groups(roots, 0, DEPTH)
+    plan.findings = [_finding(tokenizer, repeat, plan.optimum_tokens) for repeat in find_repeats(trie)[:FINDINGS]]
     return plan
 
 
 def _forks_below(nodes: Iterable[Entry], start: int) -> Iterator[tuple[Entry, int]]:
-    """The first shared nodes that end far enough beyond `start`, each with its end."""
+    """Yield the first shared nodes that end far enough beyond `start`, each with its end."""
     pending = [(node, start) for node in nodes]
     while pending:
         node, position = pending.pop()
-        if node.passing > 1 and (stop := position + len(node.tokens)) >= start + LEAST_TOKENS:
+        if node.passing <= 1:
+            continue
+        stop = position + len(node.tokens)
+        if stop >= start + LEAST_TOKENS:
             yield node, stop
-        elif node.passing > 1:
+        else:
             pending += [(child, stop) for child in node.children.values()]
+
+
+def _excerpt(tokenizer: Tokenizer, node: Entry) -> str:
+    """Return the start of a node's text. A very short node is shown with what precedes it."""
+    length = max(len(node.tokens), LEAST_TOKENS)
+    return _text(tokenizer, node.prefix()[-length:][:60])
 
 
 def _finding(tokenizer: Tokenizer, repeat: Repeat, optimum: int) -> Finding:
@@ -111,20 +128,20 @@ def _finding(tokenizer: Tokenizer, repeat: Repeat, optimum: int) -> Finding:
     before = _text(tokenizer, repeat.example[max(0, repeat.position - 24) : repeat.position])
     varying = _text(tokenizer, repeat.example[repeat.position : repeat.rejoins + 3][:40])
     example = re.split(r"[^\w:.-]", before)[-1] + varying
-    short = repeat.rejoins - repeat.position <= 40
-    cause = next(
-        (name for name, pattern in CAUSES.items() if short and re.search(pattern, example)), "text that varies"
-    )
+    is_short = repeat.rejoins - repeat.position <= 40
+    causes = [name for name, pattern in CAUSES.items() if is_short and re.search(pattern, example)]
+    cause = causes[0] if causes else "text that varies"
+    saving = min(max(repeat.saving, 0), optimum)
     advice = (
         f"The prompts differ at token {repeat.position:,} ({cause}), then share {repeat.shared:,} tokens: "
-        f"move it to the end to save {min(max(repeat.saving, 0) / optimum, 0.99):.0%}."
+        f"move it to the end to save {min(saving / optimum, 0.99):.0%}."
     )
     if repeat.whole_saving - repeat.saving >= 0.05 * optimum:
         advice += (
             f" They differ again at token {repeat.again:,}. With all that they share first, and in one order, "
             f"you save {min(repeat.whole_saving / optimum, 0.99):.0%}."
         )
-    return Finding(repeat.position, cause, example, repeat.shared, round(min(max(repeat.saving, 0), optimum)), advice)
+    return Finding(position=repeat.position, cause=cause, example=example, shared_tokens=repeat.shared, saved_tokens=round(saving), advice=advice,)
 
 
 def _text(tokenizer: Tokenizer, tokens: Tokens) -> str:

@@ -15,6 +15,7 @@ from prefixq.store.jobs import Prepared
 from prefixq.store.results import Result
 from prefixq_worker.dispatch.prompter import Prompter, Prompters
 
+SINGLE_JOBS_AT_ONCE = 32
 SLICE_LINES = 500
 SLICE_SECONDS = 0.5
 HOLD_SECONDS = 10.0
@@ -22,9 +23,9 @@ HOLD_SECONDS = 10.0
 
 
 def prepare_received(database: Database, prompters: Prompters, scope: str) -> bool:
-    """Queue some jobs that came alone. Returns whether there were any."""
+    """Queue some of the jobs that were submitted singly. Returns whether there were any."""
     with database.read() as connection:
-        received = jobs.received(connection, scope, limit=32)
+        received = jobs.received(connection, scope, limit=SINGLE_JOBS_AT_ONCE)
     of_model = {model_pk: prompters[model_pk] for model_pk in {job.model_pk for job in received}}
     prepared = {
         job.pk: of_model[job.model_pk].prepare(job.tenant, job.url, job.body, job.created_at, in_batch=False)
@@ -38,16 +39,20 @@ def prepare_received(database: Database, prompters: Prompters, scope: str) -> bo
 
 def validate(database: Database, contents: Folder, batch: Record) -> None:
     """Fail a batch whose file is malformed, or pin it to its model and start it."""
+    named_models: dict[str | None, int] = {}
+    total = 0
     try:
         with contents.open(batch.input_file_id) as file:
             survey = Survey(file, batch.endpoint)
-        problems, named, total = survey.problems, survey.models, survey.total
+        problems = survey.problems
+        named_models = survey.models
+        total = survey.total
     except FileNotFoundError:
-        problems, named, total = [Problem("file_not_found", "The input file is gone. Upload it again.")], {}, 0
+        problems = [Problem("file_not_found", "The input file is gone. Upload it again.")]
     with database.write() as connection:
         model_pk = batch.model_pk
         if model_pk is None and not problems:
-            model_pk, problems = _first_known(models.current(connection, batch.scope), named or {None: 1})
+            model_pk, problems = _first_known(models.current(connection, batch.scope), named_models or {None: 1})
         if problems:
             batches.move(connection, batch.pk, "validating", "failed", errors=[asdict(item) for item in problems])
         else:
@@ -55,38 +60,53 @@ def validate(database: Database, contents: Folder, batch: Record) -> None:
     event("batch refused" if problems else "batch started", batch=batch.id, requests=total)
 
 
-def prepare_batch(database: Database, contents: Folder, prompters: Prompters, batch: Record) -> Iterator[None]:
-    """Turn a batch's remaining lines into jobs. Yields after each slice, so that other work can take a turn."""
+def prepare_batch(database: Database, contents: Folder, prompters: Prompters, batch: Record) -> Iterator[bool]:
+    """Turn a batch's remaining lines into jobs, and yield True after each slice of them.
+
+    Ends early if another dispatcher has prepared the same lines. Raises OSError if the file is gone or has changed.
+    """
     with database.read() as connection:
         served = models.current(connection, batch.scope)
     prompter = prompters[batch.model_pk]
-    lines, released = _remaining_lines(contents, batch), False
+    lines = _remaining_lines(contents, batch)
+    released = False
     while batch.prepared < batch.total:
-        ending, deadline = early_ending(batch), time.monotonic() + SLICE_SECONDS
-        prepared = []
-        for line in lines:
-            prepared.append((line, ending or _prepare_line(prompter, served, batch, line)))
-            if len(prepared) == SLICE_LINES or time.monotonic() > deadline:
-                break
+        prepared = _prepare_slice(prompter, served, batch, lines)
         if not prepared:
             raise OSError(f"the input file of {batch.id} has changed on disk")
         with database.write() as connection:
             if not batches.count_prepared(connection, batch.pk, batch.prepared, len(prepared)):
                 return
             batch = batches.by_key(connection, batch.pk)
-            due = batch.prepared == batch.total or batch.now > batch.in_progress_at + HOLD_SECONDS
-            jobs.add_lines(connection, batch, prepared, held=not due or early_ending(batch) is not None)
-            if due and not released and not early_ending(batch):
+            hold_is_over = batch.prepared == batch.total or batch.now > batch.in_progress_at + HOLD_SECONDS
+            may_run = hold_is_over and early_ending(batch) is None
+            jobs.add_lines(connection, batch, prepared, held=not may_run)
+            if may_run and not released:
                 jobs.release(connection, batch.pk)
                 released = True
-        yield
+        yield True
 
 
 def early_ending(batch: Record) -> Result | None:
-    """What a cancelled or overdue batch's open jobs end with."""
+    """Return the result that a cancelled or overdue batch's open jobs end with, and None for any other batch."""
     if batch.status == "cancelling":
         return results.BATCH_CANCELLED
-    return results.BATCH_EXPIRED if batch.expires_at is not None and batch.now > batch.expires_at else None
+    if batch.expires_at is not None and batch.now > batch.expires_at:
+        return results.BATCH_EXPIRED
+    return None
+
+
+def _prepare_slice(
+    prompter: Prompter, served: Sequence[Record], batch: Record, lines: Iterator[Line]
+) -> list[tuple[Line, Prepared | Result]]:
+    ending = early_ending(batch)
+    deadline = time.monotonic() + SLICE_SECONDS
+    prepared = []
+    for line in lines:
+        prepared.append((line, ending or _prepare_line(prompter, served, batch, line)))
+        if len(prepared) == SLICE_LINES or time.monotonic() > deadline:
+            break
+    return prepared
 
 
 def _remaining_lines(contents: Folder, batch: Record) -> Iterator[Line]:
@@ -97,6 +117,7 @@ def _remaining_lines(contents: Folder, batch: Record) -> Iterator[Line]:
 
 
 def _first_known(served: Sequence[Record], named: dict[str | None, int]) -> tuple[int | None, list[Problem]]:
+    """Return the first of the named models that is served, or else a problem for each name at its line."""
     problems = []
     for name, line in named.items():
         try:
@@ -109,9 +130,12 @@ def _first_known(served: Sequence[Record], named: dict[str | None, int]) -> tupl
 def _prepare_line(prompter: Prompter, served: Sequence[Record], batch: Record, line: Line) -> Prepared | Result:
     name = line.body.get("model") if isinstance(line.body, dict) else None
     if batch.scope == models.SERVICE and name not in (None, batch.model_name):
-        known = any(model.name == name for model in served)
-        message = f"This batch runs on {quoted(batch.model_name)}, and the line names {quoted(name)}."
-        fix = "Use one model per batch." if known else "That model is not served here."
-        code, status = ("mismatched_model", 400) if known else ("model_not_found", 404)
-        return Result.failed(RequestError(f"{message} {fix}", code=code, param="model", status=status))
+        return Result.failed(_other_model_error(served, batch, name))
     return prompter.prepare(batch.tenant, line.url, line.body, batch.created_at, in_batch=True)
+
+
+def _other_model_error(served: Sequence[Record], batch: Record, name: object) -> RequestError:
+    message = f"This batch runs on {quoted(batch.model_name)}, and the line names {quoted(name)}."
+    if any(model.name == name for model in served):
+        return RequestError(f"{message} Use one model per batch.", code="mismatched_model", param="model")
+    return RequestError(f"{message} That model is not served here.", code="model_not_found", param="model", status=404)

@@ -16,11 +16,15 @@ from prefixq_worker.distributed.heartbeat import HEARTBEAT, heartbeat_step
 
 log = logging.getLogger(__name__)
 
-PREPARE_JOBS, ADVANCE_BATCHES, RUN_JOBS = "prefixq.prepare_jobs", "prefixq.advance_batches", "prefixq.drain"
+PREPARE_JOBS = "prefixq.prepare_jobs"
+ADVANCE_BATCHES = "prefixq.advance_batches"
+RUN_JOBS = "prefixq.drain"
 WARN_EVERY_SECONDS = 30
 
 
 class Broker:
+    """Sends and receives the wake-ups of one database's processes. Wake a process only after the commit."""
+
     def __init__(self, url: str, database: Database) -> None:
         if not url.startswith(("redis://", "rediss://", "redis+socket://")):
             raise StoreError(f"--broker-url is {without_password(url)!r}; give one like redis://localhost:6379/0")
@@ -28,7 +32,7 @@ class Broker:
             self._prefix = f"prefixq.{checkpoints.installation_id(connection)}"
         self.app = Celery("prefixq", broker=url, set_as_current=False)
         self.app.conf.update(
-            # Acknowledged early, a long drain is not delivered again when the visibility timeout passes.
+            # Acknowledged early, a long task is not delivered again when the visibility timeout passes.
             task_acks_late=False,
             task_ignore_result=True,
             task_publish_retry=False,
@@ -41,6 +45,7 @@ class Broker:
             broker_transport_options={"socket_timeout": 5, "socket_connect_timeout": 5, "socket_keepalive": True},
         )
         self._due: dict[tuple[str, str], int] = {}
+        """By task and queue: the number of messages that are still to be sent."""
         self._changed = threading.Condition()
         threading.Thread(target=self._publish, daemon=True).start()
 
@@ -53,22 +58,22 @@ class Broker:
 
     def wake_dispatcher(self, *tasks: str) -> None:
         for task in tasks or (PREPARE_JOBS, ADVANCE_BATCHES):
-            self._ring(task, self.dispatcher_queue, 1)
+            self._send(task, self.dispatcher_queue, 1)
 
     def wake_workers(self, model_pk: int, count: int) -> None:
-        self._ring(RUN_JOBS, self.model_queue(model_pk), count)
+        self._send(RUN_JOBS, self.model_queue(model_pk), count)
 
     def consume(self, queue: str, stop: threading.Event, when_idle: Callable[[], None], **options: Any) -> None:
         """Run the queue's tasks until SIGTERM or SIGINT, which set `stop`. Calls `when_idle` every few seconds."""
         own_queue = f"{self._prefix}.echo.{secrets.token_hex(6)}"
-        self.app.steps["consumer"].add(heartbeat_step(self.app, lambda: self._ring(HEARTBEAT, own_queue, 1), when_idle))
+        self.app.steps["consumer"].add(heartbeat_step(self.app, lambda: self._send(HEARTBEAT, own_queue, 1), when_idle))
         signals.setup_logging.connect(lambda **_: None, weak=False)  # Celery leaves logging alone if anyone listens.
         signals.worker_shutting_down.connect(lambda **_: stop.set(), weak=False)
-        silent = {"quiet": True, "without_gossip": True, "without_mingle": True, "without_heartbeat": True}
-        self.app.Worker(queues=[queue, own_queue], redirect_stdouts=False, **silent, **options).start()
+        consumer = self.app.Worker(queues=[queue, own_queue], redirect_stdouts=False, quiet=True, without_gossip=True, without_mingle=True, without_heartbeat=True, **options,)
+        consumer.start()
 
-    def _ring(self, task: str, queue: str, count: int) -> None:
-        """Call after the commit. Returns at once, however Redis fares; equal messages that pile up meanwhile merge."""
+    def _send(self, task: str, queue: str, count: int) -> None:
+        """Queue `count` messages for the publishing thread, in place of equal ones that still wait. Never blocks."""
         with self._changed:
             self._due[task, queue] = count
             self._changed.notify()
@@ -78,12 +83,13 @@ class Broker:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._due)
-                due, self._due = self._due, {}
+                due = self._due
+                self._due = {}
             try:
                 for (task, queue), count in due.items():
                     for _ in range(count):
                         self.app.send_task(task, queue=queue)
-            except Exception as error:  # The sweep sends them again.
+            except Exception as error:  # The dispatcher sends them again while the work remains.
                 if time.monotonic() > quiet_until:
                     quiet_until = time.monotonic() + WARN_EVERY_SECONDS
                     log.warning("the broker cannot be reached (%s); jobs are kept, and wait", error)

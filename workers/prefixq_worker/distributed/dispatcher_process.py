@@ -12,6 +12,7 @@ from prefixq_worker.distributed.broker import ADVANCE_BATCHES, PREPARE_JOBS, Bro
 
 
 def run_dispatcher(database: Database, broker: Broker, dispatcher: Dispatcher) -> None:
+    """Run until SIGTERM or SIGINT."""
     stop = threading.Event()
 
     def wake_workers() -> bool:
@@ -21,7 +22,7 @@ def run_dispatcher(database: Database, broker: Broker, dispatcher: Dispatcher) -
         return False
 
     def resend() -> bool:
-        """Makes up for every message that was lost."""
+        """Send a message for all work that remains, in case the first one was lost."""
         with database.read() as connection:
             if jobs.received(connection, SERVICE, limit=1):
                 broker.wake_dispatcher(PREPARE_JOBS)
@@ -31,14 +32,16 @@ def run_dispatcher(database: Database, broker: Broker, dispatcher: Dispatcher) -
 
     def register(name: str, step: Callable[[], bool]) -> None:
         # One call runs and one waits. Any further one has nothing to add.
-        places, turn = threading.Semaphore(2), threading.Lock()
+        admitted = threading.Semaphore(2)
+        running = threading.Lock()
 
         def task() -> None:
-            if places.acquire(blocking=False):
-                with turn:
-                    while not stop.is_set() and attempt(step):
-                        attempt(wake_workers)
-                places.release()
+            if not admitted.acquire(blocking=False):
+                return
+            with running:
+                while not stop.is_set() and attempt(step):
+                    attempt(wake_workers)
+            admitted.release()
 
         broker.app.task(name=name, lazy=False)(task)
 

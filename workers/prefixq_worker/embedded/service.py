@@ -21,7 +21,10 @@ log = logging.getLogger(__name__)
 
 
 class Embedded:
-    """Serves one scope of the database. Other scopes may be served by other processes at the same time."""
+    """Serves one scope of the database inside a `with` block. Other processes may serve other scopes meanwhile.
+
+    Raises StoreError if the data folder cannot be used, or if another process serves the scope.
+    """
 
     def __init__(
         self,
@@ -30,11 +33,13 @@ class Embedded:
         data_dir: Path,
         scope: str,
         model_path: Path,
-        card: ModelInfo,
+        model: ModelInfo,
         settings: WorkerSettings,
         retention_seconds: float | None = None,
     ) -> None:
-        self.database, self.contents, self.scope = database, contents, scope
+        self.database = database
+        self.contents = contents
+        self.scope = scope
         self._exit = ExitStack()
         try:
             data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -43,7 +48,7 @@ class Embedded:
             raise StoreError(f"cannot use {data_dir} ({error.strerror}); choose another --data-dir") from None
         self._exit.callback(database.close)
         with database.write() as connection:
-            self.model_pk = models.publish(connection, scope, card)
+            self.model_pk = models.publish(connection, scope, model)
             stranded = models.stranded(connection, scope)
         for name, fingerprint, count in stranded:
             message = "%d jobs wait for the earlier model %r (%s); serve it again or cancel them"
@@ -51,10 +56,11 @@ class Embedded:
         # We alone serve this scope, so any lease is left by a process that was killed. That is no job's fault.
         self._revoke_leases(crashed=False)
 
-        tasks = self.dispatcher = Dispatcher(database, contents, scope, retention_seconds)
-        self._poller = Poller(tasks.prepare_jobs, tasks.advance_batches, tasks.sweep, tasks.tidy)
-        child = ChildSettings(database.url, model_path, self.model_pk, settings)
-        self.supervisor = Supervisor(child, self.wake, lambda: self._revoke_leases(crashed=True))
+        dispatcher = Dispatcher(database, contents, scope, retention_seconds)
+        self.dispatcher = dispatcher
+        self._poller = Poller(dispatcher.prepare_jobs, dispatcher.advance_batches, dispatcher.sweep, dispatcher.tidy)
+        child = ChildSettings(database_url=database.url, model_path=model_path, model_pk=self.model_pk, worker=settings)
+        self.supervisor = Supervisor(child, on_batch_ended=self.wake, on_crash=lambda: self._revoke_leases(crashed=True))
 
     def __enter__(self) -> "Embedded":
         self.supervisor.start()
@@ -66,9 +72,11 @@ class Embedded:
             self.stop()
 
     def wake(self) -> None:
+        """Tell the dispatcher that a commit has left work for it."""
         self._poller.wake(self.dispatcher.prepare_jobs, self.dispatcher.advance_batches)
 
     def stop(self) -> None:
+        """Stop the dispatcher, and wait until the worker has ended. Safe to repeat."""
         self._poller.stop()
         self.supervisor.stop()
 
@@ -80,6 +88,7 @@ class Embedded:
 
 @contextmanager
 def _only_process(data_dir: Path, scope: str) -> Iterator[None]:
+    """Hold the scope's lock file. Raises StoreError if another process has it."""
     path = data_dir / f"{scope or 'serve'}.lock"
     with path.open("ab") as lock:
         try:

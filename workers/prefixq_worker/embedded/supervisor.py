@@ -15,12 +15,15 @@ from prefixq_worker.embedded.child import ChildEvent, ChildSettings
 log = logging.getLogger(__name__)
 
 STOP_SECONDS = 20
+"""A stopping worker that gives no sign of life for so long is killed."""
 RESTART_SECONDS = 1
 # -P: a file in the user's folder must not shadow a module.
 COMMAND = (sys.executable, "-P", "-c", "from prefixq_worker.embedded.child import main; main()")
 
 
 class Supervisor:
+    """Starts the worker's process, and another after each crash. The callbacks run in the supervisor's thread."""
+
     def __init__(
         self, settings: ChildSettings, on_batch_ended: Callable[[], None], on_crash: Callable[[], None]
     ) -> None:
@@ -32,7 +35,7 @@ class Supervisor:
         self._thread = threading.Thread(target=self._supervise, daemon=True)
         self._process: subprocess.Popen[bytes] | None = None
         self._requests: Connection | None = None
-        self._heard_at = 0.0
+        self._last_sign_of_life = 0.0
         self.capacity: int | None = None
         """The tokens that the worker's cache holds. None while no worker is ready."""
         self.failure: str | None = None
@@ -42,23 +45,25 @@ class Supervisor:
         self._thread.start()
 
     def stop(self) -> None:
-        """A ready worker finishes its step, hands its jobs back and writes its pending checkpoints."""
+        """End the worker. One that is ready first finishes its step, gives its jobs back and writes its checkpoints."""
         with self._lock:
             self._stopping.set()
             process = self._process
-        if process is not None:
-            if self.capacity is not None:
-                process.terminate()
-                self._heard_at = time.monotonic()
-                while self._thread.is_alive() and time.monotonic() < self._heard_at + STOP_SECONDS:
-                    self._thread.join(1)
-            process.kill()
-            self._thread.join()
+        if process is None:
+            return
+        if self.ready():
+            process.terminate()
+            self._last_sign_of_life = time.monotonic()
+            while self._thread.is_alive() and time.monotonic() < self._last_sign_of_life + STOP_SECONDS:
+                self._thread.join(1)
+        process.kill()
+        self._thread.join()
 
     def ready(self) -> bool:
         return self.capacity is not None
 
     def metrics(self) -> bytes:
+        """Return the worker's metrics as text, or nothing if no worker is ready or answers."""
         with self._lock, suppress(EOFError, OSError):
             if self._requests is not None and self.capacity is not None:
                 while self._requests.poll():  # A late answer to an earlier request.
@@ -71,7 +76,8 @@ class Supervisor:
     def _supervise(self) -> None:
         while True:
             status = self._run_child()
-            was_ready, self.capacity = self.capacity is not None, None
+            was_ready = self.ready()
+            self.capacity = None
             if self._stopping.is_set() or self.failure:
                 return
             if not was_ready:
@@ -86,15 +92,18 @@ class Supervisor:
             self._stopping.wait(RESTART_SECONDS)
 
     def _run_child(self) -> int | None:
-        (requests, child_requests), (events, child_events) = Pipe(), Pipe()
+        """Start a worker and handle its events until it ends. Returns its exit status, or None when stopping."""
+        requests, child_requests = Pipe()
+        events, child_events = Pipe()
         descriptors = (child_requests.fileno(), child_events.fileno())
         with self._lock, child_requests, child_events:
             if self._stopping.is_set():
                 return None
             # In its own process group, Ctrl-C reaches only the parent, which then stops it in good order.
-            process = self._process = subprocess.Popen(
+            process = subprocess.Popen(
                 [*COMMAND, *map(str, descriptors)], stdin=subprocess.DEVNULL, pass_fds=descriptors, process_group=0
             )
+            self._process = process
             self._requests = requests
         with suppress(EOFError, OSError), events:
             requests.send(self._settings)
@@ -105,7 +114,7 @@ class Supervisor:
                 elif event is ChildEvent.FAILED:
                     self.failure = detail
                 elif event is ChildEvent.WRITING_CHECKPOINTS:
-                    self._heard_at = time.monotonic()
+                    self._last_sign_of_life = time.monotonic()
                 else:
                     self._on_batch_ended()
         status = process.wait()

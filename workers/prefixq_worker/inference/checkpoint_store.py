@@ -29,18 +29,25 @@ PARTIAL_SECONDS = 600
 class CheckpointSettings:
     url: str
     budget: int = 20 << 30
+    """In bytes."""
     max_age: float = 30 * 86400
+    """The seconds after its last use at which a checkpoint is removed."""
     least_tokens: int = 512
+    """A prefix is stored only if that saves so many tokens."""
     inexact: bool = False
     """Also restore checkpoints of other numerics."""
 
 
 class CheckpointStore:
+    """The engine's `Store`, whose protocol documents the first five methods, and its upkeep."""
+
     def __init__(self, database: Database, settings: CheckpointSettings, model_name: str = "") -> None:
-        self._database, self._settings, self._model_name = database, settings, model_name
+        self._database = database
+        self._settings = settings
+        self._model_name = model_name
         with database.read() as connection:
-            own_part = f"{settings.url.rstrip('/')}/{checkpoints.installation_id(connection)}"
-        self._folder = open_folder(own_part, expendable=True)
+            own_url = f"{settings.url.rstrip('/')}/{checkpoints.installation_id(connection)}"
+        self._folder = open_folder(own_url, expendable=True)
         self._id = ""
 
     def find(self, keys: Collection[str]) -> list[Part]:
@@ -60,12 +67,14 @@ class CheckpointStore:
             checkpoints.set_ready(connection, self._id, [part.key for part in parts], False)
 
     def write(self, sizes: dict[Part, int], content: Callable[[Part], Content]) -> None:
-        store, budget = self._identify(create=True), self._settings.budget
+        store = self._identify(create=True)
+        budget = self._settings.budget
         rows = [asdict(part) | {"bytes": size, "model": self._model_name} for part, size in sizes.items()]
         with self._database.write() as connection:
             checkpoints.lock(connection)
             missing = checkpoints.reference(connection, store, rows)
-            if (evicted := checkpoints.evict(connection, store, budget)) is None:
+            evicted = checkpoints.evict(connection, store, budget)
+            if evicted is None:
                 raise StoreFull(f"the store's {format_bytes(budget)} are in use; raise --checkpoint-size")
         touched = time.monotonic()
         try:
@@ -76,7 +85,7 @@ class CheckpointStore:
                 if time.monotonic() > touched + checkpoints.GRACE_SECONDS / 4:
                     self.touch([each.key for each in sizes if each.resumes])
                     touched = time.monotonic()
-        except Exception:  # Or its rows would count against the budget, and push whole checkpoints out.
+        except Exception:  # Its rows would otherwise count against the budget, and push whole checkpoints out.
             with self._database.write() as connection:
                 checkpoints.lock(connection)
                 abandoned = checkpoints.abandon(connection, store, missing)
@@ -87,35 +96,40 @@ class CheckpointStore:
             checkpoints.set_ready(connection, store, missing, True)
 
     def rows(self) -> Sequence[Record]:
+        """Return the index's row of every part, also of those that are not ready."""
         store = self._identify()
         with self._database.read() as connection:
             return checkpoints.everything(connection, store)
 
     def remove(self, keys: Collection[str]) -> None:
+        """Remove these parts' rows and objects. Call `rows` first, which identifies the store."""
         with self._database.write() as connection:
             checkpoints.lock(connection)
             checkpoints.remove(connection, self._id, keys)
         self.sweep()
 
     def destroy(self) -> None:
+        """Remove every part, and the marker."""
         self.remove([row.key for row in self.rows()])
         self._folder.delete(MARKER)
 
     def sweep(self) -> None:
         """Remove what is too old or over the budget, and whatever a crash has left."""
-        if not (store := self._identify()):
+        store = self._identify()
+        if not store:
             return
         with self._database.write() as connection:
             checkpoints.lock(connection)
             checkpoints.expire(connection, store, self._settings.max_age)
             checkpoints.evict(connection, store, self._settings.budget)
         # Listed before the rows are read, so that an object which is being written has its row.
-        present = {found[1] for name in self._folder.names() if (found := OBJECT.fullmatch(name))}
+        matches = map(OBJECT.fullmatch, self._folder.names())
+        present = {match[1] for match in matches if match}
         self._delete(present - {row.key for row in self.rows()})
         self._folder.delete_partial(time.time() - PARTIAL_SECONDS)
 
     def keep_sweeping(self) -> None:
-        """In a thread. The worker does it, since the folder may be on its host alone."""
+        """Sweep now and then, in a new thread. Workers do this, since the folder may exist on their host alone."""
 
         def forever() -> None:
             while True:
@@ -128,7 +142,10 @@ class CheckpointStore:
         threading.Thread(target=forever, daemon=True).start()
 
     def _identify(self, *, create: bool = False) -> str:
-        """Hosts may mean one folder by a path, or each its own. A marker in the folder tells which. Empty if none."""
+        """Return the store's id, which comes from a marker in the folder, or "" if there is no marker yet.
+
+        The URL cannot serve as the id: on several hosts, one path may be a shared folder or a folder on each.
+        """
         marker = b""
         with suppress(FileNotFoundError):
             marker = self._folder.read(MARKER)
@@ -148,13 +165,15 @@ def as_part(row: Record) -> Part:
 
 
 def whole_checkpoints(rows: Sequence[Record]) -> Iterator[list[Record]]:
-    """Each one's parts, from its resume object back to its first block."""
+    """Yield the parts of each checkpoint that can be restored, from its resume object back to its first block."""
     ready = {row.key: row for row in rows if row.ready}
     for row in rows:
+        if not (row.resumes and row.ready):
+            continue
         chain = [row]
-        while row.resumes and chain[-1].start and chain[-1].parent in ready:
+        while chain[-1].start > 0 and chain[-1].parent in ready:
             chain.append(ready[chain[-1].parent])
-        if row.resumes and row.ready and not chain[-1].start:
+        if chain[-1].start == 0:
             yield chain
 
 

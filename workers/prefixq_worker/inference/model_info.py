@@ -15,18 +15,23 @@ from prefixq_engine.weights.source import default_name, resolve
 def describe(
     spelling: str, name: str | None, context_length: int | None, default_max_tokens: int
 ) -> tuple[Path, ModelInfo]:
+    """Return the file that `--model` names, and what its worker publishes. Raises ModelError if it cannot run."""
     path = resolve(spelling)
     file = read_gguf(path)
     check_supported(file)
     tokenizer = {key: value for key, value in file.metadata.items() if key.startswith("tokenizer.")}
     Tokenizer(tokenizer)  # Refuses an unsupported one now, before any job depends on it.
-    context_length = context_of(file, context_length)
-    identity = fingerprint(file.paths, cache_folder())
-    name = name or default_name(spelling)
-    return path, ModelInfo(name, identity, context_length, default_max_tokens, tokenizer)
+    return path, ModelInfo(
+        name=name or default_name(spelling),
+        context_length=context_of(file, context_length),
+        fingerprint=fingerprint(file.paths, cache_folder()),
+        default_max_tokens=default_max_tokens,
+        tokenizer=tokenizer,
+    )
 
 
 def context_of(file: GGUFFile, wanted: int | None) -> int:
+    """Return the wanted context length, or else the trained one. Raises ModelError if the model has less."""
     trained = int(file.require("context_length"))
     if wanted and wanted > trained:
         raise ModelError(
