@@ -1,1 +1,1 @@
-"""Request and result shapes, and batch file reading."""
+"""What users send and get: the endpoints, the shapes of requests and responses, and batch files."""

@@ -20,7 +20,7 @@ class RequestError(Exception):
 
 
 def quoted(value: object) -> str:
-    """A user's value for a message: short, on one line, and without control characters."""
+    """Return a user's value as a message shows it: short, on one line, and without control characters."""
     text = repr(value)
     return text if len(text) <= 80 else f"{text[:77]}..."
 
@@ -30,9 +30,10 @@ def not_found(kind: str, name: str) -> RequestError:
 
 
 def invalid(error: ValidationError) -> RequestError:
-    """Report the first problem that pydantic found."""
+    """Return the first problem that pydantic found, with the option's path as its `param`."""
     problem = error.errors()[0]
-    param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"])[1:81] or None
+    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"])
+    param = path[1:81] or None  # Without the leading dot, and at most 80 characters.
     if problem["type"] == "extra_forbidden":
         message = f"The option {quoted(param)} is not supported. Remove it, or check its spelling."
         return RequestError(message, code="unsupported_parameter", param=param)

@@ -1,1 +1,1 @@
-"""Tables and every query. Functions take a connection, so that callers choose the transaction."""
+"""The schema and every query. Functions take a connection, so that callers choose the transaction."""

@@ -26,9 +26,13 @@ def submit(
     idempotency: Idempotency,
     admit: Callable[[Connection, str, int], None],
 ) -> Record:
-    """`admit` is given the number of lines, and may refuse them."""
-    if earlier := idempotency.earlier_id(connection, batches):
-        return get(connection, tenant, earlier)
+    """Create a batch of an uploaded file, or return the one that its idempotency key made before.
+
+    Raises RequestError. `admit` is given the tenant and the number of lines, and may raise too.
+    """
+    earlier_id = idempotency.earlier_id(connection, batches)
+    if earlier_id is not None:
+        return get(connection, tenant, earlier_id)
     file = files.get(connection, tenant, submission.input_file_id)
     if file.purpose != "batch":
         message = f"{file.id} has the purpose {file.purpose!r}. Upload the input with the purpose 'batch'."
@@ -49,12 +53,14 @@ def submit(
 
 
 def create(connection: Connection, scope: str, input_file_id: str, **values: Any) -> Record:
+    """Add a batch with the status `validating`. `values` are its other columns."""
     row = {"id": new_id("batch_"), "scope": scope, "status": "validating", "input_file_id": input_file_id, **values}
     pk = connection.execute(insert(batches).values(**row, created_at=Now()).returning(batches.c.pk)).scalar_one()
     return by_key(connection, pk)
 
 
 def get(connection: Connection, tenant: str, batch_id: str) -> Record:
+    """Return a tenant's batch. Raises RequestError if there is none."""
     own = _BATCHES.where(batches.c.scope == SERVICE, batches.c.tenant == tenant)
     batch = connection.execute(own.where(has_id(batches.c.id, batch_id))).first()
     if batch is None:
@@ -67,6 +73,7 @@ def by_key(connection: Connection, pk: int) -> Record:
 
 
 def page(connection: Connection, tenant: str, after: str | None, limit: int, scope: str = SERVICE) -> Sequence[Record]:
+    """Return a page as `read_page` does, newest first."""
     return read_page(connection, batches, _BATCHES.where(batches.c.scope == scope), tenant, after, limit)
 
 
@@ -76,11 +83,13 @@ def unfinished(connection: Connection, scope: str) -> Sequence[Record]:
 
 
 def move(connection: Connection, pk: int, expected: str, status: str, **values: Any) -> bool:
+    """Change a batch's status and note the time. Returns False, and changes nothing, if it is not as `expected`."""
     query = update(batches).where(batches.c.pk == pk, batches.c.status == expected)
     return bool(connection.execute(query.values(status=status, **{f"{status}_at": Now()}, **values)).rowcount)
 
 
 def cancel(connection: Connection, tenant: str, batch_id: str) -> Record:
+    """Mark a batch as `cancelling`, for the dispatcher to end. Raises RequestError if it is too late for that."""
     batch = get(connection, tenant, batch_id)
     moved = any(move(connection, batch.pk, status, "cancelling") for status in ("validating", "in_progress"))
     batch = by_key(connection, batch.pk)
@@ -90,24 +99,26 @@ def cancel(connection: Connection, tenant: str, batch_id: str) -> Record:
 
 
 def count_prepared(connection: Connection, pk: int, before: int, added: int) -> bool:
-    """False if another process has prepared these lines."""
+    """Count `added` more lines as prepared. Returns False if another process has prepared them since `before`."""
     query = update(batches).where(batches.c.pk == pk, batches.c.prepared == before).values(prepared=before + added)
     return bool(connection.execute(query).rowcount)
 
 
 def forgo_unprepared(connection: Connection, pk: int) -> None:
-    """For a batch that has been cancelled or has expired, and whose file is gone."""
+    """Give up the unread lines of a cancelled or expired batch whose input file is gone."""
     errors = [{"code": "file_not_found", "message": "The input file is gone, and its last lines were never read."}]
     connection.execute(update(batches).where(batches.c.pk == pk).values(total=batches.c.prepared, errors=errors))
 
 
 def drop_chunks(connection: Connection, pk: int) -> None:
+    """Remove a batch's tokens. Call it once all its jobs have ended."""
     connection.execute(delete(token_chunks).where(token_chunks.c.batch_pk == pk))
 
 
 def forget_scope(connection: Connection, scope: str) -> Sequence[str]:
     """Remove all of a finished run. Returns the ids of the files, whose contents the caller deletes."""
     connection.execute(delete(batches).where(batches.c.scope == scope))
-    connection.execute(delete(leases).where(leases.c.model_pk.in_(select(models.c.pk).where(models.c.scope == scope))))
+    own_models = select(models.c.pk).where(models.c.scope == scope)
+    connection.execute(delete(leases).where(leases.c.model_pk.in_(own_models)))
     connection.execute(delete(models).where(models.c.scope == scope))
     return connection.scalars(delete(files_table).where(files_table.c.scope == scope).returning(files_table.c.id)).all()

@@ -23,17 +23,17 @@ _IS_LEAF = ~exists().where(_CHILD.c.store == parts.c.store, _CHILD.c.parent == p
 
 
 def installation_id(connection: Connection) -> str:
-    """Names this database's part of a store, which other databases may use too."""
+    """Return the id that tells this database from others that use the same store or broker."""
     return str(connection.execute(select(installation.c.id)).scalar_one())
 
 
 def lock(connection: Connection) -> None:
-    """Lets one transaction at a time add or remove parts, so that none loses a block that it builds on."""
+    """Let one transaction at a time add or remove parts, so that none loses a block that it builds on."""
     advisory_lock(connection, "checkpoints")
 
 
 def find(connection: Connection, store: str, keys: Collection[str]) -> list[Record]:
-    """The ready blocks with these keys, and the ready resume objects that follow them."""
+    """Return the ready blocks with these keys, and the ready resume objects that follow them."""
     ready = select(parts).where(parts.c.store == store, parts.c.ready)
     return [
         row
@@ -48,6 +48,7 @@ def everything(connection: Connection, store: str) -> Sequence[Record]:
 
 
 def touch(connection: Connection, store: str, keys: Collection[str]) -> None:
+    """Mark these parts as used now. Those that were marked a moment ago are skipped, to save writes."""
     _update(connection, store, keys, parts.c.used_at < Now() - GRACE_SECONDS / 6, used_at=Now())
 
 
@@ -62,7 +63,8 @@ def reference(connection: Connection, store: str, rows: Sequence[dict[str, Any]]
         for some in _batched([row["key"] for row in rows])
         for row in connection.execute(select(parts).where(parts.c.store == store, parts.c.key.in_(some)))
     }
-    if new := [row for row in rows if row["key"] not in known]:
+    new = [row for row in rows if row["key"] not in known]
+    if new:
         fresh = {"store": store, "ready": False, "created_at": Now(), "used_at": Now()}
         connection.execute(insert(parts).values([row | fresh for row in new]))
     touch(connection, store, [row["key"] for row in rows if row["resumes"]])
@@ -78,10 +80,12 @@ def evict(connection: Connection, store: str, budget: int) -> list[str] | None:
 
     Returns their keys, or None if that is not possible yet. The caller then rolls back.
     """
-    excess, removed = total_bytes(connection, store) - budget, []
+    excess = total_bytes(connection, store) - budget
+    removed = []
     idle = select(parts).where(parts.c.store == store, parts.c.used_at < Now() - GRACE_SECONDS, _IS_LEAF)
     while excess > 0:
-        if (row := connection.execute(idle.order_by(parts.c.used_at).limit(1)).first()) is None:
+        row = connection.execute(idle.order_by(parts.c.used_at).limit(1)).first()
+        if row is None:
             return None
         remove(connection, store, [row.key])
         removed.append(row.key)
@@ -93,8 +97,9 @@ def expire(connection: Connection, store: str, max_age: float) -> None:
     """Remove what has not been used for so long, what a crash left unfinished, and stores that nobody uses."""
     age = Now() - parts.c.used_at
     due = (age > max_age) | (~parts.c.ready & (age > UNFINISHED_SECONDS))
-    while connection.execute(delete(parts).where(parts.c.store == store, due, _IS_LEAF)).rowcount:
-        pass
+    delete_leaves = delete(parts).where(parts.c.store == store, due, _IS_LEAF)
+    while connection.execute(delete_leaves).rowcount:
+        pass  # Removing a leaf may make its parent one.
     unused = select(_CHILD.c.store).group_by(_CHILD.c.store).having(func.max(_CHILD.c.used_at) < Now() - max_age)
     connection.execute(delete(parts).where(parts.c.store.in_(unused)))
 

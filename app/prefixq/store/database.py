@@ -31,9 +31,15 @@ def default_url(data_dir: Path) -> str:
 
 
 class Database:
+    """A pool of connections to SQLite or Postgres. Any thread may use it."""
+
     def __init__(self, url: str, lease_seconds: float = 60) -> None:
-        """Postgres ends a transaction that stands idle for half of `lease_seconds`: a frozen process keeps no lock."""
-        self.url, self._lease_seconds = url, lease_seconds
+        """Raises StoreError for a URL that cannot be used. It does not connect yet.
+
+        Postgres ends a transaction that stands idle for half of `lease_seconds`, so a frozen process keeps no lock.
+        """
+        self.url = url
+        self._lease_seconds = lease_seconds
         try:
             parsed = make_url(url)
             if parsed.drivername in ("postgres", "postgresql"):
@@ -58,7 +64,7 @@ class Database:
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
-        """No transaction: each query sees what is committed by then, and a slow reader holds nothing up."""
+        """Give a connection without a transaction. Each query sees what is committed by then, and blocks nobody."""
         with self._engine.connect() as connection:
             yield connection if self._sqlite else connection.execution_options(isolation_level="AUTOCOMMIT")
 
@@ -91,6 +97,7 @@ class Database:
                 command.upgrade(config, "head")
 
     def check_schema(self) -> None:
+        """Raises StoreError unless the schema is exactly this version's."""
         with self._opening(), self.read() as connection:
             if not self._is_current(connection):
                 raise StoreError(f"{self._engine.url} has no schema or an older one; run `prefixq migrate`")
@@ -112,10 +119,11 @@ class Database:
             raise StoreError(f"cannot open {self._engine.url} ({reason}); check --data-dir or --database-url") from None
 
     def _configure_postgres(self, connection: Any, record: Any) -> None:
-        connection.execute(f"SET idle_in_transaction_session_timeout = {round(self._lease_seconds * 500)}")
-        connection.execute(
-            f"SET tcp_user_timeout = {round(max(self._lease_seconds, 10) * 500)}"
-        )  # Or frozen in a read.
+        idle_ms = round(self._lease_seconds / 2 * 1000)
+        connection.execute(f"SET idle_in_transaction_session_timeout = {idle_ms}")
+        # A process that freezes while it reads a result is not idle, and only this timeout ends its transaction.
+        unread_ms = round(max(self._lease_seconds, 10) / 2 * 1000)
+        connection.execute(f"SET tcp_user_timeout = {unread_ms}")
         # The queue fills and drains faster than its statistics follow, and each hot query has an index of its own.
         for setting in ("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit"):
             connection.execute(f"SET {setting} = off")
@@ -126,7 +134,7 @@ class Database:
 
 
 def advisory_lock(connection: Connection, name: str) -> None:
-    """Wait for other transactions that have called this with the same name. SQLite has only one writer anyway."""
+    """Wait for other transactions that hold this name, and hold it until this one ends. SQLite needs no lock."""
     if connection.dialect.name == "postgresql":
         connection.execute(select(func.pg_advisory_xact_lock(func.hashtextextended(f"prefixq {name}", 0))))
 
@@ -137,7 +145,7 @@ def failure_reason(error: Exception) -> str:
 
 
 def migrations_folder() -> Path:
-    """Inside the package in a wheel; at the top of the checkout in an editable install."""
+    """Return the folder, which is inside the package in a wheel, and at the top of a checkout otherwise."""
     package = Path(__file__).resolve().parents[1]
     return package / "migrations" if (package / "migrations").is_dir() else package.parents[1] / "migrations"
 

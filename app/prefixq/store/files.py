@@ -15,13 +15,14 @@ _VISIBLE = select(files).where(files.c.scope == SERVICE, or_(files.c.expires_at.
 
 
 def add(connection: Connection, file_id: str, lifetime: int | None, **values: Any) -> Record:
-    """Takes `scope`, `tenant`, `filename`, `purpose`, `bytes` and `lines`."""
+    """Add a file's row. `values` are `scope`, `tenant`, `filename`, `purpose`, `bytes` and `lines`."""
     expires_at = None if lifetime is None else Now() + lifetime
     query = insert(files).values(id=file_id, created_at=Now(), expires_at=expires_at, **values)
     return connection.execute(query.returning(files)).one()
 
 
 def get(connection: Connection, tenant: str, file_id: str) -> Record:
+    """Return a tenant's file. Raises RequestError if there is none, or if it is deleted or has expired."""
     file = connection.execute(_VISIBLE.where(has_id(files.c.id, file_id), files.c.tenant == tenant)).first()
     if file is None:
         raise not_found("file", file_id)
@@ -36,11 +37,13 @@ def page(
 
 
 def delete(connection: Connection, tenant: str, file_id: str) -> None:
-    connection.execute(update(files).where(files.c.pk == get(connection, tenant, file_id).pk).values(expires_at=Now()))
+    """Hide a file at once. The dispatcher removes its contents when no open batch needs them."""
+    file = get(connection, tenant, file_id)
+    connection.execute(update(files).where(files.c.pk == file.pk).values(expires_at=Now()))
 
 
 def purgeable(connection: Connection, scope: str) -> Sequence[str]:
-    """Deleted and expired files that no open batch still reads."""
+    """Return the ids of some deleted and expired files that no open batch still reads."""
     needed = exists().where(batches.c.status.in_(OPEN_BATCH), batches.c.input_file_id == files.c.id)
     query = select(files.c.id).where(files.c.expires_at <= Now(), ~files.c.purged, files.c.scope == scope, ~needed)
     return connection.scalars(query.limit(1000)).all()

@@ -26,7 +26,7 @@ class Folder(Protocol):
         """Returns the size. A reader sees all of the object or none of it."""
 
     def delete(self, name: str) -> None:
-        """It may be gone already."""
+        """Does nothing if it is gone already."""
 
     def names(self) -> list[str]: ...
 
@@ -35,7 +35,7 @@ class Folder(Protocol):
 
 
 def open_folder(url: str, *, expendable: bool = False) -> Folder:
-    """What is `expendable` is not synced to disk, and leaves some of the disk to others."""
+    """Open a path or a URL. An `expendable` folder is not synced, and refuses writes when its disk is nearly full."""
     if "://" not in url or url.startswith("file://"):
         return LocalFolder(Path(url.removeprefix("file://")).expanduser(), expendable)
     return RemoteFolder(url)
@@ -87,7 +87,8 @@ class RemoteFolder:
             fix = "; pip install s3fs" if url.startswith("s3") else ""
             raise StoreError(f"{without_password(url)} cannot be used ({error}){fix}") from None
         self._root = root.rstrip("/")
-        self._is_object_store = bool({"s3", "gs", "gcs", "abfs", "az"} & {url.partition(":")[0]})
+        self._is_object_store = url.partition(":")[0] in ("s3", "gs", "gcs", "abfs", "az")
+        """An object store has no folders, and shows an object only once it is whole."""
 
     def open(self, name: str) -> IO[bytes]:
         file: IO[bytes] = self._system.open(f"{self._root}/{name}", "rb", block_size=8 << 20)
@@ -98,10 +99,12 @@ class RemoteFolder:
 
     def write(self, name: str, parts: Parts) -> int:
         path = f"{self._root}/{name}"
-        if not self._is_object_store:  # Which has no folders, and shows an object only once it is whole.
+        target = path
+        if not self._is_object_store:
             self._system.makedirs(self._root, exist_ok=True)
-        target = path if self._is_object_store else f"{self._root}/{_partial(name)}"
-        file, size = self._system.open(target, "wb", block_size=16 << 20), 0
+            target = f"{self._root}/{_partial(name)}"
+        file = self._system.open(target, "wb", block_size=16 << 20)
+        size = 0
         try:
             for part in parts:
                 file.write(part)
@@ -127,7 +130,9 @@ class RemoteFolder:
             return []
 
     def delete_partial(self, older_than: float) -> None:
-        for name in () if self._is_object_store else self.names():
+        if self._is_object_store:
+            return
+        for name in self.names():
             if name.endswith(PARTIAL) and self._system.modified(f"{self._root}/{name}").timestamp() < older_than:
                 self.delete(name)
 
@@ -137,6 +142,7 @@ def read_parts(file: IO[bytes]) -> Iterator[bytes]:
 
 
 def write_atomically(path: Path, parts: Parts, *, sync: bool = True) -> int:
+    """Write a file that appears whole or not at all, and return its size. With `sync`, it survives a power cut."""
     partial = path.with_name(_partial(path.name))
     try:
         with partial.open("wb") as file:
@@ -157,5 +163,5 @@ def write_atomically(path: Path, parts: Parts, *, sync: bool = True) -> int:
 
 
 def _partial(name: str) -> str:
-    """Unique, since two processes may write the same object at once."""
+    """Return a temporary name. It is unique, since two processes may write the same object at once."""
     return f".{name[:200]}.{secrets.token_hex(4)}{PARTIAL}"

@@ -18,9 +18,15 @@ class Idempotency:
 
     @classmethod
     def of(cls, tenant: str, key: str | None, request: Any) -> "Idempotency":
-        return cls(_digest([tenant, key]), _digest(request)) if key else cls()
+        if not key:
+            return cls()
+        return cls(idempotency_key=_digest([tenant, key]), request_hash=_digest(request))
 
     def earlier_id(self, connection: Connection, table: Table) -> str | None:
+        """Return the id of the row that this key made, if any. Raises RequestError if that was another request.
+
+        Other submissions with this key wait until the transaction ends.
+        """
         if self.idempotency_key is None:
             return None
         advisory_lock(connection, self.idempotency_key)

@@ -22,6 +22,8 @@ _JOBS = select(*results.OUTPUT_COLUMNS, *jobs.c["pk", "tenant", "url", "priority
 
 @dataclass(frozen=True)
 class Prepared:
+    """A tokenised request, as its job's row stores it."""
+
     prompt: StoredPrompt
     options: dict[str, Any]
 
@@ -33,7 +35,10 @@ def receive(
     admit: Callable[[Connection, str, int], None],
     **values: Any,
 ) -> Record:
-    """Store a job that came alone, unless `admit` refuses. Takes `model_pk`, `url`, `body`, `priority`, `custom_id`."""
+    """Store a job that was submitted singly, or return the one that its idempotency key made before.
+
+    `values` are `model_pk`, `url`, `body`, `priority` and `custom_id`. `admit` may raise RequestError to refuse it.
+    """
     job_id = idempotency.earlier_id(connection, jobs)
     if job_id is None:
         admit(connection, tenant, 1)
@@ -44,6 +49,7 @@ def receive(
 
 
 def received(connection: Connection, scope: str, limit: int) -> Sequence[Record]:
+    """Return the most urgent of the jobs that are not yet tokenised."""
     query = select(*jobs.c["pk", "tenant", "model_pk", "url", "body", "created_at"]).join_from(jobs, models)
     query = query.where(RECEIVED, models.c.scope == scope).order_by(jobs.c.priority.desc(), jobs.c.pk)
     return connection.execute(query.limit(limit)).all()
@@ -61,7 +67,7 @@ def enqueue(connection: Connection, prepared: Mapping[int, Prepared | Result]) -
 def add_lines(
     connection: Connection, batch: Record, lines: Sequence[tuple[Line, Prepared | Result]], *, held: bool
 ) -> None:
-    """If `held`, workers don't see them until `release`."""
+    """Add a job for each line, and end at once those that have a result. Workers see `held` jobs after `release`."""
     prompts.save_chunks(connection, batch.pk, (job.prompt for _, job in lines if isinstance(job, Prepared)))
     shared = {"batch_pk": batch.pk, "model_pk": batch.model_pk, "tenant": batch.tenant, "created_at": batch.created_at}
     shared["status"] = "held" if held else "queued"
@@ -71,16 +77,19 @@ def add_lines(
         | _columns(job)
         for line, job in lines
     ]
-    pks = {row.line: row.pk for row in connection.execute(insert(jobs).returning(jobs.c.line, jobs.c.pk), rows)}
+    inserted = connection.execute(insert(jobs).returning(jobs.c.line, jobs.c.pk), rows)
+    pks = {row.line: row.pk for row in inserted}
     results.commit(connection, {pks[line.number]: job for line, job in lines if isinstance(job, Result)})
 
 
 def release(connection: Connection, batch_pk: int) -> None:
+    """Queue a batch's held jobs."""
     held = (jobs.c.batch_pk == batch_pk, jobs.c.finished_at.is_(None), jobs.c.status == "held")
     connection.execute(update(jobs).where(*held).values(status="queued"))
 
 
 def get(connection: Connection, tenant: str, job_id: str) -> Record:
+    """Return a tenant's job. Raises RequestError if there is none."""
     job = connection.execute(_JOBS.where(has_id(jobs.c.id, job_id))).first()
     if job is None or job.tenant != tenant:
         raise not_found("job", job_id)
@@ -92,12 +101,14 @@ def page(connection: Connection, tenant: str, after: str | None, limit: int) -> 
 
 
 def cancel(connection: Connection, tenant: str, job_id: str) -> Record:
-    """A job that has ended stays as it is."""
-    results.commit(connection, {get(connection, tenant, job_id).pk: results.CANCELLED})
+    """Cancel a job and return it. One that has ended stays as it is."""
+    job = get(connection, tenant, job_id)
+    results.commit(connection, {job.pk: results.CANCELLED})
     return get(connection, tenant, job_id)
 
 
 def ended(connection: Connection, pks: Collection[int]) -> Sequence[Record]:
+    """Return those of these jobs that have ended."""
     return connection.execute(_JOBS.where(jobs.c.pk.in_(pks), jobs.c.finished_at.is_not(None))).all()
 
 
@@ -107,14 +118,14 @@ def any_expired(connection: Connection, batch_pk: int) -> bool:
 
 
 def outputs(connection: Connection, batch_pk: int, completed: bool | None = None) -> Iterator[Record]:
-    """A batch's jobs in input order: all, the completed ones, or the others."""
+    """Yield a batch's jobs in input order: all, the completed ones, or the others."""
     conditions = [] if completed is None else [(jobs.c.status == "completed") == completed]
     for rows in _in_line_order(connection, batch_pk, results.OUTPUT_COLUMNS, conditions):
         yield from rows
 
 
 def completed_prompts(connection: Connection, batch_pk: int) -> Iterator[tuple[dict[str, Any], bytes]]:
-    """The options and tokens of a batch's completed jobs."""
+    """Yield the stored options and the packed tokens of each of a batch's completed jobs."""
     columns = (jobs.c.batch_pk, jobs.c.options, jobs.c.chunks, jobs.c.tail)
     for rows in _in_line_order(connection, batch_pk, columns, [jobs.c.status == "completed"]):
         yield from zip((row.options for row in rows), prompts.unpack(connection, rows), strict=True)

@@ -11,7 +11,7 @@ from prefixq.store.schema import api_keys
 
 
 def create(connection: Connection, tenant: str) -> tuple[str, str]:
-    """Returns the key's id, which is also its beginning, and the key."""
+    """Make a key for a tenant. Returns the key's id, which is also its beginning, and the key."""
     key_id = f"pq-{secrets.token_hex(4)}"
     key = f"{key_id}-{secrets.token_urlsafe(32)}"
     connection.execute(insert(api_keys).values(id=key_id, digest=_digest(key), tenant=tenant, created_at=Now()))
@@ -19,6 +19,7 @@ def create(connection: Connection, tenant: str) -> tuple[str, str]:
 
 
 def tenant_of(connection: Connection, key: str) -> str | None:
+    """Return the key's tenant, or None if the key is unknown or revoked."""
     tenant: str | None = connection.scalar(select(api_keys.c.tenant).where(api_keys.c.digest == _digest(key)))
     return tenant
 
@@ -32,6 +33,7 @@ def listed(connection: Connection) -> Sequence[Record]:
 
 
 def revoke(connection: Connection, key_id: str) -> bool:
+    """Delete a key. Returns whether it existed."""
     return bool(connection.execute(delete(api_keys).where(has_id(api_keys.c.id, key_id))).rowcount)
 
 

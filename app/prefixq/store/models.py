@@ -22,6 +22,8 @@ _SUMMARY = select(*(column for column in models.c if column is not models.c.toke
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """What a worker publishes of its model, which is all that the dispatcher needs to tokenise for it."""
+
     name: str
     fingerprint: str
     context_length: int
@@ -30,21 +32,26 @@ class ModelInfo:
     """The GGUF's `tokenizer.*` metadata, chat template included."""
 
 
-def publish(connection: Connection, scope: str, card: ModelInfo, *, alone: bool = True) -> int:
+def publish(connection: Connection, scope: str, model: ModelInfo, *, alone: bool = True) -> int:
     """Make this the model that new jobs for its name go to, and if `alone`, the scope's only one. Returns its key.
 
     A replaced model whose worker merely restarts doesn't take over again from a successor that has live workers.
     """
     advisory_lock(connection, "publish")
-    identity = {"name": card.name, "fingerprint": card.fingerprint, "scope": scope}
-    limits = {"context_length": card.context_length, "default_max_tokens": card.default_max_tokens}
-    rivals = [models.c.scope == scope, models.c.current, *([] if alone else [models.c.name == card.name])]
+    identity = {"name": model.name, "fingerprint": model.fingerprint, "scope": scope}
+    limits = {"context_length": model.context_length, "default_max_tokens": model.default_max_tokens}
+    rivals = [models.c.scope == scope, models.c.current]
+    if not alone:
+        rivals.append(models.c.name == model.name)
+    live_rival = select(leases.c.pk).join(models).where(*rivals, leases.c.expires_at > Now())
+
     pk = connection.scalar(update(models).filter_by(**identity).values(limits).returning(models.c.pk))
     if pk is None:
-        row = {"tokenizer": zlib.compress(to_json(card.tokenizer).encode(), 1), "created_at": Now(), "current": False}
-        pk = connection.execute(insert(models).values(identity | limits | row).returning(models.c.pk)).scalar_one()
+        tokenizer = zlib.compress(to_json(model.tokenizer).encode(), 1)
+        row = identity | limits | {"tokenizer": tokenizer, "created_at": Now(), "current": False}
+        pk = connection.execute(insert(models).values(row).returning(models.c.pk)).scalar_one()
         connection.execute(insert(totals).values(model_pk=pk))
-    elif not alone and connection.scalar(select(leases.c.pk).join(models).where(*rivals, leases.c.expires_at > Now())):
+    elif not alone and connection.scalar(live_rival) is not None:
         return int(pk)
     connection.execute(update(models).where(*rivals).values(current=False))
     connection.execute(update(models).where(models.c.pk == pk).values(current=True))
@@ -52,11 +59,13 @@ def publish(connection: Connection, scope: str, card: ModelInfo, *, alone: bool 
 
 
 def retire(connection: Connection, name: str) -> bool:
+    """Refuse new jobs for this name. Returns whether it was served."""
     query = update(models).where(models.c.scope == SERVICE, models.c.name == name, models.c.current)
     return bool(connection.execute(query.values(current=False)).rowcount)
 
 
 def get(connection: Connection, pk: int) -> Record:
+    """Return a model's row, without its tokenizer."""
     return connection.execute(_SUMMARY.where(models.c.pk == pk)).one()
 
 
@@ -66,11 +75,12 @@ def tokenizer_metadata(connection: Connection, pk: int) -> dict[str, Any]:
 
 
 def current(connection: Connection, scope: str = SERVICE) -> Sequence[Record]:
+    """Return the models that new jobs go to."""
     return connection.execute(_SUMMARY.where(models.c.scope == scope, models.c.current).order_by(models.c.name)).all()
 
 
 def choose(served: Sequence[Record], name: str | None) -> Record:
-    """A request may leave the name out while only one model is served."""
+    """Return the named model, or the only one if there is no name. Raises RequestError if it is not served."""
     for model in served:
         if model.name == name or (name is None and len(served) == 1):
             return model
@@ -80,7 +90,7 @@ def choose(served: Sequence[Record], name: str | None) -> Record:
 
 
 def stranded(connection: Connection, scope: str) -> Sequence[Record]:
-    """Models that were replaced while jobs still waited for them: name, fingerprint and the count of jobs."""
+    """Return the name, fingerprint and number of open jobs of each model that was replaced while jobs waited."""
     query = (
         select(models.c.name, models.c.fingerprint, func.count())
         .join_from(jobs, models)

@@ -23,33 +23,34 @@ _LIVE = leases.c.expires_at > Now()
 
 
 def served_models(connection: Connection) -> Sequence[Record]:
-    """Every model that was ever served, with its totals."""
+    """Return every model that was ever served, with its totals."""
     query = select(models.c.name, models.c.fingerprint, models.c.current, totals).join_from(models, totals)
     return connection.execute(query.where(models.c.scope == SERVICE).order_by(models.c.name, models.c.pk)).all()
 
 
 def workers(connection: Connection) -> Sequence[Record]:
+    """Return each live worker's model, name and number of jobs."""
     held = select(func.count()).where(jobs.c.lease_pk == leases.c.pk).scalar_subquery()
     query = select(leases.c.model_pk, leases.c.worker, held.label("jobs")).where(_LIVE)
     return connection.execute(query.order_by(leases.c.worker)).all()
 
 
 def open_jobs(connection: Connection) -> Sequence[Record]:
-    """By model and status: their number, and the age of the oldest."""
+    """Return the number of open jobs and the age of the oldest, by model and status."""
     columns = (jobs.c.model_pk, jobs.c.status)
     query = select(*columns, func.count().label("jobs"), (Now() - func.min(jobs.c.created_at)).label("age"))
     return connection.execute(query.where(jobs.c.finished_at.is_(None)).group_by(*columns)).all()
 
 
 def open_batches(connection: Connection) -> Sequence[Record]:
-    """By model: the lines that are not jobs yet, and the seconds until the first completion window ends."""
+    """Return, by model, the lines that are not jobs yet, and the seconds until the first completion window ends."""
     unprepared = func.sum(batches.c.total - batches.c.prepared).label("unprepared")
     query = select(batches.c.model_pk, unprepared, (func.min(batches.c.expires_at) - Now()).label("deadline"))
     return connection.execute(query.where(batches.c.status == "in_progress").group_by(batches.c.model_pk)).all()
 
 
 def longest_unprepared(connection: Connection) -> float:
-    """The seconds for which a batch or a job has been waiting for the dispatcher, at most."""
+    """Return the longest time, in seconds, that any batch or job has been waiting for the dispatcher."""
     since = func.coalesce(batches.c.cancelling_at, batches.c.finalizing_at, batches.c.created_at)
     due = (batches.c.status != "in_progress") | (batches.c.prepared < batches.c.total)
     of_batches = select(Now() - func.min(since)).where(
@@ -60,16 +61,15 @@ def longest_unprepared(connection: Connection) -> float:
 
 
 def idle_workers(connection: Connection) -> Sequence[Record]:
-    """For each model that has queued jobs: the number of its workers that hold none."""
+    """Return each model that has queued jobs, with the number of its workers that hold none."""
     queued = exists().where(QUEUED, jobs.c.model_pk == leases.c.model_pk)
-    query = select(leases.c.model_pk, func.count()).where(
-        _LIVE, ~exists().where(jobs.c.lease_pk == leases.c.pk), queued
-    )
+    holds_jobs = exists().where(jobs.c.lease_pk == leases.c.pk)
+    query = select(leases.c.model_pk, func.count()).where(_LIVE, ~holds_jobs, queued)
     return connection.execute(query.group_by(leases.c.model_pk)).all()
 
 
 def backlog_of(connection: Connection, tenant: str) -> int:
-    """A tenant's jobs that have not ended, with a file's line count standing in for a batch not yet validated."""
+    """Count a tenant's open jobs. A batch that is not yet validated counts with its file's lines."""
     left = case(
         (batches.c.status == "validating", files.c.lines),
         else_=batches.c.total - batches.c.completed - batches.c.failed,
@@ -87,4 +87,5 @@ def note_sweep(connection: Connection) -> None:
 
 
 def since_sweep(connection: Connection) -> float | None:
+    """Return the seconds since a dispatcher last swept, or None if none ever has."""
     return connection.scalar(select(Now() - installation.c.swept_at))

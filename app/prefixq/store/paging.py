@@ -18,11 +18,15 @@ def read_page(
     limit: int,
     newest_first: bool = True,
 ) -> Sequence[Record]:
-    """Returns up to `limit` + 1 rows."""
+    """Return up to `limit` + 1 of a tenant's rows. The extra one shows that there are more.
+
+    Raises RequestError if `after` is none of the tenant's ids.
+    """
     query = query.where(table.c.tenant == tenant)
     if after is not None:
         cursor = connection.scalar(select(table.c.pk).where(has_id(table.c.id, after), table.c.tenant == tenant))
         if cursor is None:
             raise RequestError(f"'after' is {quoted(after)}, which is no id from this list.", param="after")
         query = query.where(table.c.pk < cursor if newest_first else table.c.pk > cursor)
-    return connection.execute(query.order_by(table.c.pk.desc() if newest_first else table.c.pk).limit(limit + 1)).all()
+    order = table.c.pk.desc() if newest_first else table.c.pk
+    return connection.execute(query.order_by(order).limit(limit + 1)).all()

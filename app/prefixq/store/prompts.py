@@ -14,7 +14,8 @@ DTYPE = "<i4"
 TOKEN_BYTES = 4
 CHUNK_BYTES = 128 * TOKEN_BYTES
 DIGEST_BYTES = 16
-LINK_BYTES = 32 * 4
+HASHED_BYTES = 32 * TOKEN_BYTES
+"""A sort key has one hash for each run of so many bytes."""
 HASH_BYTES = 2
 MAX_KEY_BYTES = 2048
 QUERY_KEYS = 500
@@ -28,59 +29,71 @@ class StoredPrompt:
     contents: bytes
     """The digest of the list of its chunks' digests. That list is stored like a chunk, and so shared too."""
     tail: bytes
+    """The tokens behind the last whole chunk."""
 
 
 def pack(tokens: bytes, salt: str | None, *, in_batch: bool) -> StoredPrompt:
-    """Chunks belong to a batch and go with it, so a job that came alone keeps its whole prompt as its tail."""
+    """Split a prompt into chunks and a tail. Chunks belong to a batch, so a single job is all tail."""
     cut = len(tokens) // CHUNK_BYTES * CHUNK_BYTES if in_batch else 0
     chunks = list(pieces(tokens[:cut], CHUNK_BYTES))
     digests = list(map(_digest, chunks))
-    listed = b"".join(digests)
-    contents = _digest(listed) if listed else b""
-    stored = dict(zip(digests, chunks, strict=True)) | ({contents: listed} if listed else {})
-    return StoredPrompt(sort_key(tokens, salt), stored, contents, tokens[cut:])
+    stored = dict(zip(digests, chunks, strict=True))
+    contents = b""
+    if digests:
+        digest_list = b"".join(digests)
+        contents = _digest(digest_list)
+        stored[contents] = digest_list
+    return StoredPrompt(sort_key=sort_key(tokens, salt), chunks=stored, contents=contents, tail=tokens[cut:])
 
 
 def sort_key(tokens: bytes, salt: str | None) -> bytes:
     """Two bytes of a running hash for every 32 tokens: prompts with a common prefix get keys with one.
 
-    A chance match only brings a stranger into a claim. What is shared is decided by the engine, on the tokens.
+    A chance match only brings an unrelated job into a claim. What is shared is decided by the engine, on the tokens.
     """
     if salt is None:
         return b""
-    state, key = _digest(salt.encode(errors="surrogatepass")), bytearray()
-    for chunk in pieces(tokens[: MAX_KEY_BYTES // HASH_BYTES * LINK_BYTES], CHUNK_BYTES):
-        state, hashes = _hash_on(state, chunk)
+    state = _digest(salt.encode(errors="surrogatepass"))
+    key = bytearray()
+    for chunk in pieces(tokens[: MAX_KEY_BYTES // HASH_BYTES * HASHED_BYTES], CHUNK_BYTES):
+        state, hashes = _continue_hash(state, chunk)
         key += hashes
     return bytes(key)
 
 
 @lru_cache(maxsize=4096)
-def _hash_on(state: bytes, chunk: bytes) -> tuple[bytes, bytes]:
-    """Remembered, since most chunks of a batch follow the same ones as in the line before."""
+def _continue_hash(state: bytes, chunk: bytes) -> tuple[bytes, bytes]:
+    """Continue the running hash over a chunk. Returns its new state, and the chunk's part of the sort key.
+
+    It is cached, since most chunks of a batch follow the same ones as in the line before.
+    """
     hashes = b""
-    for link in pieces(chunk[: len(chunk) // LINK_BYTES * LINK_BYTES], LINK_BYTES):
-        state = hashlib.sha256(state + link).digest()
+    for run in pieces(chunk[: len(chunk) // HASHED_BYTES * HASHED_BYTES], HASHED_BYTES):
+        state = hashlib.sha256(state + run).digest()
         hashes += state[:HASH_BYTES]
     return state, hashes
 
 
 def save_chunks(connection: Connection, batch_pk: int, prompts: Iterable[StoredPrompt]) -> None:
-    """The caller holds the batch's row, so nobody else adds its chunks meanwhile."""
+    """Store the chunks that the batch lacks. The caller must have locked the batch's row."""
     chunks = {digest: tokens for prompt in prompts for digest, tokens in prompt.chunks.items()}
     known = _read_chunks(connection, batch_pk, list(chunks))
-    if rows := [{"batch_pk": batch_pk, "digest": key, "tokens": chunks[key]} for key in chunks.keys() - known]:
-        connection.execute(insert(token_chunks).returning(token_chunks.c.batch_pk), rows)  # In a few statements.
+    rows = [{"batch_pk": batch_pk, "digest": digest, "tokens": chunks[digest]} for digest in chunks.keys() - known]
+    if rows:  # With RETURNING, SQLAlchemy inserts many rows in each statement.
+        connection.execute(insert(token_chunks).returning(token_chunks.c.batch_pk), rows)
 
 
 def unpack(connection: Connection, jobs: Sequence[Record]) -> list[bytes]:
-    """The tokens of rows that have `batch_pk`, `chunks` and `tail`."""
+    """Return the packed tokens of each of these rows, which have `batch_pk`, `chunks` and `tail`."""
     heads = {b"": b""}
     for batch_pk in {job.batch_pk for job in jobs} - {None}:
-        lists = _read_chunks(connection, batch_pk, list({job.chunks for job in jobs if job.batch_pk == batch_pk}))
-        digests = {key: list(pieces(listed, DIGEST_BYTES)) for key, listed in lists.items()}
-        chunks = _read_chunks(connection, batch_pk, list({digest for each in digests.values() for digest in each}))
-        heads |= {key: b"".join(map(chunks.__getitem__, each)) for key, each in digests.items()}
+        list_digests = {job.chunks for job in jobs if job.batch_pk == batch_pk}
+        stored_lists = _read_chunks(connection, batch_pk, list(list_digests))
+        digest_lists = {key: list(pieces(stored, DIGEST_BYTES)) for key, stored in stored_lists.items()}
+        needed = {digest for digests in digest_lists.values() for digest in digests}
+        chunks = _read_chunks(connection, batch_pk, list(needed))
+        for key, digests in digest_lists.items():
+            heads[key] = b"".join(chunks[digest] for digest in digests)
     return [heads[job.chunks] + job.tail for job in jobs]
 
 

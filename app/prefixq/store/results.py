@@ -19,6 +19,8 @@ OUTPUT_COLUMNS = (jobs.c.id, jobs.c.custom_id, jobs.c.status, jobs.c.status_code
 
 @dataclass(frozen=True)
 class Result:
+    """How a job ended. Its counts are added to those of its batch."""
+
     status: str
     status_code: int | None = None
     response: dict[str, Any] | None = None
@@ -32,15 +34,14 @@ class Result:
     empty_answers: int = 0
 
     def summary(self) -> dict[str, Any]:
-        """For the log: nothing of the job's text."""
+        """Return the fields for the log, which hold nothing of the job's text."""
         counts = {name: getattr(self, name) for name in TOKEN_COUNTS}
         return {"status": self.status, "error": self.error and self.error["code"], **counts}
 
     @classmethod
     def failed(cls, error: RequestError) -> "Result":
-        return cls(
-            "failed", error.status, error.body(), {"code": error.code or "invalid_request", "message": str(error)}
-        )
+        summary = {"code": error.code or "invalid_request", "message": str(error)}
+        return cls(status="failed", status_code=error.status, response=error.body(), error=summary)
 
 
 CANCELLED = Result("cancelled", error={"code": "job_cancelled", "message": "The job was cancelled before it finished."})
@@ -70,6 +71,8 @@ _END_JOBS = text("""
 
 @dataclass(frozen=True)
 class Committed:
+    """The jobs that a commit ended, and whether one of them was its batch's last."""
+
     job_pks: list[int]
     ended_a_batch: bool
 
@@ -80,44 +83,60 @@ def commit(connection: Connection, results: Mapping[int, Result], lease_pk: int 
     A batch's results are numbered while its row is locked, so numbers appear in order, and a reader that
     follows them never skips one.
     """
-    chosen = jobs.c.pk.in_(list(results))
-    locked = select(batches.c.pk, (batches.c.completed + batches.c.failed).label("ended"), batches.c.total)
-    locked = locked.where(batches.c.pk.in_(select(jobs.c.batch_pk).where(chosen))).order_by(batches.c.pk)
-    owners = {batch.pk: batch for batch in connection.execute(locked.with_for_update(key_share=True))}
-    # What is still open is picked out here, so that the primary key is the only index that could serve the query.
-    current = select(*jobs.c["pk", "batch_pk", "model_pk", "finished_at", "lease_pk"]).where(chosen).order_by(jobs.c.pk)
-
+    owners = _lock_batches(connection, list(results))
     rows = []
-    added: dict[int, Counter[str]] = defaultdict(Counter)
-    outcomes: Counter[tuple[int, str]] = Counter()
-    for pk, batch_pk, model_pk, finished_at, holder in connection.execute(current.with_for_update()).all():
-        if finished_at is not None or lease_pk not in (None, holder):
-            continue
-        result, number = results[pk], None
-        outcomes[model_pk, result.status] += 1
-        if batch_pk is not None:
-            counts = added[batch_pk]
+    batch_counts: dict[int, Counter[str]] = defaultdict(Counter)
+    model_counts: Counter[tuple[int, str]] = Counter()
+    ended_a_batch = False
+    for job in _lock_open_jobs(connection, list(results), lease_pk):
+        result = results[job.pk]
+        model_counts[job.model_pk, result.status] += 1
+        result_number = None
+        if job.batch_pk is not None:
+            batch = owners[job.batch_pk]
+            counts = batch_counts[batch.pk]
             counts["completed" if result.status == "completed" else "failed"] += 1
             counts.update({name: getattr(result, name) for name in TOKEN_COUNTS + ANSWER_COUNTS})
-            number = owners[batch_pk].ended + counts["completed"] + counts["failed"]
+            result_number = batch.ended + counts["completed"] + counts["failed"]
+            ended_a_batch |= result_number == batch.total
         outcome = {name: getattr(result, name) for name in ("status", "status_code", "response", "error")}
-        rows.append({"job_pk": pk, "result_number": number, **outcome})
-    if rows and connection.dialect.name == "postgresql":
-        # psycopg would pipeline a statement for each, and Postgres times out no client that freezes in a pipeline.
-        texts = [{name: to_json(row[name]) for name in ("response", "error") if row[name] is not None} for row in rows]
-        lists = {name: [row[name] for row in rows] for name in ("job_pk", "result_number", "status", "status_code")}
-        connection.execute(
-            _END_JOBS, lists | {name: [each.get(name) for each in texts] for name in ("response", "error")}
-        )
-    elif rows:
-        connection.execute(_END_JOB, rows)
-    for batch_pk, counts in added.items():
+        rows.append({"job_pk": job.pk, "result_number": result_number, **outcome})
+
+    if rows:
+        _end_jobs(connection, rows)
+    for batch_pk, counts in batch_counts.items():
         sums = {name: batches.c[name] + count for name, count in counts.items()}
         connection.execute(update(batches).where(batches.c.pk == batch_pk).values(sums))
-    for (model_pk, status), count in sorted(outcomes.items()):
+    for (model_pk, status), count in sorted(model_counts.items()):
         add_to_total(connection, model_pk, status, count)
-    ended = any(owners[pk].ended + new["completed"] + new["failed"] == owners[pk].total for pk, new in added.items())
-    return Committed([row["job_pk"] for row in rows], ended)
+    return Committed(job_pks=[row["job_pk"] for row in rows], ended_a_batch=ended_a_batch)
+
+
+def _lock_batches(connection: Connection, job_pks: list[int]) -> dict[int, Record]:
+    """Lock these jobs' batches, always in one order. Returns each one's `total` and `ended` jobs, by its key."""
+    owner_pks = select(jobs.c.batch_pk).where(jobs.c.pk.in_(job_pks))
+    ended = (batches.c.completed + batches.c.failed).label("ended")
+    query = select(batches.c.pk, ended, batches.c.total).where(batches.c.pk.in_(owner_pks)).order_by(batches.c.pk)
+    return {batch.pk: batch for batch in connection.execute(query.with_for_update(key_share=True))}
+
+
+def _lock_open_jobs(connection: Connection, job_pks: list[int], lease_pk: int | None) -> list[Record]:
+    """Lock these jobs, and return those that are open, and under the lease if one is given."""
+    query = select(*jobs.c["pk", "batch_pk", "model_pk", "finished_at", "lease_pk"]).where(jobs.c.pk.in_(job_pks))
+    locked = connection.execute(query.order_by(jobs.c.pk).with_for_update()).all()
+    # Filtered here, so that the primary key is the only index that could serve the query.
+    return [job for job in locked if job.finished_at is None and lease_pk in (None, job.lease_pk)]
+
+
+def _end_jobs(connection: Connection, rows: list[dict[str, Any]]) -> None:
+    if connection.dialect.name != "postgresql":
+        connection.execute(_END_JOB, rows)
+        return
+    # One statement for all: psycopg would pipeline one for each, and Postgres times out no client in a pipeline.
+    columns = {name: [row[name] for row in rows] for name in rows[0]}
+    for name in ("response", "error"):
+        columns[name] = [None if value is None else to_json(value) for value in columns[name]]
+    connection.execute(_END_JOBS, columns)
 
 
 def add_to_total(connection: Connection, model_pk: int, name: str, count: int) -> None:
@@ -125,11 +144,13 @@ def add_to_total(connection: Connection, model_pk: int, name: str, count: int) -
 
 
 def end_open_jobs(connection: Connection, batch_pk: int, result: Result, limit: int) -> int:
+    """End up to `limit` of a batch's open jobs with this result. Returns how many it ended."""
     query = select(jobs.c.pk).where(jobs.c.batch_pk == batch_pk, jobs.c.finished_at.is_(None)).limit(limit)
     return len(commit(connection, dict.fromkeys(connection.scalars(query), result)).job_pks)
 
 
 def since(connection: Connection, batch_pk: int, after: int, limit: int) -> Sequence[Record]:
+    """Return a batch's results behind the number `after`, in the order of their commits."""
     query = select(*OUTPUT_COLUMNS, jobs.c.result_number).where(
         jobs.c.batch_pk == batch_pk, jobs.c.result_number > after
     )
@@ -137,5 +158,6 @@ def since(connection: Connection, batch_pk: int, after: int, limit: int) -> Sequ
 
 
 def by_line(connection: Connection, batch_pk: int, after: int, limit: int) -> Sequence[Record]:
+    """Return the results that a batch has behind the line `after`, in input order."""
     query = select(*OUTPUT_COLUMNS, jobs.c.line).where(jobs.c.batch_pk == batch_pk, jobs.c.line > after)
     return connection.execute(query.where(jobs.c.finished_at.is_not(None)).order_by(jobs.c.line).limit(limit)).all()

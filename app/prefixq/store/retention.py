@@ -10,7 +10,7 @@ ROWS = 5000
 
 
 def remove_old(connection: Connection, seconds: float) -> bool:
-    """Returns whether more may be due."""
+    """Remove some of the files, jobs and batches that are older than `seconds`. Returns whether more may be due."""
     cutoff = connection.execute(select(Now())).scalar_one() - seconds  # A plain number can bound an index scan.
     old_files = (files.c.scope == SERVICE, files.c.created_at < cutoff)
     # A file with an expiry of its own keeps it. The sweep deletes the contents once no open batch reads them.
@@ -18,12 +18,13 @@ def remove_old(connection: Connection, seconds: float) -> bool:
     connection.execute(delete(files).where(*old_files, files.c.purged))
 
     due = select(jobs.c.pk).where(jobs.c.batch_pk.is_(None), jobs.c.finished_at < cutoff)
-    more = connection.execute(delete(jobs).where(jobs.c.pk.in_(due.limit(ROWS)))).rowcount == ROWS
+    removed_jobs = connection.execute(delete(jobs).where(jobs.c.pk.in_(due.limit(ROWS)))).rowcount
 
     ended_at = func.coalesce(*(batches.c[f"{status}_at"] for status in ENDED_BATCH))
     batch_pk = connection.scalar(select(batches.c.pk).where(batches.c.scope == SERVICE, ended_at < cutoff).limit(1))
     if batch_pk is not None:
         lines = select(jobs.c.pk).where(jobs.c.batch_pk == batch_pk).limit(ROWS)
-        if connection.execute(delete(jobs).where(jobs.c.pk.in_(lines))).rowcount < ROWS:
+        removed_lines = connection.execute(delete(jobs).where(jobs.c.pk.in_(lines))).rowcount
+        if removed_lines < ROWS:
             connection.execute(delete(batches).where(batches.c.pk == batch_pk))
-    return more or batch_pk is not None
+    return removed_jobs == ROWS or batch_pk is not None

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-
 from sqlalchemy import Connection
 
 from prefixq.logs import event
@@ -15,8 +14,8 @@ from prefixq.store.columns import Record
 from prefixq.store.database import Database
 from prefixq.store.folder import Folder
 from prefixq.store.models import SERVICE
-from prefixq_engine.tokens import Tokens
 from prefixq_engine.analysis.optimum import optimum_tokens
+from prefixq_engine.tokens import Tokens
 
 
 def finalize(database: Database, contents: Folder, batch: Record) -> None:

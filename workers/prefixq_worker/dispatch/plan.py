@@ -141,7 +141,14 @@ def _finding(tokenizer: Tokenizer, repeat: Repeat, optimum: int) -> Finding:
             f" They differ again at token {repeat.again:,}. With all that they share first, and in one order, "
             f"you save {min(repeat.whole_saving / optimum, 0.99):.0%}."
         )
-    return Finding(position=repeat.position, cause=cause, example=example, shared_tokens=repeat.shared, saved_tokens=round(saving), advice=advice,)
+    return Finding(
+        position=repeat.position,
+        cause=cause,
+        example=example,
+        shared_tokens=repeat.shared,
+        saved_tokens=round(saving),
+        advice=advice,
+    )
 
 
 def _text(tokenizer: Tokenizer, tokens: Tokens) -> str:

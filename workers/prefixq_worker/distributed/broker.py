@@ -69,7 +69,15 @@ class Broker:
         self.app.steps["consumer"].add(heartbeat_step(self.app, lambda: self._send(HEARTBEAT, own_queue, 1), when_idle))
         signals.setup_logging.connect(lambda **_: None, weak=False)  # Celery leaves logging alone if anyone listens.
         signals.worker_shutting_down.connect(lambda **_: stop.set(), weak=False)
-        consumer = self.app.Worker(queues=[queue, own_queue], redirect_stdouts=False, quiet=True, without_gossip=True, without_mingle=True, without_heartbeat=True, **options,)
+        consumer = self.app.Worker(
+            queues=[queue, own_queue],
+            redirect_stdouts=False,
+            quiet=True,
+            without_gossip=True,
+            without_mingle=True,
+            without_heartbeat=True,
+            **options,
+        )
         consumer.start()
 
     def _send(self, task: str, queue: str, count: int) -> None:

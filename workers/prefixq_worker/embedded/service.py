@@ -60,7 +60,9 @@ class Embedded:
         self.dispatcher = dispatcher
         self._poller = Poller(dispatcher.prepare_jobs, dispatcher.advance_batches, dispatcher.sweep, dispatcher.tidy)
         child = ChildSettings(database_url=database.url, model_path=model_path, model_pk=self.model_pk, worker=settings)
-        self.supervisor = Supervisor(child, on_batch_ended=self.wake, on_crash=lambda: self._revoke_leases(crashed=True))
+        self.supervisor = Supervisor(
+            child, on_batch_ended=self.wake, on_crash=lambda: self._revoke_leases(crashed=True)
+        )
 
     def __enter__(self) -> "Embedded":
         self.supervisor.start()
