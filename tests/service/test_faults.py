@@ -59,9 +59,9 @@ def assert_one_result_each(client, batch, lines, earlier=()):
 
 def kill_worker(stack):
     until(lambda: stack.sql("SELECT count(DISTINCT lease_pk) FROM jobs") == [(2,)])
-    stack.workers[0].kill()
+    stack.workers[0].kill().start()
     yield
-    stack.workers[0].start().ready()
+    stack.workers[0].ready()
 
 
 def stop_worker(stack):
@@ -69,8 +69,9 @@ def stop_worker(stack):
     assert stack.workers[0].popen.wait(30) == 0
     assert stack.sql("SELECT max(crashes) FROM jobs WHERE finished_at IS NULL") in ([(0,)], [(None,)])
     assert stack.sql("SELECT count(*) FROM leases") == [(1,)]
+    stack.workers[0].start()
     yield
-    stack.workers[0].start().ready()
+    stack.workers[0].ready()
 
 
 def kill_api(stack):

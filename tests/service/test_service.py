@@ -7,6 +7,7 @@ import openai
 import pytest
 
 from benchmarks.workloads import batch as workload
+from prefixq.store import keys
 from tests.support.cluster import Cluster
 from tests.support.processes import COMPLETIONS, jsonl, line, prefilled, until
 from tests.support.stores import text
@@ -102,9 +103,9 @@ def tenants(llama, postgres, redis, tmp_path_factory):
     limits = ("--max-file-size", "1MiB", "--max-queued-jobs", 1000)
     with Cluster(tmp_path_factory.mktemp("tenants"), postgres, redis, 20, limits, ("--retention", "1h")) as cluster:
         cluster.add_worker(llama)
-        keys = [cluster.command("keys", "create", "--tenant", name).stdout.strip() for name in ("ann", "bob")]
-        cluster.keys = keys
-        yield cluster.ready(), *map(cluster.client, keys)
+        with cluster.database.write() as connection:
+            cluster.keys = [keys.create(connection, tenant)[1] for tenant in ("ann", "bob")]
+        yield cluster.ready(), *map(cluster.client, cluster.keys)
 
 
 def test_a_tenant_sees_only_its_own_jobs_files_and_prefixes(tenants):
@@ -136,9 +137,11 @@ def test_a_key_is_needed_stored_hashed_and_can_be_revoked(tenants):
         200,
     ]
     assert cluster.keys[0][12:] not in str(cluster.sql("SELECT * FROM api_keys")) + cluster.command("keys").stdout
-    created = json.loads(cluster.command("keys", "create", "--json").stdout)
-    assert cluster.client(created["key"]).http.get("/v1/jobs").status_code == 200
-    assert cluster.command("keys", "revoke", created["id"]).returncode == 0
+    created = json.loads(cluster.command("keys", "create", "--tenant", "ann", "--json").stdout)
+    own_job = ann.post_job(line("a")).json()["id"]
+    ann.job(own_job)
+    assert cluster.client(created["key"]).http.get(f"/v1/jobs/{own_job}").status_code == 200
+    assert cluster.command("keys", "revoke", created["id"]).exit_code == 0
     assert cluster.client(created["key"]).http.get("/v1/jobs").status_code == 401
 
 
@@ -177,7 +180,8 @@ def test_what_ended_before_the_retention_is_deleted(tenants):
 def test_an_open_port_without_a_key_and_an_unknown_schema_are_refused(pair, postgres):
     # The address is refused before anything is bound to it.
     exposed = pair.command("api", "--host", "0.0.0.0", "--port", "0")
-    assert (exposed.returncode, "prefixq keys create" in exposed.stderr) == (2, True)
+    assert (exposed.exit_code, "prefixq keys create" in exposed.stderr) == (2, True)
+    unmigrated = postgres.new_database()
     for command in (["api"], ["dispatcher"], ["worker", "--model", "unread.gguf"]):
-        result = pair.command(*command, "--database-url", postgres.new_database())
-        assert (result.returncode, "prefixq migrate" in result.stderr) == (2, True)
+        result = pair.command(*command, "--database-url", unmigrated)
+        assert (result.exit_code, "prefixq migrate" in result.stderr) == (2, True)

@@ -4,10 +4,20 @@ from prefixq.store.database import Database, default_url
 from tests.support.queues import Queue
 
 
+@pytest.fixture(scope="session")
+def postgres_url(postgres):
+    """One database for all these tests, since emptying it is much faster than making and removing another."""
+    return postgres.new_database()
+
+
 @pytest.fixture(params=["sqlite", "postgres"])
 def empty_database(request, tmp_path):
-    on_postgres = request.param == "postgres"
-    database = Database(request.getfixturevalue("postgres").new_database() if on_postgres else default_url(tmp_path))
+    if request.param == "sqlite":
+        database = Database(default_url(tmp_path))
+    else:
+        database = Database(request.getfixturevalue("postgres_url"))
+        with database.write() as connection:
+            connection.exec_driver_sql("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
     yield database
     database.close()
 

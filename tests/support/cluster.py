@@ -8,11 +8,14 @@ from contextlib import ExitStack
 
 import httpx
 import openai
-import psycopg
 
 from prefixq.store.database import Database
-from tests.support.processes import PREFIXQ, Server, prefixq, until
+from tests.support.commands import invoke
+from tests.support.processes import PREFIXQ, Server, until
 from tests.support.servers import free_port
+
+PLAIN_HTTP = {"trust_env": False, "verify": False}
+"""The servers speak HTTP on loopback, so a client need not spend time loading certificates."""
 
 
 class Process:
@@ -47,7 +50,9 @@ class Cluster(ExitStack):
     def __init__(self, folder, postgres, redis, lease_seconds=3, api=(), dispatcher=()):
         super().__init__()
         self.folder, self.url, self.port, self.workers = folder, postgres.new_database(), free_port(), []
-        Database(self.url).migrate()
+        self.database = Database(self.url)
+        self.callback(self.database.close)
+        self.database.migrate()
         settings = {"DATABASE_URL": self.url, "BROKER_URL": redis.url, "LEASE_SECONDS": lease_seconds, "THREADS": 1}
         self.environment = os.environ | {f"PREFIXQ_{name}": str(value) for name, value in settings.items()}
         files = ("--files-url", folder / "files")
@@ -76,14 +81,17 @@ class Cluster(ExitStack):
 
     def client(self, key="ignored", port=None):
         url, headers = f"http://127.0.0.1:{port or self.port}", {"authorization": f"Bearer {key}"}
-        http = self.enter_context(httpx.Client(base_url=url, timeout=150, headers=headers, trust_env=False))
-        official = self.enter_context(openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=8))
+        http = self.enter_context(httpx.Client(base_url=url, timeout=150, headers=headers, **PLAIN_HTTP))
+        transport = openai.DefaultHttpxClient(**PLAIN_HTTP)
+        official = self.enter_context(
+            openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=8, http_client=transport)
+        )
         return Server(self.api.popen, http, official, self.api.log)
 
     def command(self, *arguments):
-        return prefixq(*arguments, env=self.environment)
+        return invoke(*arguments, env=self.environment)
 
     def sql(self, query):
-        with psycopg.connect(self.url.replace("+psycopg", ""), autocommit=True) as connection:
-            cursor = connection.execute(query)
-            return cursor.fetchall() if cursor.description else None
+        with self.database.read() as connection:
+            result = connection.exec_driver_sql(query)
+            return [tuple(row) for row in result] if result.returns_rows else None
