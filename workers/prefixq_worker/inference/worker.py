@@ -132,11 +132,11 @@ class Worker:
             self._make_way_for_other_tenants(reply.contended_priority)
         if reply.claim.jobs:
             self._send_results(self._jobs.submit(reply.claim))
-        elif reply.poll.jobs:
             return
-        elif reply.claim.passed_over_suspects:
+        was_empty = not reply.poll.jobs
+        if was_empty and reply.claim.passed_over_suspects:
             self._rehearse()
-        else:
+        elif was_empty:
             self._idle = True
 
     def _make_way_for_other_tenants(self, priority: int) -> None:
