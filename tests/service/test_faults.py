@@ -23,15 +23,18 @@ def add_to_total(*arguments, real=results.add_to_total):
     real(*arguments)
 results.add_to_total = add_to_total
 """
+# The fault begins once the model has passed the checks at its start.
 IN_THE_MODEL = """
 import os, time
 from prefixq_engine.models.decoder import Decoder
-calls = []
+from prefixq_worker.inference.worker import Worker
 def call(model, step, real=Decoder.__call__):
-    calls.append(None)
     {}
     return real(model, step)
-Decoder.__call__ = call
+def run(worker, stop, real=Worker.run, **options):
+    Decoder.__call__ = call
+    real(worker, stop, **options)
+Worker.run = run
 """
 
 
@@ -180,9 +183,9 @@ def test_a_job_that_crashes_its_worker_every_time_fails_alone(stack, llama, cras
 @pytest.mark.parametrize(
     ("name", "fault", "status"),
     [
-        ("raises", "if len(calls) > 1: raise RuntimeError('device-side assert')", 3),
-        ("garbles", "if len(calls) > 1: return real(model, step) * float('nan')", 3),
-        ("hangs", "if len(calls) > 1: time.sleep(600)", 4),
+        ("raises", "raise RuntimeError('device-side assert')", 3),
+        ("garbles", "return real(model, step) * float('nan')", 3),
+        ("hangs", "time.sleep(600)", 4),
     ],
 )
 @pytest.mark.slow
