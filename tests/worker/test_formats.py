@@ -132,4 +132,4 @@ def test_a_costly_regex_is_refused_and_compiled_at_most_once(ask, monkeypatch):
     for _ in range(2):
         with pytest.raises(RequestError, match="cannot be enforced"):
             ask.chat("Hi", structured_outputs={"regex": "(" * 2000 + ")" * 2000})
-        monkeypatch.setattr("prefixq_engine.text.constraint.LLMatcher", None)
+        monkeypatch.setattr("prefixq_engine.text.grammars.constraint.LLMatcher", None)
