@@ -16,16 +16,13 @@ from torch import Tensor
 
 from benchmarks.workloads import batch
 from prefixq_engine.backends.selection import choose_backend
-from prefixq_engine.backends.step import ModelState, Step
-from prefixq_engine.cache.budget import PoolSizes
-from prefixq_engine.cache.prefix_cache import PrefixCache
+from prefixq_engine.backends.step import Step
 from prefixq_engine.engine import Engine
-from prefixq_engine.models.registry import load_model
+from prefixq_engine.models.loading import load_model
 from prefixq_engine.request import Request
-from prefixq_engine.scheduling.scheduler import Scheduler
-from prefixq_engine.scheduling.sequence import Sequence
-from prefixq_engine.settings import EngineSettings, StepLimits
-from prefixq_engine.state.kinds import total_needs
+from prefixq_engine.scheduling.dry_run import DryRun
+from prefixq_engine.settings import EngineSettings
+from prefixq_engine.state.pools import ModelState
 from prefixq_engine.text.chat.template import ChatTemplate
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from prefixq_engine.tokens import Tokens, as_tokens
@@ -61,22 +58,13 @@ def llama_logits(binary: Path, model: Path, text: Path, chunks: int, threads: in
 def prefixq_logits(file: GGUFFile, settings: EngineSettings, chunks: list[Tokens]) -> tuple[str, list[Tensor]]:
     """The backend's name, and each chunk's logits."""
     backend = choose_backend(file, settings)
-    model, logits = load_model(file, backend), []
-    needs = total_needs(model.state_kinds.values(), backend.memory.key_dtype.itemsize)
-    sizes = PoolSizes(CHUNK, CHUNK if needs.window else int(needs.rolling_bytes > 0))
+    model = load_model(file, backend)
+    logits = []
     for tokens in chunks:
-        state, scheduler = (
-            ModelState(model.state_kinds, sizes, backend),
-            Scheduler(PrefixCache(needs, sizes), StepLimits()),
-        )
-        sequence, hidden = Sequence(0, tokens, 1, salt=None), []
-        sequence.scored = 0
-        scheduler.add([sequence])
-        while sequence.scored < POSITIONS.stop:
-            [piece] = scheduler.plan()
-            hidden.append(model.hidden(Step(state, [piece])).clone())
-            sequence.scored = piece.stop
-        logits.append(model.logits(torch.cat(hidden)[POSITIONS.start : POSITIONS.stop]).float().cpu().clone())
+        run = DryRun(model.needs, [tokens.tolist()], step_tokens=CHUNK, scored=True)
+        state = ModelState(model.state_kinds, run.sizes, backend.memory)
+        hidden = torch.cat([model.hidden(Step(backend, state, pieces)) for pieces in run])
+        logits.append(model.logits(hidden[POSITIONS.start : POSITIONS.stop]).float().cpu().clone())
     return backend.name, logits
 
 

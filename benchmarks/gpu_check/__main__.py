@@ -22,7 +22,7 @@ from benchmarks.gpu_check.runs import free_memory
 from benchmarks.gpu_check.shapes import REAL, SMALL, shape_of
 from benchmarks.gpu_check.speed import Load, Timings, time_model
 from benchmarks.gpu_check.weights import every_type, write_model
-from prefixq_engine.backends.reference.backend import Backend
+from prefixq_engine.backends.interface import Backend
 from prefixq_engine.errors import ModelError
 
 PARTS = ("models", "checkpoint", "speed")

@@ -142,13 +142,13 @@ def test_scores_and_penalties(trusted, llama):
 def test_checkpoints_are_restored(trusted, model, writer, tmp_path):
     site, later = Site(model, tmp_path, least_tokens=200), with_endings(text(0, 270), 2, 3)
     site.restart(sequences=2, **writer).run(with_endings(text(0, 270), 0, 1, max_tokens=1))
-    assert site.restart(dtype="auto", sequences=2).run(later) == 40
+    assert site.restart(dtype="auto", sequences=2, inexact="device" in writer).run(later) == 40
     assert rounding_error(model, later, site.answers) < BFLOAT16
 
 
 def test_an_emptied_cache_gives_its_memory_back_at_once_and_gets_new_graphs(trusted, llama):
     engine, each = load(llama, sequences=1), request(0, [5, 6])
-    view = engine._state.views()["0.keys"]
+    view = engine._runner.state.views()["0.keys"]
     engine.reset()
     with pytest.raises(Overwritten):
         view.export(each.prompt.astype(int))

@@ -12,17 +12,17 @@ from prefixq_engine.backends.cuda.backend import CudaBackend
 from prefixq_engine.backends.cuda.levels import in_levels
 from prefixq_engine.backends.reference import checks
 from prefixq_engine.backends.reference.attention import PlainAttention
-from prefixq_engine.backends.reference.attention_plan import in_tree_order
-from prefixq_engine.backends.reference.backend import Backend
+from prefixq_engine.backends.reference.backend import ReferenceBackend
 from prefixq_engine.request import Sampling
 from prefixq_engine.sampling.sampler import Sampler, choose
+from prefixq_engine.scheduling.piece import RecurrentStage, in_tree_order
 from prefixq_engine.scheduling.sequence import Sequence
-from prefixq_engine.state.key_values import KeyValuePool
 from prefixq_engine.state.kinds import KeyValues, Recurrent
+from prefixq_engine.state.pools import KeyValuePool
 from prefixq_engine.tokens import as_tokens
 from prefixq_engine.weights.matrix import KEPT_TYPES, Matrix
 from tests.support.engines import random_prompts
-from tests.support.planning import Simulation
+from tests.support.planning import Simulation, sampled
 from tests.support.quantised import random_matrix
 
 ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 0.01}
@@ -46,7 +46,8 @@ def test_products_and_embeddings_equal_those_of_the_dequantised_weights(usual, n
     checks.agree(usual.embedding(matrix)(torch.arange(37).flip(0)), weight.flip(0), 0.003)
     checks.agree(planes.expanded(matrix, usual.device, usual.dtype).low, weight, 0.003)
     for rows in (0, 1, 16, 17, 65, 257):
-        x, exact = checks.made_up(usual, rows, inputs)
+        exact = checks.made_up(rows, inputs)
+        x = usual.place(exact)
         assert linear(x).shape == (rows, 37)
         if rows:
             checks.agree(linear(x), exact @ weight.T + bias, 0.01)
@@ -54,7 +55,7 @@ def test_products_and_embeddings_equal_those_of_the_dequantised_weights(usual, n
 
 
 def test_a_long_matrix_is_checked_on_its_first_rows(usual, tmp_path):
-    linear, x = usual.linear(random_matrix(tmp_path, "Q5_K", 70, 256)), checks.made_up(usual, 3, 256)[0]
+    linear, x = usual.linear(random_matrix(tmp_path, "Q5_K", 70, 256)), usual.place(checks.made_up(3, 256))
     assert torch.equal(linear.shortened(32)(x), linear(x)[:, :38])
 
 
@@ -69,9 +70,13 @@ def test_rows_of_several_types_and_a_rare_one_make_one_product(usual, tmp_path):
 def test_grouped_experts(backend, rows, crowded, tmp_path):
     shapes = {"Q4_0": (96, 32), "Q8_0": (96, 32), "Q5_1": (32, 96)}
     matrices = [[random_matrix(tmp_path, name, *shape, seed=n) for n in range(5)] for name, shape in shapes.items()]
-    (x, exact), scores = checks.made_up(backend, rows, 32), checks.made_up(backend, rows, 5)[1]
+    exact, scores = checks.made_up(rows, 32), checks.made_up(rows, 5)
+    x = backend.place(exact)
     shares, chosen = (scores + crowded * torch.tensor([-9, 9, -9, 0, 0])).sigmoid().topk(2)
-    expected, experts = Backend().experts(*matrices, "gelu")(exact, chosen, shares), backend.experts(*matrices, "gelu")
+    expected, experts = (
+        ReferenceBackend().experts(*matrices, "gelu")(exact, chosen, shares),
+        backend.experts(*matrices, "gelu"),
+    )
     for mixture in (experts, experts.twin):
         checks.agree(mixture(x, chosen, shares), expected, 2 * ROUNDING[backend.dtype])
 
@@ -91,9 +96,7 @@ def test_attention_on_random_trees(usual, heads, kv_heads, size, window, monkeyp
     pool.keys.fill_(torch.nan), pool.values.fill_(torch.nan)
     for _ in range(3):
         pieces = in_tree_order(scheduler.plan())
-        new = torch.cat(
-            [by_position[p.start : p.stop] + by_position[p.sequence.tokens[p.start : p.stop]] for p in pieces]
-        )
+        new = torch.cat([by_position[p.start : p.stop] + by_position[p.tokens] for p in pieces])
         step, queries = (
             usual.attention_step(kind, slots, pieces, usual.staging),
             torch.randn(len(new), heads, size).bfloat16(),
@@ -101,9 +104,8 @@ def test_attention_on_random_trees(usual, heads, kv_heads, size, window, monkeyp
         step.write(pool, *new.unbind(1))
         expected = PlainAttention(pieces, window)(queries.float(), pool.keys, pool.values, size**-0.5)
         checks.agree(step.attend(pool, queries, size**-0.5), expected, 0.005)
-        for piece in pieces:
-            if piece.samples:
-                piece.sequence.append(rng.randrange(100))
+        for sequence in sampled(scheduler, pieces):
+            sequence.append(rng.randrange(100))
 
 
 def test_attention_writes_and_reads_as_its_twin_does(backend):
@@ -121,13 +123,13 @@ def test_the_convolution_and_the_delta_rule(backend, kind):
 def test_stages_in_levels_give_what_they_give_in_turn():
     rng = random.Random(0)
     for _ in range(300):
-        stages = [(slice(n, n + 1), rng.randrange(6), rng.randrange(6)) for n in range(rng.randint(1, 10))]
+        stages = [RecurrentStage(n, 1, rng.randrange(6), rng.randrange(6)) for n in range(rng.randint(1, 10))]
         in_turn, together = ([(slot,) for slot in range(6)] for _ in range(2))
-        for rows, source, target in stages:
-            in_turn[target] = (*in_turn[source], rows.start)
+        for row, _, source, target in stages:
+            in_turn[target] = (*in_turn[source], row)
         for level in in_levels(stages):
-            for rows, source, target in rng.sample(level, len(level)):
-                together[target] = (*together[source], rows.start)
+            for row, _, source, target in rng.sample(level, len(level)):
+                together[target] = (*together[source], row)
         assert together == in_turn
 
 
@@ -150,4 +152,4 @@ def test_sampling_draws_what_the_cpu_draws(usual):
     given, same = ([Sampler(each) for each in options] for _ in range(2))
     for rows in (range(60), [row for row, each in enumerate(options) if each.top_k in (1, 40)], range(60)):
         drawn = usual.choose(logits[rows], [given[row] for row in rows])
-        assert drawn == choose(logits[rows], [same[row] for row in rows])
+        assert drawn == choose(ReferenceBackend(), logits[rows], [same[row] for row in rows])

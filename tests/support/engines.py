@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 import torch
 
+from prefixq_engine.backends.reference.backend import ReferenceBackend
 from prefixq_engine.cache.budget import Budget, PoolSizes
 from prefixq_engine.engine import Engine
-from prefixq_engine.models.registry import load_model
+from prefixq_engine.models.loading import load_model
 from prefixq_engine.numerics import FLOAT32
 from prefixq_engine.request import Request
 from prefixq_engine.settings import EngineSettings, StepLimits
@@ -29,7 +30,8 @@ def load(path, cache_memory=64 << 20, reuse=True, pools=None, dtype="float32", d
     engine = Engine(read_gguf(path), EngineSettings(cache_memory, threads, reuse, StepLimits(**limits), dtype, device))
     if pools:
         needs = needs_of(path)
-        engine._budget.divide = lambda _: PoolSizes(pools[0], pools[1] * needs.reach if needs.rolling_bytes else 0)
+        sizes = PoolSizes(pools[0], pools[1] * needs.reach if needs.rolling_bytes else 0)
+        engine._runner.budget.divide = lambda _: sizes
     return engine
 
 
@@ -89,15 +91,15 @@ def assert_no_leak(cache):
 
 def poison(engine):
     """Makes it show if a slot is read that was never written."""
-    for pool in engine._state.key_values.values():
+    for pool in engine._runner.state.key_values.values():
         pool.keys.fill_(torch.nan)
-    for pool in engine._state.recurrent.values():
+    for pool in engine._runner.state.recurrent.values():
         pool.tails[:-1], pool.matrices[:-1] = torch.nan, torch.nan
 
 
 @cache
 def needs_of(path, key_bytes=4):
-    return total_needs(load_model(read_gguf(path)).state_kinds.values(), key_bytes)
+    return total_needs(load_model(read_gguf(path), ReferenceBackend()).state_kinds.values(), key_bytes)
 
 
 def least_memory(path, enough, dtype="float32"):

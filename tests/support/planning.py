@@ -14,6 +14,16 @@ def needs_for(kind, window=32):
     return {"full": MemoryNeeds(1), "window": MemoryNeeds(1, 1, window), "recurrent": MemoryNeeds(1, 1)}[kind]
 
 
+def sequences_of(scheduler, pieces):
+    by_key = {sequence.key: sequence for sequence in scheduler.running}
+    return [by_key[piece.key] for piece in pieces]
+
+
+def sampled(scheduler, pieces):
+    """The sequences that need a token before the next plan."""
+    return sequences_of(scheduler, [piece for piece in pieces if piece.samples])
+
+
 class Simulation:
     def __init__(self, tokens, kind="full", states=0, window=32, checking=True, **limits):
         """There is room for so many `states`: snapshots and running sequences."""
@@ -32,7 +42,7 @@ class Simulation:
             self._check(pieces)
         self.cache.settle()
         finished = []
-        for sequence in [piece.sequence for piece in pieces if piece.samples]:
+        for sequence in sampled(self.scheduler, pieces):
             if len(sequence.tokens) == sequence.most_slots:
                 self.scheduler.remove(sequence)
                 finished.append(sequence)
@@ -49,7 +59,8 @@ class Simulation:
 
     def _check(self, pieces):
         """Every slot that a piece reads must hold exactly its own prefix, in the order in which layers work."""
-        prefixes = [list(accumulate(p.sequence.tokens[: p.stop].tolist(), lambda *pair: hash(pair))) for p in pieces]
+        whole = [each.tokens[: p.stop] for p, each in zip(pieces, sequences_of(self.scheduler, pieces), strict=True)]
+        prefixes = [list(accumulate(tokens.tolist(), lambda *pair: hash(pair))) for tokens in whole]
         window = self.needs.window
         for piece, own in zip(pieces, prefixes, strict=True):
             self._keys.update({piece.slots[at]: own[at] for at in range(max(piece.start, piece.stored), piece.stop)})

@@ -1,54 +1,64 @@
-"""Tells a job that breaks the model from a device that is broken, by running a fixed prompt beside the cache."""
+"""Tells a job that breaks the model from a device that is broken, by running prompts that are known to be good."""
 
 import logging
 
 import torch
 from torch import Tensor
 
-from prefixq_engine.backends.step import ModelState, Step
-from prefixq_engine.cache.budget import MemoryNeeds, PoolSizes
-from prefixq_engine.cache.prefix_cache import PrefixCache
+from prefixq_engine.backends.step import Step
 from prefixq_engine.models.decoder import Decoder
-from prefixq_engine.scheduling.scheduler import Scheduler
-from prefixq_engine.scheduling.sequence import Sequence
-from prefixq_engine.settings import StepLimits
+from prefixq_engine.request import Request
+from prefixq_engine.scheduling.dry_run import DryRun
+from prefixq_engine.state.pools import ModelState
 from prefixq_engine.tokens import as_tokens
 
 log = logging.getLogger(__name__)
 
-TOKENS = 10
-STEP_TOKENS = 9
-"""So the second run has a step of many rows and a step of one, which take different ways through the kernels."""
+PROBE_TOKENS = 10
+REHEARSAL_TOKENS = 300
 
 
 class Probe:
-    def __init__(self, model: Decoder, needs: MemoryNeeds) -> None:
-        self._model, self._needs = model, needs
+    """Runs a fixed prompt beside the cache. Its first result is the yardstick for all later ones."""
+
+    def __init__(self, model: Decoder) -> None:
+        self._model = model
         self._first: Tensor | None = None
 
     def passes(self) -> bool:
+        """Whether the logits are numbers, and the same as the first time.
+
+        Repeatable numerics must give the same bits, also when the prompt's last token has a step of its own.
+        """
+        repeatable = self._model.backend.numerics.repeatable
         try:
-            logits = self._logits(TOKENS)
-            self._first = logits if self._first is None else self._first
-            if not logits.isfinite().all():
-                return False
-            if not self._model.backend.numerics.repeatable:
-                return torch.allclose(logits, self._first, atol=0.05)
-            repeats = torch.equal(logits, self._first) and torch.equal(logits, self._logits(STEP_TOKENS))
+            logits = self._logits(step_tokens=PROBE_TOKENS)
+            in_two_steps = self._logits(step_tokens=PROBE_TOKENS - 1) if repeatable else logits
         except Exception:
             log.exception("the model fails on a fixed prompt")
             return False
-        if not repeats:
+        if self._first is None:
+            self._first = logits
+        if not logits.isfinite().all():
+            return False
+        if not repeatable:
+            return torch.allclose(logits, self._first, atol=0.05)
+        if not (torch.equal(logits, self._first) and torch.equal(logits, in_two_steps)):
             log.error("the model gives other bits for a fixed prompt from one run to the next")
-        return repeats
+            return False
+        return True
 
     @torch.inference_mode()
     def _logits(self, step_tokens: int) -> Tensor:
-        sizes = PoolSizes(TOKENS, TOKENS if self._needs.window else int(self._needs.rolling_bytes > 0))
-        state = ModelState(self._model.state_kinds, sizes, self._model.backend)
-        scheduler = Scheduler(PrefixCache(self._needs, sizes), StepLimits(step_tokens))
-        scheduler.add([Sequence(0, as_tokens(range(TOKENS)), 1, salt=None)])
-        while True:
-            logits = self._model(Step(state, scheduler.plan()))
-            if len(logits):
-                return logits
+        model = self._model
+        run = DryRun(model.needs, [list(range(PROBE_TOKENS))], step_tokens=step_tokens)
+        state = ModelState(model.state_kinds, run.sizes, model.backend.memory)
+        *_, last = (model(Step(model.backend, state, pieces)) for pieces in run)
+        return last
+
+
+def rehearsal_requests(capacity: int) -> list[Request]:
+    """Requests that fill a step and share nothing. Each one's key is its index."""
+    length = min(REHEARSAL_TOKENS, capacity // 2)
+    prompts = [as_tokens(position % 7 + key for position in range(length)) for key in range(2)]
+    return [Request(key, prompt, min(3, length), ignore_eos=True, salt=None) for key, prompt in enumerate(prompts)]

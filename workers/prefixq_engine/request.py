@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 
-from prefixq_engine.cache.history import Miss
 from prefixq_engine.text.answer_text import FinishReason
 from prefixq_engine.text.chat.thinking import Thinking
 from prefixq_engine.tokens import Tokens
@@ -50,7 +50,31 @@ class Request:
 
     @property
     def keys(self) -> range:
+        """Those of its answers. No other request in the engine may have any of them."""
         return range(self.key, self.key + self.n)
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether other requests and checkpoints may serve it. Scoring needs logits, which are not cached."""
+        return self.salt is not None and not self.score_prompt
+
+    def fits(self, capacity: int) -> bool:
+        """Whether it asks for something, and for no more than `capacity` tokens in all."""
+        least = 0 if self.score_prompt else 1
+        return len(self.prompt) > 0 and least <= self.max_tokens <= capacity - len(self.prompt)
+
+
+class Miss(StrEnum):
+    """Why tokens that earlier work had computed were computed again."""
+
+    EVICTED = "evicted"
+    """Their keys and values had made room for newer prompts."""
+    NO_SNAPSHOT = "no_snapshot"
+    """They lie between the last snapshot and a fork that nothing had announced."""
+    OVER_BUDGET = "over_budget"
+    """A snapshot that would have saved them was given up for lack of memory."""
+    CHECKPOINT_FAILED = "checkpoint_failed"
+    """Their checkpoint was damaged, gone or out of reach."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +87,10 @@ class TokenLogprobs:
 
 @dataclass(frozen=True)
 class Completion:
+    """One finished answer."""
+
     key: int
+    """One of its request's `keys`."""
     tokens: list[int]
     """With the token that ended the answer."""
     text: str
@@ -91,7 +118,7 @@ class Completion:
 
 @dataclass(frozen=True)
 class Failure:
-    """Answers of the same request that have not begun end with it."""
+    """An answer that cannot go on. Answers of the same request that have not begun end with it."""
 
     key: int
     message: str

@@ -1,1 +1,1 @@
-"""Where a model runs and in which precision. Layers ask a backend for their operations, and know no kernel."""
+"""Where a model runs and in which precision. Layers ask a `Backend` for their operations, and know no kernel."""

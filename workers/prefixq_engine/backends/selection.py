@@ -7,38 +7,51 @@ import torch
 
 from prefixq_engine import machine
 from prefixq_engine.backends.cuda.gpu import LEAST_CAPABILITY, Gpu
-from prefixq_engine.backends.reference.backend import Backend
+from prefixq_engine.backends.interface import Backend
+from prefixq_engine.backends.reference.backend import ReferenceBackend
 from prefixq_engine.errors import ModelError
-from prefixq_engine.models.registry import check_fits, kept_bytes, weight_bytes
+from prefixq_engine.machine import format_bytes
 from prefixq_engine.settings import EngineSettings
 from prefixq_engine.weights.gguf_file import GGUFFile
+from prefixq_engine.weights.sizes import float32_bytes
 
 log = logging.getLogger(__name__)
 
 
 def choose_backend(file: GGUFFile, settings: EngineSettings) -> Backend:
-    """Refuses a model that cannot fit, before any of it is loaded."""
-    torch.set_num_threads(settings.threads or min(torch.get_num_threads(), machine.cpu_quota() or 1 << 16))
+    """Also sets torch's threads. Raises ModelError for a model that cannot fit, before any of it is loaded."""
+    torch.set_num_threads(settings.threads or _usable_cores())
     if gpu := find_gpu(settings.device):
-        from prefixq_engine.backends.cuda.loading import backend_on  # Only a GPU needs Triton.
+        from prefixq_engine.backends.cuda.loading import load_cuda_backend  # Only a GPU needs Triton.
 
-        return backend_on(gpu, file, settings)
-    tuned, failures = None, dict[str, str]()
+        return load_cuda_backend(gpu, file, settings)
+
+    tuned = None
+    failures: dict[str, str] = {}
     if settings.dtype != "float32":
         from prefixq_engine.backends.cpu.loading import load_cpu_backend  # Only these kernels need cffi.
 
         tuned, failures = load_cpu_backend(file)
-    backend = tuned or Backend()
-    for kernel, reason in failures.items():
-        log.warning("the %s kernels cannot be used: %s. The model runs on %s", kernel, reason, backend.name)
-    backend.fallbacks = failures
-    native = tuned is not None
-    backend.weight_bytes = kept_bytes(file) if native else weight_bytes(file)
-    check_fits(file, backend.weight_bytes, machine.memory_bytes(), "" if native else " once expanded to float32")
+    backend = tuned or ReferenceBackend(weight_bytes=float32_bytes(file))
+    for kernels, reason in failures.items():
+        log.warning("the %s kernels cannot be used: %s. The model runs on %s", kernels, reason, backend.name)
+        backend.note_fallback(kernels, reason)
+    if backend.weight_bytes > machine.memory_bytes():
+        needed = format_bytes(backend.weight_bytes) + ("" if tuned else " once expanded to float32")
+        raise ModelError(
+            f"{file.paths[0]} needs {needed}, and there are {format_bytes(machine.memory_bytes())} of memory; "
+            "use a smaller model or quantisation"
+        )
     return backend
 
 
+def _usable_cores() -> int:
+    quota = machine.cpu_quota()
+    return min(torch.get_num_threads(), quota) if quota else torch.get_num_threads()
+
+
 def find_gpu(device: str) -> Gpu | None:
+    """`device` is "auto", "cpu" or "cuda". Raises ModelError if "cuda" cannot be had."""
     if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
         return None
     if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]

@@ -35,23 +35,61 @@ class Node:
         return self.start + len(self.tokens)
 
     def upwards(self) -> Iterator["Node"]:
+        """This node, then its ancestors up to the root."""
         node: Node | None = self
         while node is not None:
             yield node
             node = node.parent
 
     def prefix(self) -> Tokens:
+        """All tokens from the root to this node's end."""
         return np.concatenate([node.tokens for node in self.upwards()][::-1])
 
     def tags_from(self, start: int) -> Tags:
+        """The tags of the positions from `start` to this node's end."""
         return np.concatenate([node.tags[max(0, start - node.start) :] for node in self._back_to(start)][::-1])
 
     def tag(self, start: int, tags: Tags) -> None:
         """Set the tags of the positions from `start` on, on the way to this node."""
         for node in self._back_to(start):
-            first, stop = max(start, node.start), min(start + len(tags), node.stop)
+            first = max(start, node.start)
+            stop = min(start + len(tags), node.stop)
             if first < stop:
                 node.tags[first - node.start : stop - node.start] = tags[first - start : stop - start]
+
+    def append(self, tokens: Tokens, slots: Slots) -> None:
+        self.tokens = np.concatenate([self.tokens, tokens])
+        self.slots = np.concatenate([self.slots, slots])
+        self.tags = np.concatenate([self.tags, np.full(len(tokens), NO_TAG)])
+
+    def truncate(self, length: int) -> None:
+        self.tokens = self.tokens[:length]
+        self.slots = self.slots[:length]
+        self.tags = self.tags[:length]
+        self.lost_snapshot = False
+
+    def split(self, length: int) -> "Node":
+        """Gives its first `length` tokens to a new parent, and returns that. Sequences may stand at this one's end."""
+        assert self.parent is not None
+        upper = Node(self.parent, self.salt, self.start, self.tokens[:length].copy(), self.slots[:length].copy())
+        upper.tags = self.tags[:length].copy()
+        upper.pins = self.pins
+        upper.children[int(self.tokens[length])] = self
+        self.parent.children[int(self.tokens[0])] = upper
+        self.parent = upper
+        self.start = upper.stop
+        self.tokens = self.tokens[length:]
+        self.slots = self.slots[length:]
+        self.tags = self.tags[length:]
+        return upper
+
+    def note_snapshot(self) -> None:
+        self.has_snapshot = True
+        self.lost_snapshot = False
+
+    def note_snapshot_dropped(self, *, for_memory: bool) -> None:
+        self.has_snapshot = False
+        self.lost_snapshot = for_memory
 
     def _back_to(self, position: int) -> Iterator["Node"]:
         return takewhile(lambda node: node.stop > position, self.upwards())
@@ -61,15 +99,26 @@ class PrefixTree:
     """A sequence enters at a root, moves down, and leaves. Its path is pinned meanwhile; the rest may be evicted."""
 
     def __init__(self, pool: SlotPool, drop_snapshot: Callable[[Node], None]) -> None:
-        self._pool = pool
+        self.pool = pool
         self._drop_snapshot = drop_snapshot
         self._roots: dict[Hashable, Node] = {}
         # Least recently used first. A path is unpinned from its end, so the first entry is always a leaf.
         self._idle: OrderedDict[Node, None] = OrderedDict()
         self.evictable = 0
+        """The slots of nodes that nothing pins."""
+
+    @property
+    def available(self) -> int:
+        """The most slots that `allocate` can give."""
+        return self.pool.free + self.evictable
+
+    def allocate(self, count: int) -> Slots:
+        """Takes free slots, and evicts for them if it must."""
+        self.evict(count - self.pool.free)
+        return self.pool.allocate(count)
 
     def enter(self, salt: Hashable) -> Node:
-        """Prefixes under different salts never meet."""
+        """Pins and returns the root of a salt. Prefixes under different salts never meet."""
         if salt not in self._roots:
             self._roots[salt] = Node(None, salt, 0, as_tokens([]), NO_SLOTS)
         self._pin(self._roots[salt])
@@ -89,9 +138,9 @@ class PrefixTree:
         """Add tokens behind `node`, where `descend` stopped. The tree takes over their slots."""
         if not len(tokens):
             return node
-        if node.parent and node.pins == 1 and not (node.children or node.has_snapshot or node.lost_snapshot):
-            node.tags = np.concatenate([node.tags, np.full(len(tokens), NO_TAG)])
-            node.tokens, node.slots = np.concatenate([node.tokens, tokens]), np.concatenate([node.slots, slots])
+        ends_here = node.children or node.has_snapshot or node.lost_snapshot or node.pins > 1
+        if node.parent and not ends_here:
+            node.append(tokens, slots)
             return node
         child = node.children[int(tokens[0])] = Node(node, node.salt, node.stop, tokens.copy(), slots.copy())
         self._pin(child)
@@ -124,9 +173,8 @@ class PrefixTree:
             count -= taken
             self.evictable -= taken
             if kept := len(node.tokens) - taken:
-                self._pool.release(node.slots[kept:])
-                node.tokens, node.slots, node.tags = node.tokens[:kept], node.slots[:kept], node.tags[:kept]
-                node.lost_snapshot = False
+                self.pool.release(node.slots[kept:])
+                node.truncate(kept)
                 return
             del self._idle[node]
             self._remove(node)
@@ -145,20 +193,14 @@ class PrefixTree:
             self.evictable -= len(node.tokens)
 
     def _split(self, node: Node, length: int) -> Node:
-        """Returns the new upper part. `node` remains the lower one, since sequences may stand at its end."""
-        assert node.parent is not None
-        upper = Node(node.parent, node.salt, node.start, node.tokens[:length].copy(), node.slots[:length].copy())
-        upper.pins, upper.tags, node.tags = node.pins, node.tags[:length].copy(), node.tags[length:]
-        node.parent.children[int(node.tokens[0])] = upper
-        upper.children[int(node.tokens[length])] = node
-        node.parent, node.start, node.tokens, node.slots = upper, upper.stop, node.tokens[length:], node.slots[length:]
+        upper = node.split(length)
         if not node.pins:
             self._idle[upper] = None
         return upper
 
     def _remove(self, node: Node) -> None:
         assert not node.children
-        self._pool.release(node.slots)
+        self.pool.release(node.slots)
         if node.parent is None:
             del self._roots[node.salt]
         else:

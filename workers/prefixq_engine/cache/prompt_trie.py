@@ -27,14 +27,33 @@ class Entry:
         self.tokens = tokens
         self.children: dict[int, Entry] = {}
         self.passing = 0
+        """The prompts that have all of this node's tokens."""
         self.ending = 0
+        """Those of them that have no more."""
 
     def prefix(self) -> Tokens:
-        parts, node = [self.tokens], self
+        """All tokens from the root to this node's end."""
+        parts = [self.tokens]
+        node = self
         while node.parent is not None:
             node = node.parent
             parts.append(node.tokens)
         return np.concatenate(parts[::-1])
+
+    def split(self, length: int) -> "Entry":
+        """Gives its first `length` tokens to a new parent, and returns that."""
+        upper = Entry(self.parent, self.salt, self.tokens[:length].copy())
+        upper.passing = self.passing
+        upper.children = {int(self.tokens[length]): self}
+        self.parent = upper
+        self.tokens = self.tokens[length:].copy()
+        return upper
+
+    def absorb_parent(self) -> None:
+        """Undoes `split`."""
+        assert self.parent is not None
+        self.tokens = np.concatenate([self.parent.tokens, self.tokens])
+        self.parent = self.parent.parent
 
 
 class PromptTrie:
@@ -47,6 +66,7 @@ class PromptTrie:
         return bool(self._roots)
 
     def add(self, salt: Hashable, tokens: Tokens) -> Entry:
+        """Returns the handle with which to remove the prompt."""
         node = self._roots.setdefault(salt, Entry(None, salt, as_tokens([])))
         node.passing += 1
         while len(tokens):
@@ -55,11 +75,9 @@ class PromptTrie:
                 child = node.children[int(tokens[0])] = Entry(node, salt, tokens.copy())
                 self.size += len(tokens)
             elif (length := common_length(child.tokens, tokens)) < len(child.tokens):
-                upper = node.children[int(tokens[0])] = Entry(node, salt, child.tokens[:length].copy())
-                upper.passing, upper.children = child.passing, {int(child.tokens[length]): child}
-                child.parent, child.tokens = upper, child.tokens[length:].copy()
-                child = upper
-            node, tokens = child, tokens[len(child.tokens) :]
+                child = node.children[int(tokens[0])] = child.split(length)
+            node = child
+            tokens = tokens[len(child.tokens) :]
             node.passing += 1
         node.ending += 1
         return node
@@ -74,7 +92,7 @@ class PromptTrie:
                 self.size -= len(node.tokens)
             elif not node.ending and len(node.children) == 1:
                 (child,) = node.children.values()
-                child.parent, child.tokens = parent, np.concatenate([node.tokens, child.tokens])
+                child.absorb_parent()
                 parent.children[int(node.tokens[0])] = child
             node = parent
         node.passing -= 1
@@ -91,7 +109,8 @@ class PromptTrie:
 
     def forks(self, salt: Hashable, tokens: Tokens) -> Iterator[Fork]:
         """Every prompt with this salt is counted in one fork. They come in order of position."""
-        node, position = self._roots.get(salt), 0
+        node = self._roots.get(salt)
+        position = 0
         while node is not None:
             length = common_length(node.tokens, tokens[position:])
             position += length
@@ -104,4 +123,5 @@ class PromptTrie:
             node = child
 
     def beginning_with(self, salt: Hashable, prefix: Tokens) -> int:
+        """How many of the prompts begin with `prefix`."""
         return sum(fork.prompts for fork in self.forks(salt, prefix) if fork.position == len(prefix))

@@ -22,27 +22,34 @@ class SlotPool:
         self.capacity = capacity
         self.free = capacity
         self.references = np.zeros(capacity, np.int32)
-        self._cursor = 0
+        self._next = 0
+
+    @property
+    def used(self) -> int:
+        return self.capacity - self.free
 
     def allocate(self, count: int) -> Slots:
+        """Returns so many free slots, each with one reference."""
         assert count <= self.free
         parts = [NO_SLOTS]
         self.free -= count
         while count:
-            stop = min(self.capacity, self._cursor + max(2 * count, 4096))
-            found = np.flatnonzero(self.references[self._cursor : stop] == 0)[:count] + self._cursor
+            stop = min(self.capacity, self._next + max(2 * count, 4096))
+            found = np.flatnonzero(self.references[self._next : stop] == 0)[:count] + self._next
             self.references[found] = 1
             parts.append(found)
             count -= len(found)
-            self._cursor = (stop if count else int(found[-1]) + 1) % self.capacity
+            self._next = (stop if count else int(found[-1]) + 1) % self.capacity
         return np.concatenate(parts)
 
     def retain(self, slots: Slots) -> None:
+        """Adds a reference to each of these distinct slots."""
         before = self.references[slots]
         self.references[slots] = before + 1
         self.free -= len(slots) - int(np.count_nonzero(before))
 
     def release(self, slots: Slots) -> None:
+        """Takes a reference from each. A slot without any is free."""
         left = self.references[slots] - 1
         assert (left >= 0).all()
         self.references[slots] = left
@@ -62,6 +69,7 @@ class TaggedPool(SlotPool):
         return slots
 
     def rewrite(self, slots: Slots) -> None:
+        """Expires their tags. Call before their contents change."""
         self._writes[slots] += 1
 
     def tags(self, slots: Slots) -> Tags:
@@ -71,4 +79,5 @@ class TaggedPool(SlotPool):
         return tags % self.capacity
 
     def current(self, tags: Tags) -> NDArray[np.bool_]:
+        """For each tag, whether its slot still holds what it held then."""
         return np.equal(self.tags(self.slots(tags)), tags)

@@ -43,12 +43,13 @@ class Snapshots:
         self.taken = 0
 
     def take(self, node: Node, slots: Slots, *, end: bool) -> None:
+        """Keeps the state in `slots` as that at the end of `node`, unless that has a snapshot already."""
         if node not in self.by_node:
             if len(self.by_node) >= MOST_SNAPSHOTS:
-                self.thin(lambda _: True, awaited_too=True)
+                self.evict(lambda _: True, awaited_too=True)
             self._pool.retain(slots)
             self.by_node[node] = Snapshot(slots, self._clock)
-            node.has_snapshot, node.lost_snapshot = True, False
+            node.note_snapshot()
             self.taken += 1
         self.by_node[node].end |= end
 
@@ -62,11 +63,11 @@ class Snapshots:
         if passed:
             self.by_node[passed[0]].uses += 1
 
-    def drop(self, node: Node) -> None:
+    def drop(self, node: Node, *, for_memory: bool = False) -> None:
         self._pool.release(self.by_node.pop(node).slots)
-        node.has_snapshot = False
+        node.note_snapshot_dropped(for_memory=for_memory)
 
-    def thin(self, helps: Callable[[Slots], bool], *, awaited_too: bool) -> bool:
+    def evict(self, helps: Callable[[Slots], bool], *, awaited_too: bool) -> bool:
         """Give up the least valuable of the snapshots whose release `helps`. Returns whether there was one.
 
         Those from which waiting prompts will start go last, and only with `awaited_too`.
@@ -96,8 +97,7 @@ class Snapshots:
                 if awaited_too:
                     chosen = chosen or node
         if chosen is not None:
-            self.drop(chosen)
-            chosen.lost_snapshot = True
+            self.drop(chosen, for_memory=True)
         return chosen is not None
 
     def _awaited(self, node: Node, below: list[Node]) -> bool:

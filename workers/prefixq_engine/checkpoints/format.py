@@ -48,15 +48,15 @@ def encode(part: Part, arrays: Arrays) -> Content:
     return [_header(part, table, checksum.hexdigest()), *data]
 
 
-def encoded_size(part: Part, shapes: Shapes, dtypes: Dtypes | None = None) -> int:
-    table = _table(shapes, dtypes or {})
+def encoded_size(part: Part, shapes: Shapes, dtypes: Dtypes) -> int:
+    table = _table(shapes, dtypes)
     data: int = max((entry["data_offsets"][1] for entry in table.values()), default=0)
     return len(_header(part, table, CHECKSUMS[WRITTEN_WITH]().hexdigest())) + data
 
 
-def decode(content: bytes, part: Part, shapes: Shapes, dtypes: Dtypes | None = None) -> Arrays:
-    """The arrays are views of `content`."""
-    (table, data), dtypes = verify(content, part), dtypes or {}
+def decode(content: bytes, part: Part, shapes: Shapes, dtypes: Dtypes) -> Arrays:
+    """Returns the tensors, as views of `content`. Raises Damaged unless they are this part's, in these shapes."""
+    table, data = verify(content, part)
     if table != _table(shapes, dtypes):
         raise Damaged("its tensors are not those of this model")
     return {
@@ -66,7 +66,7 @@ def decode(content: bytes, part: Part, shapes: Shapes, dtypes: Dtypes | None = N
 
 
 def verify(content: bytes, part: Part) -> tuple[dict[str, Any], memoryview]:
-    """All that can be checked without the model. Returns the table of tensors, and their data."""
+    """Checks all that needs no model, and returns the table of tensors and their data. Raises Damaged."""
     length = int.from_bytes(content[:8], "little")
     try:
         table = json.loads(content[8 : 8 + length])
@@ -97,7 +97,9 @@ def _metadata(part: Part, algorithm: str, checksum: str) -> dict[str, str]:
 
 
 def _table(shapes: Shapes, dtypes: Dtypes) -> dict[str, Any]:
-    table, offset = {}, 0
+    """The safetensors header's entry for each tensor."""
+    table = {}
+    offset = 0
     for name, shape in shapes.items():
         dtype = dtypes.get(name, FLOAT32)
         size = dtype.itemsize * math.prod(shape)

@@ -20,15 +20,15 @@ class TransferStats:
         self._paused_until = 0.0
 
     def count(self, direction: str, outcome: str, cause: object = None, size: int = 0, seconds: float = 0) -> None:
+        """Counts one try. A `cause` of failure is logged, at most once a minute for each outcome."""
         self.outcomes[direction, outcome] += 1
         self.bytes[direction] += size
         self.seconds[direction] += seconds
         if cause is not None and time.monotonic() >= self._quiet_until.get((direction, outcome), 0):
             self._quiet_until[direction, outcome] = time.monotonic() + WARN_EVERY_SECONDS
             reason = (str(cause) or type(cause).__name__).partition("\n")[0]
-            log.warning(
-                "a checkpoint was not %s (%s); jobs go on", {"read": "read", "write": "written"}[direction], reason
-            )
+            done = "read" if direction == "read" else "written"
+            log.warning("a checkpoint was not %s (%s); jobs go on", done, reason)
 
     def pause(self) -> None:
         """A store that has kept jobs waiting in vain is not read for a while."""

@@ -1,73 +1,72 @@
-"""Copying a checkpoint between the pools and a store, in background threads, while the engine goes on."""
+"""Copies a checkpoint between the pools and a store, in background threads, while the engine goes on."""
 
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from dataclasses import dataclass
 
-from prefixq_engine.backends.step import ModelState
-from prefixq_engine.cache.prefix_state import PrefixState
 from prefixq_engine.cache.slots import Slots
 from prefixq_engine.checkpoints.format import DTYPES, Shapes, decode, encode, encoded_size
+from prefixq_engine.checkpoints.prefixes import PrefixSlots
 from prefixq_engine.checkpoints.store import Content, Part, Store
 from prefixq_engine.numerics import Numerics
-from prefixq_engine.state.memory import Overwritten as Overwritten
-from prefixq_engine.state.memory import PoolView
+from prefixq_engine.state.memory import Overwritten, PoolView
+from prefixq_engine.state.pools import ModelState
 
 STALL_SECONDS = 30
 SLOWEST_BYTES_A_SECOND = 2 << 20
 
 
-@dataclass
 class _Transfer:
-    store: Store
-    state: ModelState
-    prefix: PrefixState
-    parts: list[Part]
-    numerics: Numerics
-    """Of the parts. Those that are read may have another precision than the pools."""
-
-    def __post_init__(self) -> None:
-        self.started = self.progressed = time.monotonic()
+    def __init__(
+        self, store: Store, state: ModelState, prefix: PrefixSlots, parts: list[Part], numerics: Numerics
+    ) -> None:
+        """`numerics` are those of the parts, which may have another precision than the pools."""
+        self._store = store
+        self._state = state
+        self._prefix = prefix
+        self.parts = parts
         self.bytes = 0
-        self._wait_for_steps = self.state.backend.memory.mark()
-        self._dtypes = {
-            f"{layer}.{name}": DTYPES[self.numerics.precision]
-            for layer, pool in self.state.key_values.items()
-            for name in pool.views
-        }
-        self._largest = max(
-            encoded_size(part, self._shapes(part), self._dtypes) for part in (self.parts[0], self.parts[-1])
-        )
+        self.started = self.progressed = time.monotonic()
+        self._wait_for_steps = state.memory.mark()
+        self._dtypes = dict.fromkeys(state.kv_names(), DTYPES[numerics.precision])
+        self._largest_bytes = max(self._size(parts[0]), self._size(parts[-1]))
 
     @property
     def stalled(self) -> bool:
-        return time.monotonic() > self.progressed + STALL_SECONDS + self._largest / SLOWEST_BYTES_A_SECOND
+        """Whether no part has been done for far longer than the slowest store would need."""
+        return time.monotonic() > self.progressed + STALL_SECONDS + self._largest_bytes / SLOWEST_BYTES_A_SECOND
 
     def _views(self, part: Part) -> Iterator[tuple[str, PoolView, Slots]]:
-        for name, view in self.state.views().items():
-            if part.resumes or not view.rolls:
-                yield name, view, self.prefix.rolling if view.rolls else self.prefix.slots[part.start : part.stop]
+        """Each tensor of a part, with the slots that hold it."""
+        for name, view in self._state.views().items():
+            if not view.rolls:
+                yield name, view, self._prefix.slots[part.start : part.stop]
+            elif part.resumes:
+                yield name, view, self._prefix.rolling
 
     def _shapes(self, part: Part) -> Shapes:
         return {name: view.shape(len(slots)) for name, view, slots in self._views(part)}
+
+    def _size(self, part: Part) -> int:
+        return encoded_size(part, self._shapes(part), self._dtypes)
 
 
 class Write(_Transfer):
     """Holds no slot, so it never keeps the engine waiting. After each copy it checks that none was given away."""
 
     def run(self) -> None:
+        """Raises Overwritten if the engine needed a slot first, and whatever the store raises."""
         self.started = self.progressed = time.monotonic()
+        *blocks, resume = self.parts
         # The resume object goes first, because rolling state is the first to be overwritten.
-        parts = [self.parts[-1], *self.parts[:-1]]
-        self.store.write({part: encoded_size(part, self._shapes(part), self._dtypes) for part in parts}, self._content)
+        self._store.write({part: self._size(part) for part in (resume, *blocks)}, self._content)
         self.progressed = time.monotonic()
 
     def _content(self, part: Part) -> Content:
         self._wait_for_steps()
         arrays = {name: view.export(slots) for name, view, slots in self._views(part)}
-        if not self.prefix.intact(part.start, part.stop, rolling=part.resumes):
+        if not self._prefix.intact(part.start, part.stop, rolling=part.resumes):
             raise Overwritten
         content = encode(part, arrays)
         self.bytes += sum(map(len, content))
@@ -76,13 +75,22 @@ class Write(_Transfer):
 
 
 class Read(_Transfer):
-    """Fills slots that are reserved for it and that nothing else can reach, so a failure leaves no trace."""
+    """Starts at once. It fills slots that nothing else can reach, so a failure leaves no trace."""
 
-    def start(self, threads: Executor) -> None:
-        self._copying = {part: threading.Lock() for part in self.parts}
+    def __init__(
+        self,
+        store: Store,
+        state: ModelState,
+        prefix: PrefixSlots,
+        parts: list[Part],
+        numerics: Numerics,
+        threads: Executor,
+    ) -> None:
+        super().__init__(store, state, prefix, parts, numerics)
+        self._copying = {part: threading.Lock() for part in parts}
         self._abandoned = False
         self.loaded: set[Part] = set()
-        self.futures = [threads.submit(self._load, part) for part in self.parts]
+        self.futures = [threads.submit(self._load, part) for part in parts]
 
     def abandon(self) -> None:
         """Once this returns, no thread writes to the slots."""
@@ -94,14 +102,16 @@ class Read(_Transfer):
     def _load(self, part: Part) -> None:
         if self._abandoned:
             return
-        content = self.store.read(part)
+        content = self._store.read(part)
         arrays = decode(content, part, self._shapes(part), self._dtypes)
         self._wait_for_steps()  # One of them may still read the slots for their last owner.
+        # The first positions may be in the tree already, where others read them.
+        in_tree = max(0, self._prefix.cached - part.start)
         with self._copying[part]:
             if self._abandoned:
                 return
             for name, view, slots in self._views(part):
-                # The first positions may be in the tree already, where others read them.
-                view.restore(slots, arrays[name], skip=0 if view.rolls else max(0, self.prefix.cached - part.start))
-            self.bytes, self.progressed = self.bytes + len(content), time.monotonic()
+                view.restore(slots, arrays[name], skip=0 if view.rolls else in_tree)
+            self.bytes += len(content)
+            self.progressed = time.monotonic()
             self.loaded.add(part)

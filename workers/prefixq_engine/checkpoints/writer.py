@@ -2,110 +2,141 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import NamedTuple
 
-from prefixq_engine.backends.step import ModelState
-from prefixq_engine.cache.placement import MARGIN, MARGIN_FROM
-from prefixq_engine.cache.prefix_cache import PrefixCache
-from prefixq_engine.checkpoints.reader import Known
+from prefixq_engine.cache.snapshot_planner import MARGIN, MARGIN_FROM
+from prefixq_engine.checkpoints.prefixes import prefix_in_memory
 from prefixq_engine.checkpoints.stats import TransferStats
-from prefixq_engine.checkpoints.store import Part, Store, StoreFull
+from prefixq_engine.checkpoints.store import Store, StoreFull
+from prefixq_engine.checkpoints.stored import StoredPrefixes
 from prefixq_engine.checkpoints.transfer import Write
+from prefixq_engine.scheduling.scheduler import Scheduler
 from prefixq_engine.scheduling.sequence import Sequence
 from prefixq_engine.state.memory import Overwritten
+from prefixq_engine.state.pools import ModelState
 
 MOST_PENDING = 64
 REST_SECONDS = 1
-"""After a store has refused a write."""
+"""After a store has refused a write, none is started for so long."""
 CONVERSATION = 3
 """A chat with so many message starts has had an answer already, and is likely to go on."""
 
 
-class Persisting:
+class _Pending(NamedTuple):
+    write: Write
+    succeeded: Future[bool]
+
+
+class CheckpointWriter:
     def __init__(
         self,
         store: Store,
-        cache: PrefixCache,
-        known: dict[Sequence, Known],
+        scheduler: Scheduler,
+        by_key: Mapping[int, StoredPrefixes],
         stats: TransferStats,
         least_tokens: int,
-        after_index: Callable[[], Future[None]],
+        index_updated: Callable[[], Future[None]],
     ) -> None:
-        self._after_index = after_index
-        self._store, self._cache, self._known, self._stats = store, cache, known, stats
+        self._store = store
+        self._scheduler = scheduler
+        self._by_key = by_key
+        self._stats = stats
         self._least_tokens = least_tokens
+        self._index_updated = index_updated
         self._thread = ThreadPoolExecutor(1)
-        self._pending: deque[tuple[Write, Future[bool]]] = deque()
+        self._pending: deque[_Pending] = deque()
         self._resting_until = 0.0
 
-    def introduce(self, known: Known) -> None:
-        """A lookup will not find what is still being written."""
-        for write, _ in self._unfinished():
-            _note(known, write.parts[-1])
+    def tell_of_pending_writes(self, stored: StoredPrefixes) -> None:
+        """Call for a new sequence, since a lookup does not find what is still being written."""
+        self._collect_finished()
+        for pending in self._pending:
+            stored.note_writing(pending.write.parts[-1])
 
-    def consider(self, state: ModelState, sequence: Sequence) -> None:
-        """Call when a sequence's prompt has just been computed."""
-        self._unfinished()
-        if (known := self._known.get(sequence)) is None or sequence.inexact or time.monotonic() < self._resting_until:
+    def consider(self, state: ModelState, stored: StoredPrefixes) -> None:
+        """Call when a running sequence's prompt has just been computed."""
+        self._collect_finished()
+        sequence = stored.sequence
+        if sequence.inexact or time.monotonic() < self._resting_until:
             return
-        messages = sequence.messages
-        system_prompt = messages[:1] if len(messages) > 1 else []
-        forks = self._cache.forks(sequence)
-        # If others share all but its last message, it is a ticket behind worked examples, and no conversation.
-        conversation = messages[-1:] if len(messages) >= CONVERSATION and messages[-2] > max(forks) else []
-        likely = {*forks, *system_prompt, *conversation, sequence.unreadable}
-        for position in sorted({min(position, sequence.prompt_length - 1) for position in likely}):
+        for position in self._likely_reused(sequence):
             # One token's slack, since a prompt that is itself a checkpoint can use it only up to its last token.
-            nearest = max((each for each in known.checkpoints if each <= position + 1), default=0)
-            least = 1 if position == sequence.unreadable else self._least_tokens
-            if position - nearest >= least:
-                spare = position - nearest >= MARGIN_FROM and position not in messages
-                for stop in (position - MARGIN, position) if spare else (position,):
-                    prefix = self._cache.state_before(sequence, stop)
-                    if (stop := len(prefix.slots)) - nearest >= least and stop not in known.checkpoints:
-                        parts = [*known.chain.blocks(stop), known.chain.resume(stop)]
-                        self._start(Write(self._store, state, prefix, parts, known.chain.numerics))
+            nearest = max((each for each in stored.positions if each <= position + 1), default=0)
+            repairs = position == sequence.usage.unreadable
+            least = nearest + (1 if repairs else self._least_tokens)
+            if position < least:
+                continue
+            if position - nearest >= MARGIN_FROM and position not in sequence.message_starts:
+                self._write_prefix(state, stored, least, most=position - MARGIN)
+            self._write_prefix(state, stored, least, most=position)
 
     def flush(self, alive: Callable[[], None]) -> None:
-        """Wait for the pending writes, as long as they get on. Calls `alive` every second."""
-        while pending := self._unfinished():
-            if pending[0][0].stalled and pending[0][1].running():
+        """Waits for the pending writes, as long as they get on. Calls `alive` every second."""
+        self._collect_finished()
+        while self._pending:
+            oldest = self._pending[0]
+            if oldest.write.stalled and oldest.succeeded.running():
                 self._stats.count("write", "failed", "the store does not answer")
                 return
             alive()
-            wait([future for _, future in pending], 1)
+            wait([pending.succeeded for pending in self._pending], 1)
+            self._collect_finished()
 
-    def _unfinished(self) -> deque[tuple[Write, Future[bool]]]:
-        while self._pending and self._pending[0][1].done():
-            write, written = self._pending.popleft()
-            for known in () if written.result() else self._known.values():
-                if known.chain.passes(write.parts[-1]):  # So that the next job with this prefix tries again.
-                    known.checkpoints.discard(write.parts[-1].stop)
-        return self._pending
+    def _likely_reused(self, sequence: Sequence) -> list[int]:
+        """The lengths of the prompt's prefixes that later prompts are likely to begin with, in order."""
+        cursor = self._scheduler.running[sequence]
+        waiting_forks = self._scheduler.cache.expected.forks(sequence.salt, sequence.tokens)
+        forks = {fork.position for fork in waiting_forks}
+        forks |= {node.stop for node in cursor.path.node.upwards() if len(node.children) > 1}
+        forks.add(0 if sequence.usage.restored else cursor.shared)
 
-    def _start(self, write: Write) -> None:
-        if len(self._unfinished()) < MOST_PENDING:
-            for known in self._known.values():
-                _note(known, write.parts[-1])
-            self._pending.append((write, self._thread.submit(self._run, write, self._after_index())))
-        else:
+        positions = {*forks, sequence.usage.unreadable}
+        starts = sequence.message_starts
+        if len(starts) > 1:  # The first message is a system prompt.
+            positions.add(starts[0])
+        # If others share all but its last message, those are worked examples, and it is no conversation.
+        if len(starts) >= CONVERSATION and starts[-2] > max(forks):
+            positions.add(starts[-1])
+        return sorted({min(position, sequence.prompt_length - 1) for position in positions})
+
+    def _write_prefix(self, state: ModelState, stored: StoredPrefixes, least: int, most: int) -> None:
+        """Writes the longest prefix of `least` to `most` tokens that is in memory, unless it is stored already."""
+        prefix = prefix_in_memory(self._scheduler.cache, self._scheduler.running[stored.sequence], most)
+        length = len(prefix.slots)
+        if length < least or length in stored.positions:
+            return
+        self._collect_finished()
+        if len(self._pending) >= MOST_PENDING:
             self._stats.count("write", "dropped", "the store is too slow")
+            return
+        resume = stored.chain.resume(length)
+        for other in self._by_key.values():
+            other.note_writing(resume)
+        write = Write(self._store, state, prefix, [*stored.chain.blocks(length), resume], stored.chain.numerics)
+        self._pending.append(_Pending(write, self._thread.submit(self._run, write, self._index_updated())))
 
-    def _run(self, write: Write, rejections: Future[None]) -> bool:
-        outcome, cause = "ok", None
+    def _collect_finished(self) -> None:
+        while self._pending and self._pending[0].succeeded.done():
+            write, succeeded = self._pending.popleft()
+            if not succeeded.result():
+                for stored in self._by_key.values():
+                    stored.note_not_written(write.parts[-1])
+
+    def _run(self, write: Write, index_updated: Future[None]) -> bool:
+        """Runs in the writer's thread. Returns whether the checkpoint was written."""
+        outcome = "ok"
+        cause = None
         try:
-            rejections.result()  # Or a damaged part could still pass for stored, and not be replaced.
+            index_updated.result()  # Or a damaged part could still pass for stored, and not be replaced.
             write.run()
         except Overwritten:
-            outcome, cause = "dropped", "its memory was needed first; a larger --cache-memory would help"
+            outcome = "dropped"
+            cause = "its memory was needed first; a larger --cache-memory would help"
         except Exception as error:  # A store may fail in the ways of any library behind it.
-            outcome, cause = "full" if isinstance(error, StoreFull) else "failed", str(error) or repr(error)
+            outcome = "full" if isinstance(error, StoreFull) else "failed"
+            cause = str(error) or repr(error)
             self._resting_until = time.monotonic() + REST_SECONDS
         self._stats.count("write", outcome, cause, write.bytes, time.monotonic() - write.started)
         return cause is None
-
-
-def _note(known: Known, resume: Part) -> None:
-    if known.chain.passes(resume):
-        known.checkpoints.add(resume.stop)

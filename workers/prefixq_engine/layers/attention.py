@@ -75,7 +75,7 @@ class Attention:
         self._projection = backend.linear(matrix, bias if bias.any() else None)
         self._turned = kind.heads + kind.kv_heads * self._writes
         if rope:
-            backend.rotation(self._turned, size, rope.pairs)
+            backend.announce_rope(self._turned, size, rope.pairs)
         self._values_from_keys = backend.place(torch.argsort(order)) if self._writes and "v" not in parts else None
         self.output = weights.linear(f"{block}.attn_output", weights.width, kind.heads * size)
 

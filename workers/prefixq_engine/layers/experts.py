@@ -2,8 +2,7 @@
 
 from torch import Tensor
 
-from prefixq_engine.backends.operations import FeedForward
-from prefixq_engine.backends.reference.linear import Activation
+from prefixq_engine.backends.operations import Activation, FeedForward
 from prefixq_engine.layers.feed_forward import read_feed_forward
 from prefixq_engine.layers.weights import Weights
 from prefixq_engine.weights.matrix import Matrix

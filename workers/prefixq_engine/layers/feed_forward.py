@@ -1,7 +1,6 @@
 """A block's gated feed-forward network, as its file has it."""
 
-from prefixq_engine.backends.operations import FeedForward as FeedForward
-from prefixq_engine.backends.reference.linear import Activation
+from prefixq_engine.backends.operations import Activation, FeedForward
 from prefixq_engine.layers.weights import Weights
 
 

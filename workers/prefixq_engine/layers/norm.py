@@ -1,13 +1,7 @@
 """Normalisation over the last dimension."""
 
-from collections.abc import Callable
-
-from torch import Tensor
-
-from prefixq_engine.backends.reference.rows import RMSNorm as RMSNorm
+from prefixq_engine.backends.operations import Norm
 from prefixq_engine.layers.weights import Weights
-
-Norm = Callable[[Tensor], Tensor]
 
 
 def rms_epsilon(weights: Weights) -> float:

@@ -5,19 +5,17 @@ import math
 import torch
 from torch import Tensor
 
-from prefixq_engine.backends.reference.backend import Backend
+from prefixq_engine.backends.interface import Backend
 from prefixq_engine.errors import ModelError
 from prefixq_engine.layers.weights import Weights
 from prefixq_engine.weights.gguf_file import GGUFFile
 
 
 class Rope:
-    def __init__(
-        self, frequencies: Tensor, halves: bool, magnitude: float = 1.0, backend: Backend | None = None
-    ) -> None:
+    def __init__(self, frequencies: Tensor, halves: bool, magnitude: float = 1.0, *, backend: Backend) -> None:
         """`frequencies` are radians per position, for each rotated pair. With `halves`, the file pairs dimension i
         with i + size / 2, and not with its neighbour."""
-        self._backend = backend or Backend()
+        self._backend = backend
         self._frequencies = frequencies.to(self._backend.device)
         self.pairs, self._halves = len(frequencies), halves
         self._magnitude = magnitude
@@ -57,10 +55,10 @@ def read_rope(weights: Weights, head_size: int, *, halves: bool) -> Rope:
         magnitude = file.get("rope.scaling.yarn_attn_factor") or 1 + 0.1 * math.log(max(factor, 1))
     elif scaling != "none":
         raise ModelError(f"{file.architecture}.rope.scaling.type is {scaling!r}; only linear and yarn are supported")
-    return Rope(frequencies, halves, magnitude * file.get("rope.scaling.attn_factor", 1.0), weights.backend)
+    return Rope(frequencies, halves, magnitude * file.get("rope.scaling.attn_factor", 1.0), backend=weights.backend)
 
 
-def read_local_rope(file: GGUFFile, head_size: int, backend: Backend | None = None) -> Rope:
+def read_local_rope(file: GGUFFile, head_size: int, backend: Backend) -> Rope:
     """Gemma's window layers have their own base, and are never scaled."""
     size, base = file.get("rope.dimension_count_swa", head_size), file.get("rope.freq_base_swa", 10000.0)
     return Rope(_frequencies(size, base), halves=True, backend=backend)

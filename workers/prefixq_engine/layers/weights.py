@@ -3,16 +3,19 @@
 import torch
 from torch import Tensor
 
-from prefixq_engine.backends.reference.backend import Backend
-from prefixq_engine.backends.reference.linear import Linear
+from prefixq_engine.backends.interface import Backend
+from prefixq_engine.backends.operations import Linear
 from prefixq_engine.errors import ModelError
 from prefixq_engine.weights.gguf_file import GGUFFile, StoredTensor
 from prefixq_engine.weights.matrix import Matrix
 
 
 class Weights:
-    def __init__(self, file: GGUFFile, backend: Backend | None = None) -> None:
-        self.file, self.backend = file, backend or Backend()
+    """Each method that reads a tensor raises ModelError if it is missing, or has another shape."""
+
+    def __init__(self, file: GGUFFile, backend: Backend) -> None:
+        self.file = file
+        self.backend = backend
         self.width: int = file.require("embedding_length")
         self._unused = set(file.tensors)
 
@@ -24,13 +27,15 @@ class Weights:
         return torch.from_numpy(self._stored(name, shape).dequantize())
 
     def matrix(self, name: str, *shape: int) -> Matrix:
+        """Still in its file, for a backend to lay out."""
         return Matrix.of(self._stored(name, shape))
 
     def _stored(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         stored = self.file.tensors.get(name)
         if stored is None:
             raise ModelError(f"{self.file.paths[0]} lacks the tensor {name}; convert or download the model again")
-        if len(shape) != len(stored.shape) or any(a not in (-1, b) for a, b in zip(shape, stored.shape, strict=True)):
+        sizes = zip(shape, stored.shape, strict=False)
+        if len(shape) != len(stored.shape) or any(wanted not in (-1, found) for wanted, found in sizes):
             raise ModelError(
                 f"{self.file.paths[0]}: tensor {name} has shape {stored.shape}, but the metadata implies {shape}; "
                 "convert the model again"
@@ -42,6 +47,7 @@ class Weights:
         return self.tensor(name, *shape) if name in self else None
 
     def linear(self, name: str, outputs: int, inputs: int) -> Linear:
+        """From NAME.weight, and NAME.bias if there is one."""
         matrix = self.matrix(f"{name}.weight", outputs, inputs)
         return self.backend.linear(matrix, self.optional(f"{name}.bias", matrix.outputs))
 
@@ -50,7 +56,7 @@ class Weights:
         self._unused = {name for name in self._unused if not name.startswith(prefix)}
 
     def refuse_unused(self) -> None:
-        """A tensor that no layer took is arithmetic that we would silently leave out."""
+        """Raises ModelError for a tensor that no layer took: its arithmetic would silently be left out."""
         if self._unused:
             raise ModelError(
                 f"{self.file.paths[0]} has tensors that this {self.file.architecture} implementation does not use "

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from prefixq_engine.backends.operations import FeedForward
+from prefixq_engine.backends.operations import FeedForward, Norm
 from prefixq_engine.layers.attention import Attention, read_key_values, read_window
 from prefixq_engine.layers.feed_forward import read_feed_forward
-from prefixq_engine.layers.norm import Norm, read_layer_norm
+from prefixq_engine.layers.norm import read_layer_norm
 from prefixq_engine.layers.rope import read_rope
 from prefixq_engine.layers.weights import Weights
 from prefixq_engine.models.decoder import Decoder

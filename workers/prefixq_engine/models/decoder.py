@@ -6,16 +6,14 @@ from typing import Protocol
 
 from torch import Tensor
 
-from prefixq_engine.backends.reference.linear import Linear
+from prefixq_engine.backends.operations import Linear, Norm
 from prefixq_engine.backends.step import Step
 from prefixq_engine.layers.weights import Weights
-from prefixq_engine.state.kinds import StateKind
-
-Norm = Callable[[Tensor], Tensor]
+from prefixq_engine.state.kinds import StateKind, total_needs
 
 
 class Mixer(Protocol):
-    """The part of a block that has state."""
+    """The part of a block that mixes tokens, and so has state: attention or DeltaNet."""
 
     output: Linear
 
@@ -63,10 +61,17 @@ class Decoder:
         """From the tokens and their embeddings, `extras` gives each block another input: [rows, blocks, size]."""
         self.state_kinds = state_kinds
         """For each layer that remembers anything."""
-        self._blocks, self._output_norm, self._input_scale, self._extras = blocks, output_norm, input_scale, extras
-        self.backend, table = weights.backend, weights.matrix("token_embd.weight", -1, weights.width)
+        self.backend = weights.backend
+        self.needs = total_needs(state_kinds.values(), self.backend.memory.key_dtype.itemsize)
+        """The memory that their state takes."""
+        self._blocks = blocks
+        self._output_norm = output_norm
+        self._input_scale = input_scale
+        self._extras = extras
+        table = weights.matrix("token_embd.weight", -1, weights.width)
         if "output.weight" in weights:
-            self._embedding, self._output = self.backend.embedding(table), weights.linear("output", -1, weights.width)
+            self._embedding = self.backend.embedding(table)
+            self._output = weights.linear("output", -1, weights.width)
         else:
             self._embedding, self._output = self.backend.tied_embedding(table)
         self._logit_scale = weights.file.get("logit_scale")
@@ -94,6 +99,7 @@ class Decoder:
         return x
 
     def logits(self, x: Tensor) -> Tensor:
+        """From rows of `hidden` to [rows, vocabulary], in float32."""
         if not len(x):
             return x
         logits = self._output(self._output_norm(x)).float()

@@ -1,97 +1,115 @@
-"""One answer on its way: what shapes its next token, and what is recorded of it."""
+"""One answer on its way: what restricts its next token, and what is recorded of it."""
 
 import time
-from collections import Counter
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from prefixq_engine.errors import PromptError
 from prefixq_engine.numerics import Numerics
-from prefixq_engine.request import Completion, Request, TokenLogprobs
+from prefixq_engine.request import Completion, Failure, Request, TokenLogprobs
+from prefixq_engine.sampling.penalties import Penalties
 from prefixq_engine.sampling.sampler import Sampler
 from prefixq_engine.scheduling.sequence import Sequence
 from prefixq_engine.text.answer_text import AnswerText, FinishReason
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # It needs llguidance, which a bare GPU host may lack.
     from prefixq_engine.text.grammars.constraint import Constraints
 
 
-class Generation:
+class Answer:
     def __init__(
-        self, request: Request, sequence: Sequence, tokenizer: Tokenizer, constraints: "Constraints | None"
+        self, request: Request, index: int, sequence: Sequence, tokenizer: Tokenizer, constraints: "Constraints | None"
     ) -> None:
-        self.request, self.sequence = request, sequence
-        sampling, index = request.sampling, sequence.key - request.key
+        """`index` says which of the request's `n` answers it is. `constraints` are needed for a grammar."""
+        self.request = request
         self.index = index
+        self.sequence = sequence
+        self._tokenizer = tokenizer
+        self._constraints = constraints
+        sampling = request.sampling
         self.sampler = Sampler(sampling if sampling.seed is None else replace(sampling, seed=sampling.seed + index))
-        self.answer = AnswerText(tokenizer, request.max_tokens, request.stop, request.ignore_eos, request.thinking)
-        self._constraint = constraints.start(request.grammar, self.answer) if constraints and request.grammar else None
-        self._counts: Counter[int] = Counter()
-        self._penalised = bool(sampling.presence_penalty or sampling.frequency_penalty)
-        self._seen = np.unique(request.prompt) if sampling.repetition_penalty != 1 else None
-        self.shapes_logits = bool(self._constraint or sampling.logit_bias or self._penalised or self._seen is not None)
-        self.logprobs: list[TokenLogprobs] = []
-        self.prompt_logprobs: list[TokenLogprobs] = []
-        self.started_at = self.first_token_at = 0.0
+        self._penalties = Penalties(sampling, request.prompt)
+        self._text = AnswerText(tokenizer, request.max_tokens, request.stop, request.ignore_eos, request.thinking)
+        self._constraint = constraints.start(request.grammar, self._text) if constraints and request.grammar else None
+        self._logprobs: list[TokenLogprobs] = []
+        self._prompt_logprobs: list[TokenLogprobs] = []
+        self.started_at = 0.0
+        """When it was first in a step, by `time.monotonic`. 0 until then."""
+        self._first_token_at = 0.0
 
-    def shape_(self, logits: Tensor) -> None:
-        """Apply bias, penalties and grammar in place. Raises PromptError if the grammar cannot go on."""
-        sampling, device = self.request.sampling, logits.device
+    @property
+    def changes_logits(self) -> bool:
+        return self._penalties.active or self._constraint is not None
 
-        def add(amounts: dict[int, float]) -> None:
-            tokens = torch.tensor(list(amounts), dtype=torch.long, device=device)
-            logits[tokens] += torch.tensor(list(amounts.values()), dtype=logits.dtype, device=device)
+    def start(self) -> None:
+        """Call for each step that it is in."""
+        self.started_at = self.started_at or time.monotonic()
 
-        if sampling.logit_bias:
-            add(dict(sampling.logit_bias))
-        if self._seen is not None:
-            seen, penalty = torch.from_numpy(self._seen).to(device, torch.long), sampling.repetition_penalty
-            logits[seen] = torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-        if self._penalised:
-            add(
-                {
-                    token: -sampling.presence_penalty - sampling.frequency_penalty * n
-                    for token, n in self._counts.items()
-                }
-            )
+    def forks(self) -> list["Answer"]:
+        """Makes the request's other answers, if this is its first and has no token yet. Its prompt must be computed."""
+        if self.index > 0 or self._text.tokens:
+            return []
+        forks = []
+        for index in range(1, self.request.n):
+            sequence = self.sequence.fork(self.request.keys[index])
+            fork = Answer(self.request, index, sequence, self._tokenizer, self._constraints)
+            fork.started_at = self.started_at
+            fork._prompt_logprobs = self._prompt_logprobs
+            forks.append(fork)
+        return forks
+
+    def add_prompt_logprobs(self, logprobs: list[TokenLogprobs]) -> None:
+        """Takes those of the prompt's next tokens."""
+        self._prompt_logprobs += logprobs
+        self.sequence.note_scored(len(self._prompt_logprobs))
+
+    def change_logits_(self, logits: Tensor) -> None:
+        """Applies bias, penalties and grammar to its row, in place. Raises PromptError if the grammar cannot go on."""
+        self._penalties.apply_(logits)
         if self._constraint:
             allowed = self._constraint.allowed()[: len(logits)]
-            logits[: len(allowed)].masked_fill_(torch.from_numpy(~allowed).to(device), -torch.inf)
+            logits[: len(allowed)].masked_fill_(torch.from_numpy(~allowed).to(logits.device), -torch.inf)
             logits[len(allowed) :] = -torch.inf
 
-    def append(self, token: int) -> FinishReason | None:
-        """Raises PromptError if the grammar cannot go on."""
-        self.first_token_at = self.first_token_at or time.monotonic()
-        if not self.request.max_tokens:
+    def append(self, token: int, logprobs: TokenLogprobs | None) -> FinishReason | None:
+        """Returns why the answer ends with this token, if it does. Raises PromptError if the grammar cannot go on."""
+        self._first_token_at = self._first_token_at or time.monotonic()
+        if self.request.max_tokens == 0:
             return "length"
-        if self._seen is not None and token not in self._counts:
-            self._seen = np.union1d(self._seen, np.int32(token))
-        self._counts[token] += 1
-        reason = self.answer.append(token)
-        return "stop" if self._constraint and self._constraint.advance() else reason
+        if logprobs:
+            self._logprobs.append(TokenLogprobs(logprobs.chosen, logprobs.top[: self.request.logprobs]))
+        self._penalties.count(token)
+        reason = self._text.append(token)
+        if self._constraint and self._constraint.advance():
+            return "stop"
+        if reason is None:
+            self.sequence.append(token)
+        return reason
 
     def completion(self, reason: FinishReason, numerics: Numerics) -> Completion:
-        sequence, answer = self.sequence, self.answer
-        cached = sequence.prompt_length - sequence.prefilled
+        usage = self.sequence.usage
         return Completion(
-            sequence.key,
-            answer.tokens,
-            answer.text,
-            reason,
-            self.logprobs[: len(answer.tokens)],
-            cached,
-            min(cached, sequence.restored),
-            sequence.missed,
-            self.started_at,
-            self.first_token_at,
-            answer.reasoning,
-            answer.reasoning_tokens,
-            self.prompt_logprobs,
-            self.request.key,
-            self.index,
-            numerics.name(inexact=sequence.inexact),
+            key=self.sequence.key,
+            request_key=self.request.key,
+            index=self.index,
+            tokens=self._text.tokens,
+            text=self._text.text,
+            reasoning=self._text.reasoning,
+            reasoning_tokens=self._text.reasoning_tokens,
+            finish_reason=reason,
+            logprobs=self._logprobs,
+            prompt_logprobs=self._prompt_logprobs,
+            numerics=numerics.name(inexact=self.sequence.inexact),
+            cached_tokens=usage.cached,
+            restored_tokens=min(usage.cached, usage.restored),
+            missed=usage.missed,
+            started_at=self.started_at,
+            first_token_at=self._first_token_at,
         )
+
+    def failure(self, error: PromptError) -> Failure:
+        return Failure(self.sequence.key, str(error), error.code, request_key=self.request.key, index=self.index)

@@ -1,25 +1,27 @@
-"""Chooses the next token of each sequence from its logits, and gives their logprobs."""
+"""Chooses the next token of each sequence from its logits."""
 
 from collections.abc import Sequence
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from prefixq_engine.request import Sampling, TokenLogprobs
+from prefixq_engine.numerics import Numerics
+from prefixq_engine.request import Sampling
 
 GREEDY_BELOW = 1e-5
 BUCKET = 256
 NUCLEUS_GUESS = 512
-LEAST_LOGPROB = -9999.0
-"""JSON has no infinity, and OpenAI writes this."""
 
 
-class Arithmetic(Protocol):
-    """The operations of a backend that sampling needs. All else here is exact, or rounds in one way only."""
+class SamplingBackend(Protocol):
+    """What sampling needs of a `Backend`. All else that it does is exact, or rounds in one way only."""
+
+    numerics: Numerics
+
+    def upload(self, array: NDArray[Any]) -> Tensor: ...
 
     def activate(self, x: Tensor, function: Literal["exp"]) -> Tensor: ...
 
@@ -28,6 +30,8 @@ class Arithmetic(Protocol):
     def log_softmax(self, x: Tensor) -> Tensor: ...
 
     def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]: ...
+
+    def choose(self, logits: Tensor, samplers: Sequence["Sampler"]) -> list[int | None]: ...
 
 
 class Sampler:
@@ -38,28 +42,28 @@ class Sampler:
         self.greedy = sampling.temperature < GREEDY_BELOW
         self._random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
 
-    def weights(self, arithmetic: Arithmetic, logits: Tensor) -> Tensor:
+    def weights(self, backend: SamplingBackend, logits: Tensor) -> Tensor:
         """Proportional to each token's probability, after the filters. The likeliest token has the weight 1."""
         sampling = self.sampling
         shifted = (logits - logits.max()).div_(sampling.temperature)
-        weights = arithmetic.activate(shifted[None], "exp")[0]
+        weights = backend.activate(shifted[None], "exp")[0]
         if 0 < sampling.top_k < len(weights):
             _keep_largest(weights.numpy(), sampling.top_k)
         least = sampling.min_p
         if sampling.top_p < 1:
-            total = float(arithmetic.sum_rows(weights[None]))
+            total = float(backend.sum_rows(weights[None]))
             least = max(least, _least_in_nucleus(weights.numpy(), total * sampling.top_p))
         return weights.masked_fill_(weights < least, 0) if least else weights
 
-    def draw(self, arithmetic: Arithmetic, logits: Tensor) -> int:
+    def draw(self, backend: SamplingBackend, logits: Tensor) -> int:
         """Draws a token by an exponential race among buckets of tokens, and another inside the winner.
 
         Rounding noise in the logits changes a race's winner far less often than it moves the edges of a cumulative
         sum, and two levels need only a few hundred random numbers.
         """
-        weights = self.weights(arithmetic, logits)
+        weights = self.weights(backend, logits)
         buckets = F.pad(weights, (0, -len(weights) % BUCKET)).view(-1, BUCKET)
-        bucket = self._race(arithmetic.sum_rows(buckets))
+        bucket = self._race(backend.sum_rows(buckets))
         return bucket * BUCKET + self._race(buckets[bucket])
 
     def race_times(self, count: int) -> NDArray[np.float64]:
@@ -69,7 +73,7 @@ class Sampler:
         return int((weights.numpy() / self.race_times(len(weights))).argmax())
 
 
-def choose(arithmetic: Arithmetic, logits: Tensor, samplers: Sequence[Sampler]) -> list[int | None]:
+def choose(backend: SamplingBackend, logits: Tensor, samplers: Sequence[Sampler]) -> list[int | None]:
     """A token for each row, or None where the logits are not numbers."""
     best = logits.numpy().argmax(1)  # Several times faster than torch's. A NaN wins.
     finite = np.isfinite(logits.numpy()[np.arange(len(best)), best])
@@ -80,19 +84,8 @@ def choose(arithmetic: Arithmetic, logits: Tensor, samplers: Sequence[Sampler]) 
         elif sampler.greedy:
             tokens.append(int(best[row]))
         else:
-            tokens.append(sampler.draw(arithmetic, logits[row]))
+            tokens.append(sampler.draw(backend, logits[row]))
     return tokens
-
-
-def token_logprobs(
-    arithmetic: Arithmetic, logits: Tensor, tokens: Sequence[int], alternatives: int
-) -> list[TokenLogprobs]:
-    """For each row: the logprob of its token, and those of the likeliest `alternatives`."""
-    logprobs = arithmetic.log_softmax(logits).clamp_(min=LEAST_LOGPROB)
-    chosen = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None]).flatten().tolist()
-    top_logprobs, top_tokens = arithmetic.top_k(logprobs, min(alternatives, logprobs.shape[1]))
-    rows = zip(chosen, top_tokens.tolist(), top_logprobs.tolist(), strict=True)
-    return [TokenLogprobs(own, list(zip(others, values, strict=True))) for own, others, values in rows]
 
 
 def _keep_largest(weights: NDArray[np.float32], count: int) -> None:

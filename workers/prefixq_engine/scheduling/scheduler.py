@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Iterable
 
+from prefixq_engine.cache.cursor import Cursor, Extent
 from prefixq_engine.cache.prefix_cache import PrefixCache
 from prefixq_engine.cache.prompt_trie import Entry
-from prefixq_engine.scheduling.sequence import Piece, Sequence
+from prefixq_engine.scheduling.history import History
+from prefixq_engine.scheduling.piece import Ancestor, Piece, Scoring
+from prefixq_engine.scheduling.sequence import Sequence
 from prefixq_engine.settings import StepLimits
 from prefixq_engine.tokens import Tokens
 
@@ -17,111 +20,179 @@ class Scheduler:
     """
 
     def __init__(self, cache: PrefixCache, limits: StepLimits) -> None:
-        self._cache = cache
+        self.cache = cache
         self._limits = limits
         self.waiting: list[Sequence] = []
-        self.running: list[Sequence] = []
-        self.admitting = True
-        self.ready: Callable[[Sequence], bool] = lambda _: True
-        """Waiting sequences that are not ready let others pass."""
+        """In the order in which they will start."""
+        self.running: dict[Sequence, Cursor] = {}
+        """The oldest first."""
+        self._history = History()
+        self._expected: dict[Sequence, Entry] = {}
+        """Each waiting sequence's place in `cache.expected`."""
         self._announced: list[tuple[list[Entry], set[Sequence]]] = []
 
     def add(self, sequences: Iterable[Sequence]) -> None:
-        """Sorted prompts walk their tree depth first, so a prefix is done with before the next needs memory."""
-        for sequence in sorted(sequences, key=lambda sequence: (sequence.salt or "", sequence.tokens.tobytes())):
-            self._expect(sequence)
-            self.waiting.append(sequence)
-        self.waiting.sort(key=lambda sequence: -sequence.priority)
+        """They wait in sorted order, which walks their tree depth first: a prefix is done with before the next."""
+        in_order = sorted(sequences, key=lambda sequence: (sequence.salt or "", sequence.tokens.tobytes()))
+        self._wait(in_order, first=False)
 
     def add_forks(self, forks: list[Sequence]) -> None:
         """They start next, while their prompt is still in memory."""
-        for sequence in forks:
-            self._expect(sequence)
-        self.waiting = sorted(forks + self.waiting, key=lambda sequence: -sequence.priority)
+        self._wait(forks, first=True)
 
     def announce(self, prompts: Iterable[tuple[str, Tokens]], until: Iterable[Sequence]) -> None:
-        """Prompts that are still queued elsewhere, with their salts. They count as waiting until those have ended."""
-        entries = [self._cache.expected.add(salt, tokens[:-1]) for salt, tokens in prompts]
+        """Takes prompts that are queued elsewhere, with their salts. They count as waiting until those have ended."""
+        entries = [self.cache.expected.add(salt, tokens[:-1]) for salt, tokens in prompts]
         self._announced.append((entries, set(until)))
+
+    def make_inexact(self, sequence: Sequence) -> None:
+        """Lets a waiting sequence go on from state of other numerics, apart from all exact sequences."""
+        self._stop_expecting(sequence)
+        sequence.make_inexact()
+        self._expect(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Call between steps, for a sequence that has finished or is cancelled."""
-        if sequence.node is None:
-            if sequence in self.waiting:  # A fork may end with its first token, before it is added.
-                self.waiting.remove(sequence)
-            self._forget(sequence)
-        else:
-            self.running.remove(sequence)
-            self._cache.release(sequence)
+        if sequence in self.running:
+            self._release(sequence)
+        elif sequence in self.waiting:  # A fork may end with its first token, before it is added.
+            self.waiting.remove(sequence)
+            self._stop_expecting(sequence)
         for entries, sequences in self._announced:
             sequences.discard(sequence)
             while entries and not sequences:
-                self._cache.expected.remove(entries.pop())
-        self._announced = [announced for announced in self._announced if announced[0]]
+                self.cache.expected.remove(entries.pop())
+        self._announced = [(entries, sequences) for entries, sequences in self._announced if entries]
 
     def shrink(self) -> bool:
-        """Halve the steps from now on. Returns False if they cannot be smaller."""
+        """Halves the steps from now on. Returns False if they cannot be smaller."""
         before = self._limits
         self._limits = StepLimits(max(1, before.prefill_tokens // 2), max(1, before.sequences // 2))
         return self._limits != before
 
     def rewind(self) -> None:
-        """After a step that was planned and did not run: all running sequences wait again, and publish nothing."""
-        for sequence in self.running:
-            self._cache.withdraw(sequence)
+        """Call after a step that was planned and did not run. All sequences wait again, and publish nothing."""
+        for sequence, cursor in self.running.items():
+            cursor.withdraw()
             self._expect(sequence)
-        self.waiting, self.running = self.running + self.waiting, []
+        self.waiting = [*self.running, *self.waiting]
+        self.running = {}
 
-    def plan(self) -> list[Piece]:
-        """The caller must run the pieces, and append a token to each sequence that samples, before it plans again."""
-        self._cache.settle()
-        running = len(self.running)
-        prefilling = [sequence for sequence in self.running if not sequence.decoding]
-        pieces = self._decode()
-        admitting = self.admitting and len(self.running) == running
-        prefilling = [sequence for sequence in prefilling if sequence.node is not None]
+    def forget_history(self) -> None:
+        """What was computed so far no longer counts as a miss when it is computed again."""
+        self._history = History()
+
+    def plan(self, may_start: Callable[[Sequence], bool] = lambda _: True) -> tuple[Piece, ...]:
+        """The caller must run the pieces, and append a token to each sequence that samples, before it plans again.
+
+        Waiting sequences that may not start let others pass.
+        """
+        self.cache.settle()
+        running_before = len(self.running)
+        prefilling = [sequence for sequence in self.running if not self._is_decoding(sequence)]
+        planned = self._plan_decode()
+        preempted = len(self.running) < running_before
+        prefilling = [sequence for sequence in prefilling if sequence in self.running]
+
         budget = self._limits.prefill_tokens
         while budget > 0:
-            sequence = prefilling.pop(0) if prefilling else self._admit() if admitting else None
-            piece = self._cache.prefill(sequence, budget, alone=len(self.running) == 1) if sequence else None
-            if piece is None:
+            if prefilling:
+                sequence = prefilling.pop(0)
+            elif not preempted and (admitted := self._admit(may_start)):
+                sequence = admitted
+            else:
                 break
-            pieces.append(piece)
-            budget = budget - piece.rows if piece.samples else 0
-        return pieces
+            extent = self.running[sequence].prefill(sequence.tokens, budget, alone=len(self.running) == 1)
+            if extent is None:
+                break
+            planned[sequence] = extent
+            if extent.stop < len(sequence.tokens):
+                break
+            budget -= extent.stop - extent.start
 
-    def _decode(self) -> list[Piece]:
+        for sequence, extent in planned.items():
+            sequence.usage.count(extent.start, extent.stop)
+        # Only now does the tree have its shape for this step.
+        return tuple(_piece(sequence, self.running[sequence], extent) for sequence, extent in planned.items())
+
+    def _plan_decode(self) -> dict[Sequence, Extent]:
         """Out of memory, the youngest sequence gives way. The oldest never does, so whatever fits alone finishes."""
-        pieces = []
-        for sequence in self.running.copy():
-            while sequence.decoding:
-                if piece := self._cache.decode(sequence):
-                    pieces.append(piece)
+        planned = {}
+        for sequence, cursor in list(self.running.items()):
+            while sequence in self.running and self._is_decoding(sequence):
+                if extent := cursor.decode(sequence.tokens):
+                    planned[sequence] = extent
                 else:
-                    self._preempt()
-        return pieces
+                    youngest = next(reversed(self.running))
+                    self._release(youngest)
+                    self._wait([youngest], first=True)
+        return planned
 
-    def _preempt(self) -> None:
-        sequence = self.running.pop()
-        self._cache.release(sequence)
-        self._expect(sequence)
-        self.waiting.insert(0, sequence)
-        self.waiting.sort(key=lambda sequence: -sequence.priority)
+    def _is_decoding(self, sequence: Sequence) -> bool:
+        """Whether all but its newest token is computed, and that one was generated."""
+        position = self.running[sequence].position
+        return position >= sequence.prompt_length and position == len(sequence.tokens) - 1
 
-    def _admit(self) -> Sequence | None:
-        sequence = next(filter(self.ready, self.waiting), None) if len(self.running) < self._limits.sequences else None
-        if sequence is None or not self._cache.admit(sequence, self.running):
+    def _admit(self, may_start: Callable[[Sequence], bool]) -> Sequence | None:
+        """Starts the first waiting sequence that may start, if there is room for it."""
+        if len(self.running) >= self._limits.sequences:
             return None
+        sequence = next(filter(may_start, self.waiting), None)
+        if sequence is None:
+            return None
+        cursor = Cursor(self.cache, sequence.salt, sequence.tokens, sequence.most_slots)
+        if not cursor.reserve(len(sequence.tokens), self.running.values()):
+            cursor.withdraw()
+            return None
+
+        past_forks = self._history.forks(sequence.salt, sequence.tokens[:-1])
+        sequence.usage.note_admitted(cursor, computed_before=past_forks[-1].position if past_forks else 0)
+        likely_forks = sorted({*sequence.message_starts, sequence.usage.unreadable})
+        cursor.plan_snapshots(sequence.prompt_length, likely_forks, past_forks)
         self.waiting.remove(sequence)
-        self._forget(sequence)
-        self.running.append(sequence)
+        self._stop_expecting(sequence)
+        self.running[sequence] = cursor
         return sequence
+
+    def _release(self, sequence: Sequence) -> None:
+        cursor = self.running.pop(sequence)
+        cursor.release(sequence.tokens)
+        if sequence.salt is not None:
+            self._history.add(sequence.salt, sequence.tokens[: cursor.position])
+
+    def _wait(self, sequences: list[Sequence], *, first: bool) -> None:
+        """Puts them first or last among those of their priority."""
+        for sequence in sequences:
+            self._expect(sequence)
+        in_line = sequences + self.waiting if first else self.waiting + sequences
+        self.waiting = sorted(in_line, key=lambda sequence: -sequence.priority)
 
     def _expect(self, sequence: Sequence) -> None:
         if sequence.salt is not None:
-            sequence.entry = self._cache.expected.add(sequence.salt, sequence.tokens[:-1])
+            self._expected[sequence] = self.cache.expected.add(sequence.salt, sequence.tokens[:-1])
 
-    def _forget(self, sequence: Sequence) -> None:
-        if sequence.entry is not None:
-            self._cache.expected.remove(sequence.entry)
-            sequence.entry = None
+    def _stop_expecting(self, sequence: Sequence) -> None:
+        if sequence in self._expected:
+            self.cache.expected.remove(self._expected.pop(sequence))
+
+
+def _piece(sequence: Sequence, cursor: Cursor, extent: Extent) -> Piece:
+    start, stop = extent.start, extent.stop
+    scoring = None
+    if positions := sequence.unscored(start, stop):
+        next_tokens = sequence.tokens[positions.start + 1 : positions.stop + 1]
+        scoring = Scoring(positions, next_tokens, sequence.scored_alternatives or 0)
+    ancestors = [Ancestor(id(node), node.stop) for node in cursor.path.node.upwards()]
+    return Piece(
+        key=sequence.key,
+        tokens=sequence.tokens[start:stop],
+        start=start,
+        stop=stop,
+        slots=extent.slots,
+        stored=extent.stored,
+        stages=extent.stages,
+        ancestors=tuple(reversed(ancestors)),
+        samples=stop == len(sequence.tokens),
+        decodes=stop - start == 1 and start >= sequence.prompt_length,
+        scoring=scoring,
+    )

@@ -1,1 +1,1 @@
-"""The tensors behind the slots that the scheduler hands out."""
+"""The kinds of state that layers keep, and the tensors behind the cache's slots. Nothing here computes."""

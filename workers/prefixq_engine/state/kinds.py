@@ -1,6 +1,6 @@
 """What a layer remembers between tokens. An architecture declares one kind per layer, and nothing more."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from prefixq_engine.cache.budget import MemoryNeeds
@@ -20,10 +20,12 @@ class KeyValues:
 
     @property
     def rolls(self) -> bool:
+        """Whether it is rolling state, whose slots are given up as a sequence moves on."""
         return self.window is not None
 
     @property
     def slot_bytes(self) -> int:
+        """In float32."""
         return 2 * self.kv_heads * self.head_size * ELEMENT_BYTES
 
 
@@ -41,20 +43,23 @@ class Recurrent:
 
     @property
     def slot_bytes(self) -> int:
+        """In float32."""
         return ((self.taps - 1) * self.channels + self.heads * self.key_size * self.value_size) * ELEMENT_BYTES
 
 
 StateKind = KeyValues | Recurrent
 
 
-def total_needs(kinds: Iterable[StateKind], key_bytes: int = ELEMENT_BYTES) -> MemoryNeeds:
-    """`key_bytes` is the size of one number of the keys and values."""
-    kinds = list(kinds)
+def total_needs(kinds: Collection[StateKind], key_bytes: int = ELEMENT_BYTES) -> MemoryNeeds:
+    """Sums over a model's layers. `key_bytes` is the size of one number of the keys and values."""
+
+    def slot_bytes(kind: StateKind) -> int:
+        return kind.slot_bytes * key_bytes // ELEMENT_BYTES if isinstance(kind, KeyValues) else kind.slot_bytes
+
     windows = {kind.window for kind in kinds if kind.rolls}
     assert len(windows) <= 1, "all layers whose state rolls share one pool, so they must roll alike"
-    sizes = [
-        (k.rolls, k.slot_bytes * key_bytes // ELEMENT_BYTES if isinstance(k, KeyValues) else k.slot_bytes)
-        for k in kinds
-    ]
-    token_bytes, rolling_bytes = (sum(size for rolls, size in sizes if rolls == which) for which in (False, True))
-    return MemoryNeeds(token_bytes, rolling_bytes, windows.pop() if windows else None)
+    return MemoryNeeds(
+        token_bytes=sum(slot_bytes(kind) for kind in kinds if not kind.rolls),
+        rolling_bytes=sum(slot_bytes(kind) for kind in kinds if kind.rolls),
+        window=windows.pop() if windows else None,
+    )

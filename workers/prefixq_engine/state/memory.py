@@ -18,7 +18,8 @@ def unwritten(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """Memory for a pool. NumPy asks the system for huge pages, which are several times faster to write first."""
     size = dtype.itemsize * math.prod(shape)
     memory = np.empty(size + CACHE_LINE, np.uint8)
-    return torch.from_numpy(memory[-memory.ctypes.data % CACHE_LINE :][:size]).view(dtype).view(shape)
+    aligned = memory[-memory.ctypes.data % CACHE_LINE :][:size]
+    return torch.from_numpy(aligned).view(dtype).view(shape)
 
 
 class Overwritten(Exception):
@@ -26,22 +27,25 @@ class Overwritten(Exception):
 
 
 class PoolView:
-    """NumPy copies in the calling thread, with none of torch's."""
+    """Any thread may copy through it. It uses NumPy, which leaves torch's threads to the steps."""
 
     def __init__(self, tensor: Tensor, slot_axis: int, rolls: bool) -> None:
-        self._tensor, self._axis = tensor, slot_axis
+        self._tensor = tensor
+        self._axis = slot_axis
         self.rolls = rolls
         self.dtype = np.dtype({torch.float32: "<f4", torch.float16: "<f2", torch.bfloat16: "<u2"}[tensor.dtype])
         """NumPy has no bfloat16, so that travels as its bits."""
 
     def shape(self, slots: int) -> tuple[int, ...]:
+        """That of an export of so many slots."""
         return tuple(slots if axis == self._axis else size for axis, size in enumerate(self._tensor.shape))
 
     def export(self, slots: Slots) -> NDArray[Any]:
+        """Copies these slots to the host."""
         return self._tensor.numpy().take(slots, self._axis)
 
     def restore(self, slots: Slots, values: NDArray[Any], skip: int) -> None:
-        """`values` of another precision are converted."""
+        """Writes an export back, but for its first `skip` slots. `values` of another precision are converted."""
         before: tuple[Any, ...] = (slice(None),) * self._axis
         new = values[*before, skip:]
         if new.dtype == np.uint16:  # The bits of bfloat16.
@@ -55,7 +59,7 @@ class PoolView:
 
 
 class Memory:
-    """The host's. Recurrent state is float32 everywhere."""
+    """Where pools live: on the host, unless a backend has its own. `key_dtype` is that of keys and values."""
 
     def __init__(self, key_dtype: torch.dtype = torch.float32) -> None:
         self.key_dtype = key_dtype

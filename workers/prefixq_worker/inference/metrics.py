@@ -10,9 +10,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from prefixq.store.results import Result
-from prefixq_engine.cache.history import Miss
 from prefixq_engine.checkpoints.stats import OUTCOMES, TransferStats
 from prefixq_engine.engine import Engine
+from prefixq_engine.request import Miss
 
 SECONDS_BUCKETS = (0.05, 0.25, 1, 2.5, 5, 15, 30, 60, 180, 600, 1800, 3600, 4 * 3600, 12 * 3600, 86400)
 TOKEN_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)

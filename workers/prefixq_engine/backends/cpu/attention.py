@@ -2,27 +2,28 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from prefixq_engine.backends.cpu.library import Library, check_memory, dense_rows, ffi, pointer
 from prefixq_engine.backends.segments import plan_segments
-from prefixq_engine.scheduling.sequence import Piece
-from prefixq_engine.state.key_values import KeyValuePool, write_targets
+from prefixq_engine.scheduling.piece import Piece, kv_targets, positions_of
 from prefixq_engine.state.kinds import KeyValues
+from prefixq_engine.state.pools import KeyValuePool
 
 WORTH_SHARING = 48
 """Pieces share a segment if that spares reading so many keys."""
 
 
 class CpuAttention:
+    """An `AttentionStep`."""
+
     def __init__(self, library: Library, kind: KeyValues, slots: int, pieces: Sequence[Piece]) -> None:
         self._library = library
-        self._targets = torch.from_numpy(write_targets(kind, slots, pieces))
+        self._targets = torch.from_numpy(kv_targets(pieces, kind.window, spare_slot=slots))
         # The plan points into these three arrays.
         self._segments, self._slots = plan_segments(pieces, kind.window, WORTH_SHARING)
-        self._positions = np.concatenate([np.arange(piece.start, piece.stop) for piece in pieces])
+        self._positions = positions_of(pieces)
         fields = {
             "segments": ffi.from_buffer("Segment[]", self._segments),
             "segment_count": len(self._segments),

@@ -4,7 +4,7 @@ Every operation that torch might round differently from one call to the next is 
 torch is copying, and single additions, multiplications and divisions, whose results IEEE 754 fixes.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -14,28 +14,34 @@ from prefixq_engine.backends.cpu.attention import CpuAttention
 from prefixq_engine.backends.cpu.library import Library, dense_rows, pointer
 from prefixq_engine.backends.cpu.linear import CpuExperts, CpuFeedForward, CpuLinear
 from prefixq_engine.backends.cpu.recurrence import CpuRecurrence
-from prefixq_engine.backends.operations import FeedForward
-from prefixq_engine.backends.reference.backend import Attending, Backend, Lookup, Recurring
-from prefixq_engine.backends.reference.experts import Mixture
-from prefixq_engine.backends.reference.linear import Activation, Linear
-from prefixq_engine.backends.reference.rows import Function
+from prefixq_engine.backends.interface import Backend
+from prefixq_engine.backends.operations import (
+    Activation,
+    AttentionStep,
+    FeedForward,
+    Function,
+    Linear,
+    Lookup,
+    Mixture,
+    Norm,
+    RecurrentStep,
+)
 from prefixq_engine.backends.staging import Staging
 from prefixq_engine.numerics import CPU_KERNELS_VERSION, Numerics
-from prefixq_engine.scheduling.sequence import Piece
+from prefixq_engine.scheduling.piece import Piece, RecurrentStage
 from prefixq_engine.state.kinds import KeyValues, Recurrent
 from prefixq_engine.state.memory import Memory
 from prefixq_engine.weights.matrix import Matrix
 
 
 class CpuBackend(Backend):
-    def __init__(self, library: Library, instructions: str) -> None:
+    def __init__(self, library: Library, instructions: str, weight_bytes: int = 0) -> None:
         """`instructions` names the library's arithmetic in `numerics`."""
-        super().__init__()
+        super().__init__(Memory(torch.float16), Staging(), weight_bytes)
         self._library = library
         self._kernels = library.kernels
         self.name = f"the CPU, with {instructions} kernels"
         self.numerics = Numerics(CPU_KERNELS_VERSION, "float16", instructions)
-        self.memory = Memory(torch.float16)
 
     def linear(self, matrix: Matrix, bias: Tensor | None = None) -> CpuLinear:
         return CpuLinear(self._library, matrix, bias)
@@ -59,10 +65,10 @@ class CpuBackend(Backend):
         each = zip(gates, ups, downs, strict=True)
         return CpuExperts(self._library, [self.feed_forward(matrices, [None] * 3, activation) for matrices in each])
 
-    def rms_norm(self, weight: Tensor, epsilon: float) -> Callable[[Tensor], Tensor]:
+    def rms_norm(self, weight: Tensor, epsilon: float) -> Norm:
         return partial(self._norm, weight.reshape(-1, weight.shape[-1]).contiguous(), epsilon, False)
 
-    def layer_norm(self, weight: Tensor, epsilon: float) -> Callable[[Tensor], Tensor]:
+    def layer_norm(self, weight: Tensor, epsilon: float) -> Norm:
         return partial(self._norm, weight.reshape(1, -1).contiguous(), epsilon, True)
 
     def activate(self, x: Tensor, function: Function) -> Tensor:
@@ -112,13 +118,11 @@ class CpuBackend(Backend):
         self._kernels.top_k(pointer(x), *x.shape, k, pointer(values), pointer(indices), self._library.threads)
         return values, indices
 
-    def attention_step(self, kind: KeyValues, slots: int, pieces: Sequence[Piece], staging: Staging) -> Attending:
+    def attention_step(self, kind: KeyValues, slots: int, pieces: Sequence[Piece], staging: Staging) -> AttentionStep:
         return CpuAttention(self._library, kind, slots, pieces)
 
-    def recurrent_step(
-        self, kind: Recurrent, slots: int, pieces: Iterable[tuple[Piece, int]], staging: Staging
-    ) -> Recurring:
-        return CpuRecurrence(self._library, slots, pieces)
+    def recurrent_step(self, kind: Recurrent, stages: list[RecurrentStage], staging: Staging) -> RecurrentStep:
+        return CpuRecurrence(self._library, stages)
 
     def _norm(self, weight: Tensor, epsilon: float, centred: bool, x: Tensor) -> Tensor:
         """`weight` is [1, size] or [heads, size]."""

@@ -15,16 +15,12 @@ from torch import Tensor
 from prefixq_engine.backends.cpu.backend import CpuBackend
 from prefixq_engine.backends.cpu.library import Library
 from prefixq_engine.backends.cpu.linear import CpuExperts
+from prefixq_engine.backends.operations import Function
 from prefixq_engine.backends.reference.checks import Disagreement
-from prefixq_engine.backends.reference.rows import Function
-from prefixq_engine.backends.step import ModelState, Step
-from prefixq_engine.cache.budget import PoolSizes
-from prefixq_engine.cache.prefix_cache import PrefixCache
-from prefixq_engine.scheduling.scheduler import Scheduler
-from prefixq_engine.scheduling.sequence import Sequence
-from prefixq_engine.settings import StepLimits
+from prefixq_engine.backends.step import Step
+from prefixq_engine.scheduling.dry_run import DryRun
 from prefixq_engine.state.kinds import KeyValues, Recurrent, StateKind, total_needs
-from prefixq_engine.tokens import as_tokens
+from prefixq_engine.state.pools import ModelState
 from prefixq_engine.weights.gguf_file import StoredTensor
 from prefixq_engine.weights.matrix import Matrix
 
@@ -101,21 +97,16 @@ def _row_operations(backend: CpuBackend, library: Library) -> Iterator[tuple[str
 
 def _through_layer(backend: CpuBackend, kind: StateKind, step_tokens: int, shared: bool) -> Tensor:
     """The results of one layer for the distinct rows of `PROMPTS`. A row's inputs come from its token and position."""
-    sizes = PoolSizes(tokens=600, rolling=600 if kind.window else 8 * kind.rolls)
-    state = ModelState({0: kind}, sizes, backend)
-    scheduler = Scheduler(PrefixCache(total_needs([kind]), sizes), StepLimits(step_tokens))
-    salt = "" if shared else None
-    scheduler.add(Sequence(key, as_tokens(prompt), 1, salt=salt) for key, prompt in enumerate(PROMPTS))
+    run = DryRun(total_needs([kind]), PROMPTS, step_tokens=step_tokens, shared=shared)
+    state = ModelState({0: kind}, run.sizes, backend.memory)
     inputs = _numbers(200, WIDTH)
     results: dict[tuple[int, int], Tensor] = {}
-    while pieces := scheduler.plan():
-        step = Step(state, pieces)
+    for pieces in run:
+        step = Step(backend, state, pieces)
         x = inputs[step.positions + 10 * step.tokens]
         out = _attend(step, kind, x) if isinstance(kind, KeyValues) else _recur(step, kind, x)
-        results.update(zip(zip(step.tokens.tolist(), step.positions.tolist(), strict=True), out, strict=True))
-        for piece in pieces:
-            if piece.samples:
-                scheduler.remove(piece.sequence)
+        rows = zip(step.tokens.tolist(), step.positions.tolist(), strict=True)
+        results.update(zip(rows, out, strict=True))
     return torch.stack([results[row] for row in sorted(results)])
 
 

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from prefixq_engine.backends.cpu.library import Library, check_memory, dense_rows, ffi, pointer
 from prefixq_engine.backends.cpu.packing import PackedMatrix
-from prefixq_engine.backends.operations import FeedForward
+from prefixq_engine.backends.operations import Activation, FeedForward
 from prefixq_engine.backends.reference.experts import GroupedByExpert
-from prefixq_engine.backends.reference.linear import Activation
 from prefixq_engine.weights.matrix import Matrix
 
 

@@ -15,6 +15,7 @@ from prefixq_engine.backends.reference import checks
 from prefixq_engine.state.kinds import KeyValues, Recurrent
 from prefixq_engine.weights.gguf_file import GGUFFile
 from prefixq_engine.weights.matrix import Matrix, kept_type
+from prefixq_engine.weights.sizes import quantised_bytes
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ def load_cpu_backend(file: GGUFFile) -> tuple[CpuBackend | None, dict[str, str]]
     for instructions in supported_instructions():
         try:
             path = find_library(instructions)
-            backend = CpuBackend(Library(path), _check_library(path, instructions))
+            backend = CpuBackend(Library(path), _check_library(path, instructions), quantised_bytes(file))
             _check_products(backend, file)
         except (BuildError, OSError, checks.Disagreement) as error:
             failures[instructions] = str(error)

@@ -1,19 +1,18 @@
 """One step's convolution and delta rule, by the C kernels."""
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 
 from prefixq_engine.backends.cpu.library import Library, check_memory, dense_rows, ffi, pointer
-from prefixq_engine.scheduling.sequence import Piece
-from prefixq_engine.state.recurrent import RecurrentPool, stages_of
+from prefixq_engine.scheduling.piece import RecurrentStage
+from prefixq_engine.state.pools import RecurrentPool
 
 
 class CpuRecurrence:
-    def __init__(self, library: Library, slots: int, pieces: Iterable[tuple[Piece, int]]) -> None:
+    """A `RecurrentStep`."""
+
+    def __init__(self, library: Library, stages: list[RecurrentStage]) -> None:
         self._library = library
-        stages = [(rows.start, rows.stop - rows.start, *ends) for rows, *ends in stages_of(pieces, slots)]
         self._stages = ffi.new("Stage[]", stages)
 
     def convolve(self, pool: RecurrentPool, x: Tensor, taps: Tensor) -> Tensor:

@@ -18,16 +18,16 @@ from prefixq_engine.backends.cuda.tiles import TILE, cover, dot, padded, rounded
 from prefixq_engine.backends.cuda.work_items import plan_items
 from prefixq_engine.backends.segments import plan_segments
 from prefixq_engine.backends.staging import Staging
-from prefixq_engine.cache.slots import NO_SLOTS
-from prefixq_engine.scheduling.sequence import Piece
-from prefixq_engine.state.key_values import KeyValuePool, write_targets
+from prefixq_engine.scheduling.piece import Piece, kv_targets, positions_of
 from prefixq_engine.state.kinds import KeyValues
+from prefixq_engine.state.pools import KeyValuePool
 
 WORTH_SHARING = 256
 PARTS_A_ROW = 8
 """A padded step has room for so many, beside those that come from splitting."""
 MOST_KEYS = 1 << 22
 """Of a padded step. One with more takes so long that a graph would save nothing."""
+NO_WINDOW = 1 << 30
 NOTHING = tl.constexpr(-1e30)
 
 
@@ -40,51 +40,86 @@ class Shape:
 
 
 def shapes(gpu: Gpu, kind: KeyValues, dtype: torch.dtype) -> tuple[Shape, Shape]:
-    """Of narrow and wide items. A head's bytes decide what fits in shared memory."""
-    head, least = padded(kind.head_size) * dtype.itemsize, padded(kind.heads // kind.kv_heads)
+    """Those of narrow and of wide items. A head's bytes decide what fits in shared memory."""
+    head_bytes = padded(kind.head_size) * dtype.itemsize
     if dtype == torch.float32:
-        wide = Shape(32 if head <= 512 else 16, 32 if head <= 256 else 16, 4, 1)
-    elif head <= 256:
-        wide = Shape(128, 64, 8, 3) if gpu.capability in ((8, 0), (9, 0)) else Shape(64, 64, 4, 2)
+        wide = Shape(queries=32 if head_bytes <= 512 else 16, keys=32 if head_bytes <= 256 else 16, warps=4, stages=1)
+    elif head_bytes <= 256 and gpu.capability in ((8, 0), (9, 0)):
+        wide = Shape(queries=128, keys=64, warps=8, stages=3)
+    elif head_bytes <= 256:
+        wide = Shape(queries=64, keys=64, warps=4, stages=2)
+    elif head_bytes <= 512:
+        wide = Shape(queries=64, keys=32, warps=8, stages=2)
     else:
-        wide = Shape(64, 32, 8, 2) if head <= 512 else Shape(32, 32, 8, 1)
-    return replace(wide, queries=least, warps=4), replace(wide, queries=max(least, wide.queries))
+        wide = Shape(queries=32, keys=32, warps=8, stages=1)
+    one_row = padded(kind.heads // kind.kv_heads)
+    return replace(wide, queries=one_row, warps=4), replace(wide, queries=max(one_row, wide.queries))
 
 
-class GpuKeyValueStep:
+class GpuAttention:
+    """An `AttentionStep`."""
+
     def __init__(
         self, gpu: Gpu, dtype: torch.dtype, kind: KeyValues, slots: int, pieces: Sequence[Piece], staging: Staging
     ) -> None:
-        self._gpu, self._kind, self._shapes = gpu, kind, shapes(gpu, kind, dtype)
-        narrow, wide = (shape.queries // (kind.heads // kind.kv_heads) for shape in self._shapes)
-        wanted, rows = cover(4 * gpu.processors, kind.kv_heads), staging.rows
-        segments, keys = plan_segments(pieces, kind.window, WORTH_SHARING)
-        items = plan_items(segments, narrow, wide, wanted)
-        self._targets = staging(write_targets(kind, slots, pieces), padding=slots)
-        self._positions = staging(np.concatenate([NO_SLOTS, *(np.arange(p.start, p.stop) for p in pieces)]))
-        self._slots = staging(keys.astype(np.int32), min(2 * slots + rows * WORTH_SHARING, MOST_KEYS), padding=None)
-        self._items = [staging(each.astype(np.int32), 3 * rows + wanted) for each in (items.narrow, items.wide)]
-        self._parts = staging(items.parts, PARTS_A_ROW * rows + wanted * min(rows, wide), padding=None)
+        self._gpu = gpu
+        self._kind = kind
+        self._group = kind.heads // kind.kv_heads
+        self._shapes = shapes(gpu, kind, dtype)
+        narrow_rows, wide_rows = (shape.queries // self._group for shape in self._shapes)
+        wanted_items = cover(4 * gpu.processors, kind.kv_heads)
+        segments, key_slots = plan_segments(pieces, kind.window, WORTH_SHARING)
+        items = plan_items(segments, narrow_rows, wide_rows, wanted_items)
+
+        # The tables of a padded step have fixed sizes.
+        rows = staging.rows
+        slot_room = min(2 * slots + rows * WORTH_SHARING, MOST_KEYS)
+        item_room = 3 * rows + wanted_items
+        part_room = PARTS_A_ROW * rows + wanted_items * min(rows, wide_rows)
+        self._targets = staging(kv_targets(pieces, kind.window, spare_slot=slots), padding=slots)
+        self._positions = staging(positions_of(pieces))
+        self._slots = staging(key_slots.astype(np.int32), slot_room, padding=None)
+        self._items = [staging(each.astype(np.int32), item_room) for each in (items.narrow, items.wide)]
+        self._parts = staging(items.parts, part_room, padding=None)
         self._spans = staging(items.spans.astype(np.int32))
 
     def write(self, pool: KeyValuePool, keys: Tensor, values: Tensor) -> None:
-        keys, values, (rows, heads, size) = rows_of(keys), rows_of(values), keys.shape
-        lines, place = max(1, TILE // padded(size)), (pool.keys, pool.values, pool.keys.shape[1], self._targets)
-        given = (keys, keys.stride(0), values, values.stride(0), rows * heads, *place)
-        self._gpu.launch(_store, (cover(rows * heads, lines),), *given, heads, size, padded(size), lines)
+        keys = rows_of(keys)
+        values = rows_of(values)
+        rows, heads, size = keys.shape
+        lines = max(1, TILE // padded(size))
+        self._gpu.launch(
+            _store,
+            (cover(rows * heads, lines),),
+            *(keys, keys.stride(0), values, values.stride(0), rows * heads),
+            *(pool.keys, pool.values, pool.keys.shape[1], self._targets),
+            *(heads, size, padded(size), lines),
+        )
 
     def attend(self, pool: KeyValuePool, queries: Tensor, scale: float) -> Tensor:
-        queries, (rows, heads, size), kv_heads = rows_of(queries), queries.shape, self._kind.kv_heads
+        queries = rows_of(queries)
+        rows, heads, size = queries.shape
         parts = queries.new_empty(len(self._parts), heads, size, dtype=torch.float32)
-        totals, out = parts.new_empty(len(parts), heads), queries.new_empty(queries.shape)
-        asked = (queries, queries.stride(0), self._positions, scale / math.log(2), self._kind.window or 1 << 30)
-        place, sizes = (pool.keys, pool.values, pool.keys.shape[1], self._slots), (heads, size, padded(size))
+        totals = parts.new_empty(len(parts), heads)
+        out = queries.new_empty(queries.shape)
         for items, shape in zip(self._items, self._shapes, strict=True):
-            given = (items, *asked, *place, parts, totals, *sizes, heads // kv_heads, shape.queries, shape.keys)
-            self._gpu.launch(_attend, (len(items) * kv_heads,), *given, num_warps=shape.warps, num_stages=shape.stages)
+            self._gpu.launch(
+                _attend,
+                (len(items) * self._kind.kv_heads,),
+                *(items, queries, queries.stride(0), self._positions),
+                *(scale / math.log(2), self._kind.window or NO_WINDOW),
+                *(pool.keys, pool.values, pool.keys.shape[1], self._slots, parts, totals),
+                *(heads, size, padded(size), self._group, shape.queries, shape.keys),
+                num_warps=shape.warps,
+                num_stages=shape.stages,
+            )
         lines = max(1, TILE // padded(size))
-        found = (parts, totals, self._parts, self._spans, rows * heads)
-        self._gpu.launch(_merge, (cover(rows * heads, lines),), *found, out, *sizes, lines)
+        self._gpu.launch(
+            _merge,
+            (cover(rows * heads, lines),),
+            *(parts, totals, self._parts, self._spans, rows * heads, out),
+            *(heads, size, padded(size), lines),
+        )
         return out
 
 

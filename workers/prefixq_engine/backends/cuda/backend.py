@@ -1,63 +1,67 @@
 """An NVIDIA GPU: bfloat16 between the kernels and in keys and values, and float32 in recurrent state."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from prefixq_engine.backends.cuda import checks as gpu_checks
 from prefixq_engine.backends.cuda import planes, rows, sampling
-from prefixq_engine.backends.cuda.attention import GpuKeyValueStep
+from prefixq_engine.backends.cuda.attention import GpuAttention
 from prefixq_engine.backends.cuda.gpu import Gpu
 from prefixq_engine.backends.cuda.graphs import SIZES, DecodeGraphs
 from prefixq_engine.backends.cuda.linear import ExpandedLinear, GroupedExperts, QuantisedLinear
 from prefixq_engine.backends.cuda.memory import GpuMemory
-from prefixq_engine.backends.cuda.recurrence import GpuRecurrentStep
+from prefixq_engine.backends.cuda.recurrence import GpuRecurrence
+from prefixq_engine.backends.cuda.staging import PinnedStaging
+from prefixq_engine.backends.interface import Model, Replay
+from prefixq_engine.backends.operations import Activation, AttentionStep, Linear, Lookup, Mixture, Norm, RecurrentStep
 from prefixq_engine.backends.reference import checks
-from prefixq_engine.backends.reference.backend import Attending, Backend, Lookup, Recurring, Runner
-from prefixq_engine.backends.reference.experts import Mixture
-from prefixq_engine.backends.reference.linear import Activation, Linear
+from prefixq_engine.backends.reference.attention import PlainAttention, TorchAttentionStep
+from prefixq_engine.backends.reference.backend import ReferenceBackend
 from prefixq_engine.backends.reference.rows import RMSNorm
-from prefixq_engine.backends.staging import PinnedStaging, Staging
-from prefixq_engine.backends.step import ModelState
+from prefixq_engine.backends.staging import Staging
 from prefixq_engine.numerics import BFLOAT16, FLOAT32
 from prefixq_engine.sampling.sampler import Sampler
-from prefixq_engine.scheduling.sequence import Piece
+from prefixq_engine.scheduling.piece import Piece, RecurrentStage
 from prefixq_engine.settings import StepLimits
-from prefixq_engine.state.key_values import PlainKeyValueStep
 from prefixq_engine.state.kinds import KeyValues, Recurrent
-from prefixq_engine.state.recurrent import RecurrentStep
+from prefixq_engine.state.pools import ModelState
 from prefixq_engine.weights.blocks import FLOATS
 from prefixq_engine.weights.matrix import Matrix
 
-if TYPE_CHECKING:
-    from prefixq_engine.models.decoder import Decoder
-
 log = logging.getLogger(__name__)
 
+LARGE_STEPS = StepLimits(prefill_tokens=4096, sequences=SIZES[-1])
 SPARE = 0.04
 """Of the GPU's memory, for the graphs, checkpoints on their way and the allocator's fragments."""
 NEEDED_BY_GRAPHS = {"attention", "recurrence", "experts", "graphs"}
 """Their twins depend on the step's form, or wait for the GPU."""
 
 
-class CudaBackend(Backend):
-    limits = StepLimits(prefill_tokens=4096, sequences=SIZES[-1])
+class CudaBackend(ReferenceBackend):
+    """It inherits the operations that torch does well, and the twins for kernels that fail their checks."""
 
-    def __init__(self, gpu: Gpu, dtype: torch.dtype, *, expands: bool) -> None:
-        super().__init__()
-        self.gpu, self.device, self.dtype, self._expands = gpu, gpu.device, dtype, expands
-        self.memory, self.staging = GpuMemory(gpu, dtype), PinnedStaging(gpu)
+    def __init__(
+        self, gpu: Gpu, dtype: torch.dtype, *, expands: bool, weight_bytes: int = 0, limits: StepLimits = LARGE_STEPS
+    ) -> None:
+        """With `expands`, weights are held in `dtype`, and otherwise quantised."""
+        super().__init__(GpuMemory(gpu, dtype), PinnedStaging(gpu), weight_bytes)
+        self.gpu = gpu
+        self.device = gpu.device
+        self.dtype = dtype
+        self.limits = limits
+        self._expands = expands
         self.numerics = FLOAT32 if dtype == torch.float32 else BFLOAT16
         weights = "expanded" if expands else "quantised"
         self.name = f"{gpu.name}, in {str(dtype).removeprefix('torch.')} with {weights} weights"
         self._checks: dict[tuple[str, object], Callable[[], None]] = {}
         """One for each variant of a kernel that the model has asked for."""
 
-    def verify(self, model: "Decoder") -> None:
+    def verify(self, model: Model) -> None:
         for kind in dict.fromkeys(model.state_kinds.values()):
             if isinstance(kind, KeyValues):
                 self._checks["attention", kind] = partial(checks.check_attention, self, kind)
@@ -68,22 +72,23 @@ class CudaBackend(Backend):
             self._try(kernel, check)
         self._checks.clear()
         if not NEEDED_BY_GRAPHS & self.fallbacks.keys():
-            self._try("graphs", partial(gpu_checks.check_graphs, self.gpu, model))
+            self._try("graphs", partial(gpu_checks.check_graphs, self.gpu, self, model))
 
-    def cache_room(self, model: "Decoder", limits: StepLimits) -> tuple[int, int]:
-        working = gpu_checks.warm_up(self.gpu, model, limits)
+    def cache_room(self, model: Model, limits: StepLimits) -> tuple[int, int]:
+        working = gpu_checks.warm_up(self.gpu, self, model, limits)
         # Real steps have longer pasts than the warm-up's, and so more parts to merge.
         free = self.gpu.free_bytes() - working
         return free - working - int(SPARE * self.gpu.total_bytes), free
 
-    def runner(self, model: "Decoder", state: ModelState, limits: StepLimits) -> Runner | None:
-        if not NEEDED_BY_GRAPHS & self.fallbacks.keys():
-            sizes = [rows for below, rows in zip((0, *SIZES), SIZES, strict=False) if below < limits.sequences]
-            try:
-                return DecodeGraphs(self.gpu, model, state, sizes).run
-            except Exception as error:
-                self._give_up("graphs", error)
-        return None
+    def capture_decode_steps(self, model: Model, state: ModelState, limits: StepLimits) -> Replay | None:
+        if NEEDED_BY_GRAPHS & self.fallbacks.keys():
+            return None
+        sizes = [rows for below, rows in pairwise((0, *SIZES)) if below < limits.sequences]
+        try:
+            return DecodeGraphs(self.gpu, self, model, state, sizes).run
+        except Exception as error:
+            self._give_up("graphs", error)
+            return None
 
     def linear(self, matrix: Matrix, bias: Tensor | None = None) -> ExpandedLinear | QuantisedLinear:
         bias = None if bias is None else self.place(bias)
@@ -101,7 +106,8 @@ class CudaBackend(Backend):
 
     def tied_embedding(self, matrix: Matrix) -> tuple[Lookup, Linear]:
         linear = self.linear(matrix)
-        return self._rows(linear) if isinstance(linear, QuantisedLinear) else linear.rows, linear
+        lookup = self._rows(linear) if isinstance(linear, QuantisedLinear) else linear.rows
+        return lookup, linear
 
     def experts(
         self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], activation: Activation
@@ -112,29 +118,31 @@ class CudaBackend(Backend):
         self._checks["experts", experts.variant] = partial(gpu_checks.check_experts, self, experts)
         return experts
 
-    def rms_norm(self, weight: Tensor, epsilon: float) -> Callable[[Tensor], Tensor]:
+    def rms_norm(self, weight: Tensor, epsilon: float) -> Norm:
         self._checks.setdefault(("norm", weight.shape), partial(checks.check_norm, self, *weight.shape))
         weight = weight.to(self.device).reshape(-1, weight.shape[-1]).contiguous()
-        twin, kernel = RMSNorm(weight, epsilon), partial(rows.rms_norm, self.gpu, weight, epsilon)
+        twin = RMSNorm(weight, epsilon)
+        kernel = partial(rows.rms_norm, self.gpu, weight, epsilon)
         return lambda x: twin(x.float()).to(x.dtype) if "norm" in self.fallbacks else kernel(x)
 
-    def rotation(self, heads: int, size: int, pairs: int) -> None:
+    def announce_rope(self, heads: int, size: int, pairs: int) -> None:
         self._checks["rotation", (size, pairs)] = partial(checks.check_rotation, self, heads, size, pairs)
 
     def rotate_(self, heads: Tensor, rotations: Tensor) -> None:
-        (super().rotate_ if "rotation" in self.fallbacks else partial(rows.rotate_, self.gpu))(heads, rotations)
+        if "rotation" in self.fallbacks:
+            super().rotate_(heads, rotations)
+        else:
+            rows.rotate_(self.gpu, heads, rotations)
 
-    def attention_step(self, kind: KeyValues, slots: int, pieces: Sequence[Piece], staging: Staging) -> Attending:
+    def attention_step(self, kind: KeyValues, slots: int, pieces: Sequence[Piece], staging: Staging) -> AttentionStep:
         if "attention" in self.fallbacks:
-            return PlainKeyValueStep(kind, slots, pieces, self.device)
-        return GpuKeyValueStep(self.gpu, self.dtype, kind, slots, pieces, staging)
+            return TorchAttentionStep(kind, slots, pieces, PlainAttention(pieces, kind.window), self.device)
+        return GpuAttention(self.gpu, self.dtype, kind, slots, pieces, staging)
 
-    def recurrent_step(
-        self, kind: Recurrent, slots: int, pieces: Iterable[tuple[Piece, int]], staging: Staging
-    ) -> Recurring:
+    def recurrent_step(self, kind: Recurrent, stages: list[RecurrentStage], staging: Staging) -> RecurrentStep:
         if "recurrence" in self.fallbacks:
-            return RecurrentStep(kind, slots, pieces, self.device)
-        return GpuRecurrentStep(self.gpu, slots, pieces, staging)
+            return super().recurrent_step(kind, stages, staging)
+        return GpuRecurrence(self.gpu, stages, staging)
 
     def choose(self, logits: Tensor, samplers: Sequence[Sampler]) -> list[int | None]:
         if "sampling" in self.fallbacks:
@@ -156,5 +164,7 @@ class CudaBackend(Backend):
             self._give_up(kernel, error)
 
     def _give_up(self, kernel: str, error: Exception) -> None:
-        reason = self.fallbacks[kernel] = (str(error).strip() or repr(error)).splitlines()[-1][:300]
+        message = str(error).strip() or repr(error)
+        reason = message.splitlines()[-1][:300]
+        self.note_fallback(kernel, reason)
         log.warning("the GPU's %s failed the check (%s), so slower, plain torch is used instead", kernel, reason)

@@ -1,7 +1,4 @@
-"""What a GPU must get through before it takes a job, beside `checks`. Each check meets every shape of its kernel."""
-
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+"""The checks at start-up that only a GPU has, and its warm-up. Each check meets every shape of its kernel."""
 
 import numpy as np
 import torch
@@ -11,21 +8,15 @@ from prefixq_engine.backends.cuda.gpu import Gpu
 from prefixq_engine.backends.cuda.graphs import DecodeGraphs
 from prefixq_engine.backends.cuda.linear import FEW_ROWS, GroupedExperts, QuantisedLinear
 from prefixq_engine.backends.cuda.matmul import LOW_TILE
-from prefixq_engine.backends.reference.backend import Backend
+from prefixq_engine.backends.interface import Backend, Model
+from prefixq_engine.backends.reference.backend import ReferenceBackend
 from prefixq_engine.backends.reference.checks import Disagreement, agree, made_up
-from prefixq_engine.backends.step import ModelState, Step
-from prefixq_engine.cache.budget import PoolSizes
-from prefixq_engine.cache.prefix_cache import PrefixCache
+from prefixq_engine.backends.step import Step
 from prefixq_engine.request import Sampling
 from prefixq_engine.sampling.sampler import Sampler, choose
-from prefixq_engine.scheduling.scheduler import Scheduler
-from prefixq_engine.scheduling.sequence import Piece, Sequence
+from prefixq_engine.scheduling.dry_run import DryRun
 from prefixq_engine.settings import StepLimits
-from prefixq_engine.state.kinds import total_needs
-from prefixq_engine.tokens import as_tokens
-
-if TYPE_CHECKING:
-    from prefixq_engine.models.decoder import Decoder
+from prefixq_engine.state.pools import ModelState
 
 MOST_OUTPUTS = 1 << 15
 """The output layer is checked on so many of its rows, since its twin may not fit beside it."""
@@ -35,8 +26,9 @@ def check_product(backend: Backend, linear: QuantisedLinear) -> None:
     linear = linear.shortened(MOST_OUTPUTS)
     twin = linear.twin()
     for rows in (3, LOW_TILE + 1, FEW_ROWS + 1):
-        x = made_up(backend, rows, linear.shape[1])[0]
-        if not (expected := twin(x)).isfinite().all():  # Damaged weights are no fault of a kernel.
+        x = backend.place(made_up(rows, linear.shape[1]))
+        expected = twin(x)
+        if not expected.isfinite().all():  # Damaged weights are no fault of a kernel.
             return
         agree(linear(x), expected)
         if rows <= FEW_ROWS:
@@ -54,7 +46,8 @@ def check_embedding(backend: Backend, table: QuantisedLinear) -> None:
 
 def check_experts(backend: Backend, experts: GroupedExperts) -> None:
     for rows in (3, LOW_TILE * experts.count // 2 + 1):
-        x, scores = (made_up(backend, rows, size)[0] for size in (experts.width, experts.count))
+        x = backend.place(made_up(rows, experts.width))
+        scores = backend.place(made_up(rows, experts.count))
         top = scores.float().softmax(1).topk(min(2, experts.count))
         shares = top.values / top.values.sum(1, keepdim=True)
         agree(experts(x, top.indices, shares), experts.twin(x, top.indices, shares))
@@ -62,52 +55,48 @@ def check_experts(backend: Backend, experts: GroupedExperts) -> None:
 
 def check_sampling(backend: Backend) -> None:
     logits = torch.from_numpy(np.random.default_rng(0).standard_normal((12, 1000), np.float32) * 3)
-    options = [Sampling(row % 3 / 2, row % 4 * 9, 1 - row % 2 / 4, row % 5 / 50, seed=row) for row in range(12)]
-    given, same = ([Sampler(each) for each in options] for _ in range(2))
-    if backend.choose(logits.to(backend.device), given) != choose(Backend(), logits, same):
+    options = [
+        Sampling(temperature=row % 3 / 2, top_k=row % 4 * 9, top_p=1 - row % 2 / 4, min_p=row % 5 / 50, seed=row)
+        for row in range(12)
+    ]
+    given = [Sampler(each) for each in options]
+    same = [Sampler(each) for each in options]
+    if backend.choose(logits.to(backend.device), given) != choose(ReferenceBackend(), logits, same):
         raise Disagreement("it draws other tokens than its twin")
 
 
-def check_graphs(gpu: Gpu, model: "Decoder") -> None:
-    """Two steps in a row, so that a graph that has kept anything of an earlier one shows."""
+def check_graphs(gpu: Gpu, backend: Backend, model: Model) -> None:
+    agree(_decoded_logits(backend, model, replay_on=gpu), _decoded_logits(backend, model, replay_on=None))
 
-    def logits(*, replayed: bool) -> Iterator[Tensor]:
-        state, steps = made_up_steps(model, [[1] * 5 + [key] * key for key in range(2, 6)], StepLimits())
-        graphs = DecodeGraphs(gpu, model, state, [4]) if replayed else None
-        model(Step(state, next(steps)))
-        for _ in range(2):
-            pieces = next(steps)
-            step, found = (graphs.run(pieces) if graphs else None) or (plain := Step(state, pieces), model(plain))
-            yield found[np.argsort([sequence.key for sequence in step.sampled_sequences]).tolist()]
 
-    agree(torch.cat(list(logits(replayed=True))), torch.cat(list(logits(replayed=False))))
+def _decoded_logits(backend: Backend, model: Model, replay_on: Gpu | None) -> Tensor:
+    """Those of two decoding steps in a row, so that a graph that has kept anything of an earlier one shows."""
+    run = DryRun(model.needs, [[1] * 5 + [token] * token for token in range(2, 6)], max_tokens=3)
+    state = ModelState(model.state_kinds, run.sizes, backend.memory)
+    graphs = DecodeGraphs(replay_on, backend, model, state, sizes=[4]) if replay_on else None
+    plans = iter(run)
+    model(Step(backend, state, next(plans)))
+    by_step = []
+    for pieces in plans:
+        if graphs and (replayed := graphs.run(pieces)):
+            step, logits = replayed
+        else:
+            step = Step(backend, state, pieces)
+            logits = model(step)
+        by_step.append(logits[np.argsort(step.sampled_keys).tolist()])
+    return torch.cat(by_step)
 
 
 @torch.inference_mode()
-def warm_up(gpu: Gpu, model: "Decoder", limits: StepLimits) -> int:
+def warm_up(gpu: Gpu, backend: Backend, model: Model, limits: StepLimits) -> int:
     """Returns the memory that a step of the largest size takes, with the dearest sampling."""
     rows = limits.prefill_tokens + limits.sequences
-    state, steps = made_up_steps(model, [[token % 7 for token in range(rows)]], StepLimits(rows))
+    run = DryRun(model.needs, [[position % 7 for position in range(rows)]], step_tokens=rows)
+    state = ModelState(model.state_kinds, run.sizes, backend.memory)
 
-    def run() -> None:
-        logits = model.logits(model.hidden(Step(state, next(steps))).repeat(limits.sequences, 1))
-        model.backend.choose(logits.clone(), [Sampler(Sampling(1.0, top_p=0.9))] * len(logits))
+    def largest_step() -> None:
+        hidden = model.hidden(Step(backend, state, next(iter(run))))
+        logits = model.logits(hidden.repeat(limits.sequences, 1))
+        backend.choose(logits.clone(), [Sampler(Sampling(1.0, top_p=0.9))] * len(logits))
 
-    return gpu.working_bytes(run)
-
-
-def made_up_steps(
-    model: "Decoder", prompts: list[list[int]], limits: StepLimits
-) -> tuple[ModelState, Iterator[list[Piece]]]:
-    needs, tokens = total_needs(model.state_kinds.values()), sum(map(len, prompts)) + 3 * len(prompts)
-    sizes = PoolSizes(tokens, 2 * tokens if needs.window else 2 * len(prompts) * (needs.rolling_bytes > 0))
-    scheduler = Scheduler(PrefixCache(needs, sizes), limits)
-    scheduler.add(Sequence(key, as_tokens(prompt), 3, salt=None) for key, prompt in enumerate(prompts))
-
-    def steps() -> Iterator[list[Piece]]:
-        while True:
-            yield (pieces := scheduler.plan())
-            for piece in pieces:
-                piece.sequence.append(piece.sequence.key + piece.stop % 3)
-
-    return ModelState(model.state_kinds, sizes, model.backend), steps()
+    return gpu.working_bytes(largest_step)

@@ -2,17 +2,16 @@
 
 from collections.abc import Iterable
 
-Stage = tuple[slice, int, int]
-"""Its rows, its source and its target."""
+from prefixq_engine.scheduling.piece import RecurrentStage
 
 
-def in_levels(stages: Iterable[Stage]) -> list[list[Stage]]:
+def in_levels(stages: Iterable[RecurrentStage]) -> list[list[RecurrentStage]]:
     """Levels in turn give what stages in turn do: within one, no stage writes a slot that another uses."""
-    levels: list[list[Stage]] = []
+    levels: list[list[RecurrentStage]] = []
     written: dict[int, int] = {}
     used: dict[int, int] = {}
     for stage in stages:
-        _, source, target = stage
+        source, target = stage.source, stage.target
         level = 1 + max(written.get(source, -1), used.get(target, -1))
         if level == len(levels):
             levels.append([])

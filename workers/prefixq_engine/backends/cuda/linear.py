@@ -11,8 +11,9 @@ from prefixq_engine.backends.cuda import matmul
 from prefixq_engine.backends.cuda.gpu import Gpu
 from prefixq_engine.backends.cuda.planes import Planes
 from prefixq_engine.backends.cuda.tiles import rows_of
+from prefixq_engine.backends.operations import Activation
 from prefixq_engine.backends.reference.experts import GroupedByExpert
-from prefixq_engine.backends.reference.linear import Activation, PlainLinear
+from prefixq_engine.backends.reference.linear import PlainLinear
 
 FEW_ROWS = 256
 """With more, it pays to expand the matrix for the moment, and leave the product to cuBLAS."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from prefixq_engine.backends.cuda.gpu import Gpu
 from prefixq_engine.backends.cuda.planes import Planes
 from prefixq_engine.backends.cuda.tiles import TILE, cover, dot, padded, rounded
-from prefixq_engine.backends.reference.linear import Activation
+from prefixq_engine.backends.operations import Activation
 
 ACTIVATIONS: dict[Activation | None, int] = {None: 0, "silu": 1, "gelu": 2}
 TIMES, PLUS = 1, 2

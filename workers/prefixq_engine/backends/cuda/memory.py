@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from prefixq_engine.backends.cuda.gpu import Gpu
-from prefixq_engine.backends.staging import PinnedStaging
+from prefixq_engine.backends.cuda.staging import PinnedStaging
 from prefixq_engine.cache.slots import Slots
 from prefixq_engine.state.memory import Memory, Overwritten, PoolView
 
@@ -19,7 +19,10 @@ from prefixq_engine.state.memory import Memory, Overwritten, PoolView
 class GpuView(PoolView):
     def __init__(self, gpu: Gpu, lock: "threading.Lock", tensor: Tensor, slot_axis: int, rolls: bool) -> None:
         super().__init__(tensor, slot_axis, rolls)
-        self._gpu, self._lock, self._staging, self._released = gpu, lock, PinnedStaging(gpu), False
+        self._gpu = gpu
+        self._lock = lock
+        self._staging = PinnedStaging(gpu)
+        self._released = False
 
     def export(self, slots: Slots) -> NDArray[Any]:
         with self._copying():
@@ -29,11 +32,13 @@ class GpuView(PoolView):
 
     def restore(self, slots: Slots, values: NDArray[Any], skip: int) -> None:
         before: tuple[Any, ...] = (slice(None),) * self._axis
-        new, bits = values[*before, skip:], values.dtype == np.uint16
+        new = values[*before, skip:]
         with self._copying():
-            arrived = self._staging(new.view(np.int16) if bits else new)
-            arrived = (arrived.view(torch.bfloat16) if bits else arrived).to(self._tensor.dtype)
-            self._tensor.index_copy_(self._axis, self._staging(slots[skip:]), arrived)
+            if new.dtype == np.uint16:  # The bits of bfloat16.
+                arrived = self._staging(new.view(np.int16)).view(torch.bfloat16)
+            else:
+                arrived = self._staging(new)
+            self._tensor.index_copy_(self._axis, self._staging(slots[skip:]), arrived.to(self._tensor.dtype))
 
     def release(self) -> None:
         """A GPU has no room for two caches, so this one goes now, even if a checkpoint's thread still holds it."""
@@ -53,7 +58,8 @@ class GpuView(PoolView):
 class GpuMemory(Memory):
     def __init__(self, gpu: Gpu, key_dtype: torch.dtype) -> None:
         super().__init__(key_dtype)
-        self._gpu, self._lock = gpu, threading.Lock()
+        self._gpu = gpu
+        self._lock = threading.Lock()
 
     def unwritten(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self._gpu.device)

@@ -1,9 +1,9 @@
-"""The convolution and the gated delta rule of `kernels.delta_rule`, on state that stays in its pool.
+"""The convolution and the gated delta rule of `reference/delta_rule.py`, on state that stays in its pool.
 
 A line of a table is a stage: first row, rows, source slot, target slot. Padding has no rows.
 """
 
-from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,8 +15,8 @@ from prefixq_engine.backends.cuda.gpu import Gpu
 from prefixq_engine.backends.cuda.levels import in_levels
 from prefixq_engine.backends.cuda.tiles import cover, dot, padded, rounded, rows_of
 from prefixq_engine.backends.staging import Staging
-from prefixq_engine.scheduling.sequence import Piece
-from prefixq_engine.state.recurrent import RecurrentPool, stages_of
+from prefixq_engine.scheduling.piece import RecurrentStage
+from prefixq_engine.state.pools import RecurrentPool
 
 DOUBLINGS = tl.constexpr(5)
 CHUNK = tl.constexpr(32)
@@ -24,43 +24,68 @@ VALUES = 32
 """The columns of a state that one program takes."""
 
 
-class GpuRecurrentStep:
-    def __init__(self, gpu: Gpu, slots: int, pieces: Iterable[tuple[Piece, int]], staging: Staging) -> None:
-        self._gpu, stages, chunk = gpu, stages_of(pieces, slots), CHUNK.value
-        self._tables: list[tuple[bool, Tensor]] = []
-        """In their order, each with whether its stages are single rows."""
+class _Table(NamedTuple):
+    """Stages that may run side by side."""
+
+    single_rows: bool
+    stages: Tensor
+
+
+class GpuRecurrence:
+    """A `RecurrentStep`."""
+
+    def __init__(self, gpu: Gpu, stages: list[RecurrentStage], staging: Staging) -> None:
+        self._gpu = gpu
+        self._tables: list[_Table] = []
+        """They run in this order."""
         for level in in_levels(stages) or [[]]:
-            lines = np.array([(r.start, r.stop - r.start, *ends) for r, *ends in level], np.int64).reshape(-1, 4)
-            self._tables.append((True, staging(lines[lines[:, 1] == 1])))
-            if (lines[:, 1] > 1).any():
-                self._tables.append((False, staging(lines[lines[:, 1] > 1])))
-        longer = (rows for rows, _, _ in stages if rows.stop - rows.start > 1)
-        chunks = [(first, rows.stop - first) for rows in longer for first in range(rows.start, rows.stop, chunk)]
+            lines = np.array(level, np.int64).reshape(-1, 4)
+            single = lines[:, 1] == 1
+            self._tables.append(_Table(True, staging(lines[single])))
+            if not single.all():
+                self._tables.append(_Table(False, staging(lines[~single])))
+        chunks = [
+            (stage.first_row + done, stage.rows - done)
+            for stage in stages
+            if stage.rows > 1
+            for done in range(0, stage.rows, CHUNK.value)
+        ]
         self._chunks = staging(np.array(chunks, np.int64)) if chunks else None
+        """Each one's first row, and the rows that its stage has from there on."""
 
     def convolve(self, pool: RecurrentPool, x: Tensor, taps: Tensor) -> Tensor:
-        x, out, channels = rows_of(x), x.new_empty(x.shape), x.shape[1]
-        for single, table in self._tables:
-            height, width = (1, 512) if single else (32, 64)
-            given = (table, x, x.stride(0), taps, pool.tails, out, channels, len(taps), padded(len(taps) - 1, 1))
-            self._gpu.launch(_convolve, (len(table), cover(channels, width)), *given, height, width)
+        x = rows_of(x)
+        channels = x.shape[1]
+        out = x.new_empty(x.shape)
+        for single_rows, stages in self._tables:
+            height, width = (1, 512) if single_rows else (32, 64)
+            self._gpu.launch(
+                _convolve,
+                (len(stages), cover(channels, width)),
+                *(stages, x, x.stride(0), taps, pool.tails, out),
+                *(channels, len(taps), padded(len(taps) - 1, 1), height, width),
+            )
         return out
 
-    def delta_rule(self, pool: RecurrentPool, *inputs: Tensor) -> Tensor:
-        (queries, keys, values), (_, heads, key_size, value_size) = map(rows_of, inputs[:3]), pool.matrices.shape
-        given = (queries, queries.stride(0), keys, keys.stride(0), *(each.contiguous() for each in inputs[3:]))
-        out, sizes = values.new_empty(values.shape), (heads, key_size, padded(key_size))
+    def delta_rule(
+        self, pool: RecurrentPool, queries: Tensor, keys: Tensor, values: Tensor, decay: Tensor, strength: Tensor
+    ) -> Tensor:
+        queries, keys, values = map(rows_of, (queries, keys, values))
+        _, heads, key_size, value_size = pool.matrices.shape
+        inputs = (queries, queries.stride(0), keys, keys.stride(0), decay.contiguous(), strength.contiguous())
+        sizes = (heads, key_size, padded(key_size))
         precision = "ieee" if values.dtype == torch.float32 else "tf32"
+        out = values.new_empty(values.shape)
         if self._chunks is not None:
             within = values.new_empty(len(values), heads, 2, CHUNK.value, dtype=torch.float32)
-            self._gpu.launch(_prepare, (len(self._chunks), heads), self._chunks, *given, within, *sizes, precision)
-        for single, table in self._tables:
-            grid = (len(table), heads, cover(value_size, VALUES))
-            common = (table, *given, values, values.stride(0), pool.matrices, out, *sizes, value_size, VALUES)
-            if single:
-                self._gpu.launch(_single_row, grid, *common)
+            self._gpu.launch(_prepare, (len(self._chunks), heads), self._chunks, *inputs, within, *sizes, precision)
+        for single_rows, stages in self._tables:
+            grid = (len(stages), heads, cover(value_size, VALUES))
+            arguments = (stages, *inputs, values, values.stride(0), pool.matrices, out, *sizes, value_size, VALUES)
+            if single_rows:
+                self._gpu.launch(_single_row, grid, *arguments)
             else:
-                self._gpu.launch(_in_chunks, grid, *common, within, precision, num_stages=1)
+                self._gpu.launch(_in_chunks, grid, *arguments, within, precision, num_stages=1)
         return out
 
 

@@ -3,14 +3,38 @@
 Queries are [rows, heads, size]; keys and values are a layer's whole pool, [kv heads, slots, size].
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from prefixq_engine.backends.reference.attention_plan import TILE_ROWS, Bundle, Span, plan_attention
-from prefixq_engine.scheduling.sequence import Piece
+from prefixq_engine.scheduling.piece import Piece, kv_targets
+from prefixq_engine.state.kinds import KeyValues
+from prefixq_engine.state.pools import KeyValuePool
+
+
+class TorchAttentionStep:
+    """An `AttentionStep` that stores by indexing, and attends with one of the two classes below."""
+
+    def __init__(
+        self,
+        kind: KeyValues,
+        slots: int,
+        pieces: Sequence[Piece],
+        attention: "PlainAttention | SharedPrefixAttention",
+        device: torch.device | None = None,
+    ) -> None:
+        self._targets = torch.from_numpy(kv_targets(pieces, kind.window, spare_slot=slots)).to(device)
+        self._attention = attention
+
+    def write(self, pool: KeyValuePool, keys: Tensor, values: Tensor) -> None:
+        pool.keys[:, self._targets] = keys.transpose(0, 1)
+        pool.values[:, self._targets] = values.transpose(0, 1)
+
+    def attend(self, pool: KeyValuePool, queries: Tensor, scale: float) -> Tensor:
+        return self._attention(queries, pool.keys, pool.values, scale)
 
 
 class PlainAttention:
@@ -21,16 +45,26 @@ class PlainAttention:
         self._window = window
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        outputs, device = [], queries.device
-        for piece, own in zip(self._pieces, torch.split(queries, [piece.rows for piece in self._pieces]), strict=True):
-            slots = torch.from_numpy(piece.window_slots() if self._window else piece.slots).to(device)
-            positions = torch.arange(piece.stop - len(slots), piece.stop, device=device)
-            k, v, grouped = keys[:, slots].float(), values[:, slots].float(), torch.unflatten(own, 1, (len(keys), -1))
-            for q, at in zip(*(torch.split(x, TILE_ROWS) for x in (grouped, positions[-len(own) :])), strict=True):
-                scores, age = torch.einsum("qhgd,hkd->hgqk", q.float(), k) * scale, at[:, None] - positions
-                weights = scores.masked_fill((age < 0) | (age >= (self._window or piece.stop)), -torch.inf).softmax(-1)
-                outputs.append(torch.einsum("hgqk,hkd->qhgd", weights, v).flatten(1, 2))
+        by_piece = torch.split(queries.float(), [piece.rows for piece in self._pieces])
+        outputs: list[Tensor] = []
+        for piece, own in zip(self._pieces, by_piece, strict=True):
+            slots = torch.from_numpy(piece.window_slots() if self._window else piece.slots).to(queries.device)
+            outputs += self._attend(own, keys[:, slots].float(), values[:, slots].float(), scale)
         return torch.cat(outputs).to(queries.dtype)
+
+    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Iterator[Tensor]:
+        """The queries are those of the last keys. They go a few at a time, which bounds the scores' memory."""
+        kv_heads, count, _ = keys.shape
+        grouped = torch.unflatten(queries, 1, (kv_heads, -1))  # [rows, kv heads, group, size]
+        key_positions = torch.arange(count, device=queries.device)
+        query_positions = key_positions[-len(queries) :]
+        for first in range(0, len(queries), TILE_ROWS):
+            some = slice(first, first + TILE_ROWS)
+            scores = torch.einsum("qhgd,hkd->hgqk", grouped[some], keys) * scale
+            age = query_positions[some, None] - key_positions
+            unseen = (age < 0) | (age >= (self._window or count))
+            weights = scores.masked_fill(unseen, -torch.inf).softmax(-1)
+            yield torch.einsum("hgqk,hkd->qhgd", weights, values).flatten(1, 2)
 
 
 class SharedPrefixAttention:
@@ -69,7 +103,8 @@ class SharedPrefixAttention:
 
 class _SpanCall:
     def __init__(self, span: Span, group: int) -> None:
-        self._first, self._count = span.rows.start * group, (span.rows.stop - span.rows.start) * group
+        self._first = span.rows.start * group
+        self._count = (span.rows.stop - span.rows.start) * group
         # Attention doesn't care for the order of keys, so any run of consecutive slots can be read in place.
         low, high = int(span.slots.min()), int(span.slots.max())
         self._run = (low, len(span.slots)) if high - low + 1 == len(span.slots) else None
@@ -78,6 +113,7 @@ class _SpanCall:
     def merge_into(
         self, output: Tensor, total: Tensor, folded: Tensor, keys: Tensor, values: Tensor, scale: float
     ) -> None:
+        """Adds the span's keys to `output` and to `total`, which is each query's log-sum-exp so far."""
         queries, output, total = (tensor.narrow(2, self._first, self._count) for tensor in (folded, output, total))
         part, part_total = _flash(queries, self._read(keys), self._read(values), None, scale)
         output.lerp_(part, (part_total - total).sigmoid_().unsqueeze_(-1))

@@ -4,17 +4,15 @@ Keys that many queries see whole form a *span*, which they attend to in one matr
 piece forms *tiles*, which need a mask. The parts are merged by log-sum-exp.
 """
 
-from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-from prefixq_engine.cache.prefix_tree import Node
 from prefixq_engine.cache.slots import Slots
-from prefixq_engine.scheduling.sequence import Piece
+from prefixq_engine.scheduling.piece import Piece
+from prefixq_engine.scheduling.piece_tree import PieceTree, oldest_key
 
 SPAN_WORTH = 384
 """A span costs a call and a merge, so it must spare the tiles at least this many keys."""
@@ -74,53 +72,29 @@ class _Keys:
         return self._slots[positions - self._first], positions
 
 
-def in_tree_order(pieces: Sequence[Piece]) -> list[Piece]:
-    """Makes the pieces below any one node neighbours, so that a span's rows are consecutive."""
-    return sorted(pieces, key=lambda piece: [id(node) for node in path_of(piece)])
-
-
 def plan_attention(pieces: Sequence[Piece], window: int | None = None) -> AttentionPlan:
     """Only neighbours share spans, so tree order is best. A query sees `window` keys, its own among them."""
     keys = [_Keys(piece, window) for piece in pieces]
-    paths = [path_of(piece) for piece in pieces]
-    agreeing = list(map(common_depth, pairwise(paths)))
-    first_rows = [0, *accumulate(piece.rows for piece in pieces)]
+    tree = PieceTree(pieces)
     spans: list[Span] = []
     tiles: list[_Tile] = []
     # Each entry: neighbouring pieces, and the positions that spans cover for them.
     groups = [(range(len(pieces)), range(0))]
     while groups:
         members, covered = groups.pop()
+        first = members.start
         start = oldest_key(max(pieces[index].stop for index in members) - 1, window)
-        stop = min(pieces[index].start for index in members)
-        if len(members) > 1:
-            depth = min(agreeing[members.start : members.stop - 1])
-            stop = min(stop, paths[members[0]][depth - 1].stop if depth else 0)
+        stop = tree.shared_stop(members)
         tile_count = sum(-(-pieces[index].rows // TILE_ROWS) for index in members)
         if (stop - start - len(covered)) * tile_count >= SPAN_WORTH:
-            rows = slice(first_rows[members.start], first_rows[members.stop])
-            spans.append(Span(rows, keys[members[0]].outside(start, stop, covered)[0]))
+            slots, _ = keys[first].outside(start, stop, covered)
+            spans.append(Span(slice(tree.first_rows[first], tree.first_rows[members.stop]), slots))
             covered = range(start, stop)
         if len(members) == 1:
-            tiles += _tiles(pieces[members[0]], keys[members[0]], first_rows[members[0]], covered, window)
-            continue
-        cuts = [members.start, *(index + 1 for index in members[:-1] if agreeing[index] == depth), members.stop]
-        groups += [(range(*branch), covered) for branch in pairwise(cuts)]
+            tiles += _tiles(pieces[first], keys[first], tree.first_rows[first], covered, window)
+        else:
+            groups += [(branch, covered) for branch in tree.branches(members)]
     return AttentionPlan(spans, [_bundle(similar, window) for similar in _similar(tiles)])
-
-
-def path_of(piece: Piece) -> list[Node]:
-    """The nodes that lie wholly behind the piece's first query."""
-    assert piece.sequence.node is not None
-    return [node for node in piece.sequence.node.upwards() if node.stop <= piece.start + 1][::-1]
-
-
-def common_depth(paths: tuple[list[Node], list[Node]]) -> int:
-    return bisect_left(range(min(map(len, paths))), True, key=lambda depth: paths[0][depth] is not paths[1][depth])
-
-
-def oldest_key(position: int, window: int | None) -> int:
-    return max(0, position - window + 1) if window else 0
 
 
 def _tiles(piece: Piece, keys: _Keys, first_row: int, covered: range, window: int | None) -> Iterator[_Tile]:
@@ -140,9 +114,11 @@ def _similar(tiles: list[_Tile]) -> Iterator[list[_Tile]]:
         padding = padded - len(bundle) * _cost(rows, keys) - _cost(tile.rows, len(tile.slots))
         if bundle and (padding > _cost(1, SPAN_WORTH) or (len(bundle) + 1) * longest > BUNDLE_KEYS):
             yield bundle
-            bundle, longest = [], len(tile.slots)
+            bundle = []
+            longest = len(tile.slots)
         bundle.append(tile)
-        rows, keys = tile.rows, longest
+        rows = tile.rows
+        keys = longest
     if bundle:
         yield bundle
 
@@ -153,11 +129,12 @@ def _cost(rows: int, keys: int) -> int:
 
 
 def _bundle(tiles: list[_Tile], window: int | None) -> Bundle:
-    first_rows, rows, keys = np.array([(tile.first_row, tile.rows, len(tile.slots)) for tile in tiles]).T[:, :, None]
-    queries = np.minimum(np.arange(rows.max()), rows - 1)
+    sizes = np.array([(tile.first_row, tile.rows, len(tile.slots)) for tile in tiles])
+    first_rows, rows, keys = sizes.T[:, :, None]  # Each is [tiles, 1].
+    queries = np.minimum(np.arange(rows.max()), rows - 1)  # [tiles, queries]: the row in its tile.
     columns = np.arange(keys.max())
-    padded = np.minimum(columns, keys - 1) + keys.cumsum(0) - keys
-    own_columns = keys - rows + queries
+    padded = np.minimum(columns, keys - 1) + keys.cumsum(0) - keys  # [tiles, keys]: among all tiles' keys.
+    own_columns = keys - rows + queries  # [tiles, queries]: the query's own key.
     visible = columns <= own_columns[:, :, None]
     if window:
         positions = np.concatenate([tile.positions for tile in tiles])[padded]

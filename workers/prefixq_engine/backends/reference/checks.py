@@ -1,76 +1,87 @@
-"""Runs a backend's operations beside their plain twins, on made-up numbers. Each raises `Disagreement`."""
+"""Runs a backend's operations beside their plain twins, on made-up numbers. Each check raises `Disagreement`."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from itertools import accumulate, islice
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prefixq_engine.backends.reference.attention_plan import in_tree_order
-from prefixq_engine.backends.reference.backend import Backend
-from prefixq_engine.backends.reference.linear import Linear, PlainLinear
+from prefixq_engine.backends.interface import Backend
+from prefixq_engine.backends.operations import Linear
+from prefixq_engine.backends.reference.attention import PlainAttention, TorchAttentionStep
+from prefixq_engine.backends.reference.backend import ReferenceBackend
+from prefixq_engine.backends.reference.linear import PlainLinear
+from prefixq_engine.backends.reference.recurrence import TorchRecurrentStep
 from prefixq_engine.backends.reference.rows import FUNCTIONS, RMSNorm, rotate_
-from prefixq_engine.cache.budget import MemoryNeeds, PoolSizes
-from prefixq_engine.cache.prefix_cache import PrefixCache
-from prefixq_engine.scheduling.scheduler import Scheduler
-from prefixq_engine.scheduling.sequence import Piece, Sequence
-from prefixq_engine.settings import StepLimits
-from prefixq_engine.state.key_values import KeyValuePool, PlainKeyValueStep
-from prefixq_engine.state.kinds import KeyValues, Recurrent
-from prefixq_engine.state.recurrent import RecurrentPool, RecurrentStep
-from prefixq_engine.tokens import as_tokens
+from prefixq_engine.scheduling.dry_run import DryRun
+from prefixq_engine.scheduling.piece import Piece, in_tree_order, recurrent_stages
+from prefixq_engine.state.kinds import KeyValues, Recurrent, StateKind, total_needs
+from prefixq_engine.state.memory import Memory
+from prefixq_engine.state.pools import KeyValuePool, RecurrentPool
 
 TOLERANCE = 0.03
 """Of a row's length. Rounding to 8 bits or to bfloat16 takes about a hundredth, and a wrong index far more."""
-SLOTS, STATES = 800, 8
+PROMPTS = [[0] * 3, *([1] * 150 + [token] * length for token, length in ((2, 1), (3, 2), (4, 19)))]
+"""Some that fork, beside one that shares nothing."""
 
 
 class Disagreement(Exception):
-    pass
+    """A kernel's result is not what it should be."""
 
 
 def agree(result: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> None:
-    result, expected = (each.to(expected.device, torch.float32).flatten(1) for each in (result, expected))
+    """Each row may be off by `tolerance` of its length. Short rows get a little of the mean length on top."""
+    expected = expected.float().flatten(1)
+    result = result.to(expected.device, torch.float32).flatten(1)
     lengths = expected.norm(dim=1)
-    error = float(((result - expected).norm(dim=1) / (lengths + 0.1 * lengths.mean() + 1e-30)).max())
-    if not error <= tolerance:
+    errors = (result - expected).norm(dim=1) / (lengths + 0.1 * lengths.mean() + 1e-30)
+    error = float(errors.max())
+    if not error <= tolerance:  # Written so that NaN fails.
         raise Disagreement(f"it is off by {error:.2g} of its twin's result")
 
 
-def made_up(backend: Backend, *shape: int, seed: int = 0) -> tuple[Tensor, Tensor]:
-    """The same numbers as the backend takes them, and in float32 on the host."""
-    x = torch.from_numpy(np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)).bfloat16().float()
-    return backend.place(x.clone()), x
+def made_up(*shape: int, seed: int = 0) -> Tensor:
+    """Normally distributed numbers on the host, which every backend's type holds exactly."""
+    numbers = np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+    return torch.from_numpy(numbers).bfloat16().float()
 
 
 def check_linear(backend: Backend, linear: Linear, weight: Tensor, rows: int, bias: Tensor | None = None) -> None:
-    plain, (x, exact) = PlainLinear(weight, bias), made_up(backend, rows, weight.shape[1])
-    agree(linear(x), expected := plain(exact))
+    """`weight` and `bias` are those of `linear`, in float32."""
+    x = made_up(rows, weight.shape[1])
+    expected = PlainLinear(weight, bias)(x)
     other = expected.flip(1).bfloat16().float()
-    agree(linear.plus(x, backend.place(other)), expected + other)
-    agree(linear.times(x, backend.place(other)), expected * other)
-    agree(linear.activated(x, "silu"), F.silu(expected))
-    agree(linear.activated(x, "gelu"), F.gelu(expected, approximate="tanh"))
+    given = backend.place(x)
+    agree(linear(given), expected)
+    agree(linear.plus(given, backend.place(other)), expected + other)
+    agree(linear.times(given, backend.place(other)), expected * other)
+    agree(linear.activated(given, "silu"), FUNCTIONS["silu"](expected))
+    agree(linear.activated(given, "gelu"), FUNCTIONS["gelu"](expected))
 
 
 def check_norm(backend: Backend, *shape: int) -> None:
-    weight, (x, exact) = made_up(backend, *shape)[1], made_up(backend, 5, *shape)
-    agree(backend.rms_norm(weight, 0.1)(x), RMSNorm(weight, 0.1)(exact))
+    weight = made_up(*shape)
+    x = made_up(5, *shape)
+    agree(backend.rms_norm(weight, 0.1)(backend.place(x)), RMSNorm(weight, 0.1)(x))
 
 
 def check_rotation(backend: Backend, heads: int, size: int, pairs: int) -> None:
-    (x, exact), turns = made_up(backend, 5, heads + 1, size), made_up(backend, 5, pairs, 2)[1]
-    backend.rotate_(x[:, :heads], turns.to(backend.device))
-    rotate_(exact[:, :heads], turns)
-    agree(x, exact)
+    """The rows have one head more, which must stay as it is."""
+    expected = made_up(5, heads + 1, size)
+    result = backend.place(expected.clone())
+    rotations = made_up(5, pairs, 2)
+    backend.rotate_(result[:, :heads], rotations.to(backend.device))
+    rotate_(expected[:, :heads], rotations)
+    agree(result, expected)
 
 
 def check_functions(backend: Backend, tolerance: float = 1e-5) -> None:
-    """The elementwise functions, sums and rankings."""
-    twin, x = Backend(), made_up(backend, 5, 70)[1] * 4
+    """The elementwise functions, sums and rankings of a backend on the host."""
+    twin = ReferenceBackend()
+    x = made_up(5, 70) * 4
     for function in FUNCTIONS:
         agree(backend.activate(x, function), twin.activate(x, function), tolerance)
     agree(backend.layer_norm(x[0], 0.1)(x + 3), twin.layer_norm(x[0], 0.1)(x + 3), tolerance)
@@ -84,44 +95,54 @@ def check_functions(backend: Backend, tolerance: float = 1e-5) -> None:
 
 
 def check_attention(backend: Backend, kind: KeyValues, tolerance: float = TOLERANCE) -> None:
-    kind = replace(kind, window=kind.window and min(kind.window, 120))  # So that it is passed.
-    pool, plain = KeyValuePool(kind, SLOTS, backend.memory), KeyValuePool(kind, SLOTS)
-    for seed, planned in enumerate(_steps(MemoryNeeds(1, int(kind.rolls), kind.window), SLOTS * kind.rolls)):
-        pieces, rows = in_tree_order(planned), sum(piece.rows for piece in planned)
-        parts = [kind.heads, kind.kv_heads, kind.kv_heads]
-        given, exact = (torch.split(x, parts, 1) for x in made_up(backend, rows, sum(parts), kind.head_size, seed=seed))
-        step, scale = backend.attention_step(kind, SLOTS, pieces, backend.staging), 2 * kind.head_size**-0.5
-        step.write(pool, *given[1:])
-        (twin := PlainKeyValueStep(kind, SLOTS, pieces)).write(plain, *exact[1:])
-        agree(step.attend(pool, given[0], scale), twin.attend(plain, exact[0], scale), tolerance)
+    if kind.window:
+        kind = replace(kind, window=min(kind.window, 120))  # So that the prompts pass it.
+    slots, plans = _plans(kind)
+    pool = KeyValuePool(kind, slots, backend.memory)
+    twin_pool = KeyValuePool(kind, slots, Memory())
+    head_counts = [kind.heads, kind.kv_heads, kind.kv_heads]
+    scale = 2 * kind.head_size**-0.5
+    for seed, plan in enumerate(plans):
+        pieces = in_tree_order(plan)
+        heads = made_up(sum(piece.rows for piece in pieces), sum(head_counts), kind.head_size, seed=seed)
+
+        step = backend.attention_step(kind, slots, pieces, backend.staging)
+        queries, keys, values = torch.split(backend.place(heads), head_counts, 1)
+        step.write(pool, keys, values)
+        result = step.attend(pool, queries, scale)
+
+        twin = TorchAttentionStep(kind, slots, pieces, PlainAttention(pieces, kind.window))
+        queries, keys, values = torch.split(heads, head_counts, 1)
+        twin.write(twin_pool, keys, values)
+        agree(result, twin.attend(twin_pool, queries, scale), tolerance)
 
 
 def check_recurrence(backend: Backend, kind: Recurrent, tolerance: float = TOLERANCE) -> None:
-    pool, plain = RecurrentPool(kind, STATES, backend.memory), RecurrentPool(kind, STATES)
-    taps = made_up(backend, kind.taps, kind.channels)
-    for seed, pieces in enumerate(_steps(MemoryNeeds(1, 1), STATES)):
-        *firsts, rows = np.cumsum([0, *(piece.rows for piece in pieces)]).tolist()
-        placed, numbers = list(zip(pieces, firsts, strict=True)), partial(made_up, backend, rows, seed=seed)
-        step, twin = backend.recurrent_step(kind, STATES, placed, backend.staging), RecurrentStep(kind, STATES, placed)
-        x, exact = numbers(kind.channels)
-        agree(step.convolve(pool, x, taps[0]), twin.convolve(plain, exact, taps[1]), tolerance)
-        vectors = [
-            *F.normalize(numbers(2, kind.heads, kind.key_size)[1] + 1, dim=-1).unbind(1),
-            numbers(kind.heads, kind.value_size)[1],
-        ]
-        decay, strength = numbers(2, kind.heads)[1].unbind(1)
-        rates, given = [-0.1 * decay**4, strength.sigmoid()], list(map(backend.place, vectors))
-        result = step.delta_rule(pool, *given, *(rate.to(backend.device) for rate in rates))
-        agree(result, twin.delta_rule(plain, *(each.cpu().float() for each in given), *rates), tolerance)
+    slots, plans = _plans(kind)
+    pool = RecurrentPool(kind, slots, backend.memory)
+    twin_pool = RecurrentPool(kind, slots, Memory())
+    taps = made_up(kind.taps, kind.channels)
+    for seed, pieces in enumerate(plans):
+        *first_rows, rows = accumulate((piece.rows for piece in pieces), initial=0)
+        stages = recurrent_stages(zip(pieces, first_rows, strict=True), zero_slot=slots)
+        step = backend.recurrent_step(kind, stages, backend.staging)
+        twin = TorchRecurrentStep(kind, stages)
+
+        x = made_up(rows, kind.channels, seed=seed)
+        agree(step.convolve(pool, backend.place(x), backend.place(taps)), twin.convolve(twin_pool, x, taps), tolerance)
+
+        unit_vectors = F.normalize(made_up(rows, 2, kind.heads, kind.key_size, seed=seed) + 1, dim=-1)
+        queries, keys = backend.place(unit_vectors).unbind(1)
+        values = backend.place(made_up(rows, kind.heads, kind.value_size, seed=seed))
+        rates = made_up(rows, 2, kind.heads, seed=seed)
+        decay = (-0.1 * rates[:, 0] ** 4).to(backend.device)
+        strength = rates[:, 1].sigmoid().to(backend.device)
+        inputs = (queries, keys, values, decay, strength)
+        expected = twin.delta_rule(twin_pool, *(each.cpu().float() for each in inputs))
+        agree(step.delta_rule(pool, *inputs), expected, tolerance)
 
 
-def _steps(needs: MemoryNeeds, rolling: int) -> Iterator[list[Piece]]:
-    """Prompts that fork, in two chunks, beside one that shares nothing, and then their answers."""
-    scheduler = Scheduler(PrefixCache(needs, PoolSizes(SLOTS, rolling)), StepLimits(prefill_tokens=130))
-    prompts = [[0] * 3, *([1] * 150 + [key] * length for key, length in enumerate((1, 2, 19), 2))]
-    scheduler.add(Sequence(key, as_tokens(prompt), 4) for key, prompt in enumerate(prompts))
-    for _ in range(3):
-        yield (pieces := scheduler.plan())
-        for piece in pieces:
-            if piece.samples:
-                piece.sequence.append(7)
+def _plans(kind: StateKind) -> tuple[int, Iterator[tuple[Piece, ...]]]:
+    """The slots of a layer's pool, and three steps: the prompts in two chunks, and then their answers."""
+    run = DryRun(total_needs([kind]), PROMPTS, step_tokens=130, max_tokens=4, shared=True)
+    return run.sizes.rolling if kind.rolls else run.sizes.tokens, islice(run, 3)

@@ -7,20 +7,32 @@ rows of one sequence from the state `source`, leaves the state after them in `ta
 returns the outputs.
 """
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 CHUNK = 64
-FAINTEST = -40.0
+LEAST_DECAY = -40.0
 """A log-decay below this counts as this. The difference is lost in rounding, and denormal numbers are very slow."""
 
 
-def plain_delta_rule(
-    queries: Tensor, keys: Tensor, values: Tensor, decay: Tensor, strength: Tensor, source: Tensor, target: Tensor
-) -> Tensor:
-    state, outputs = source, []
-    for q, k, v, g, beta in zip(queries, keys, values, decay, strength, strict=True):
+class DeltaInputs(NamedTuple):
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    decay: Tensor
+    strength: Tensor
+
+    def rows(self, which: slice | Tensor) -> "DeltaInputs":
+        return DeltaInputs(*(each[which] for each in self))
+
+
+def plain_delta_rule(inputs: DeltaInputs, source: Tensor, target: Tensor) -> Tensor:
+    state = source
+    outputs = []
+    for q, k, v, g, beta in zip(*inputs, strict=True):
         state = state * g.exp()[:, None, None]
         update = beta[:, None] * (v - torch.einsum("hk,hkv->hv", k, state))
         state = state + k[:, :, None] * update[:, None, :]
@@ -29,11 +41,10 @@ def plain_delta_rule(
     return torch.stack(outputs)
 
 
-def chunked_delta_rule(
-    queries: Tensor, keys: Tensor, values: Tensor, decay: Tensor, strength: Tensor, source: Tensor, target: Tensor
-) -> Tensor:
+def chunked_delta_rule(inputs: DeltaInputs, source: Tensor, target: Tensor) -> Tensor:
     """Inside a chunk, each token's update depends on those before it. That is a triangular system which doesn't
     involve the state, so it is solved for all chunks at once, and the state then takes a chunk at a time."""
+    queries, keys, values, decay, strength = inputs
     rows = len(queries)
     chunks = -(-rows // CHUNK)
     size = -(-rows // chunks)
@@ -44,15 +55,16 @@ def chunked_delta_rule(
         return torch.unflatten(padded, 0, (chunks, size)).transpose(1, 2).contiguous()
 
     q, k, v, beta = chunked(queries), chunked(keys), chunked(values), chunked(strength[..., None])
-    total = chunked(decay[..., None]).clamp(min=FAINTEST).cumsum(2)
-    between = (total - total.mT).clamp_(FAINTEST, 0).exp_().tril_()  # From the column's token to the row's.
-    since_start = total.clamp(min=FAINTEST).exp_()
+    total = chunked(decay[..., None]).clamp(min=LEAST_DECAY).cumsum(2)
+    between = (total - total.mT).clamp_(LEAST_DECAY, 0).exp_().tril_()  # From the column's token to the row's.
+    since_start = total.clamp(min=LEAST_DECAY).exp_()
 
     mixing = torch.linalg.solve_triangular(
         (k @ k.mT).mul_(between).mul_(beta), torch.diag_embed(beta[..., 0]), upper=False, unitriangular=True
     )
     scores = (q @ k.mT).mul_(between)
-    reading, decayed = k * since_start, q * since_start
+    reading = k * since_start
+    decayed = q * since_start
     writing = (k * between[:, :, -1, :, None]).mT
 
     outputs = torch.empty_like(v)
@@ -66,13 +78,17 @@ def chunked_delta_rule(
 class SingleRows:
     """The rule for rows that each belong to another sequence. All that needs no state is done for them together."""
 
-    def __init__(self, queries: Tensor, keys: Tensor, values: Tensor, decay: Tensor, strength: Tensor) -> None:
-        self._queries, self._keys = queries[:, :, None], keys[..., None]
-        self._kept = decay.clamp(min=FAINTEST).exp_()[..., None, None]
-        self._weak_keys, self._weak_values = ((tensor * strength[..., None])[:, :, None] for tensor in (keys, values))
+    def __init__(self, inputs: DeltaInputs) -> None:
+        queries, keys, values, decay, strength = inputs
+        self._queries = queries[:, :, None]  # [rows, heads, 1, key size]
+        self._keys = keys[..., None]  # [rows, heads, key size, 1]
+        self._kept = decay.clamp(min=LEAST_DECAY).exp_()[..., None, None]
+        self._scaled_keys = (keys * strength[..., None])[:, :, None]
+        self._scaled_values = (values * strength[..., None])[:, :, None]
 
     def __call__(self, row: int, source: Tensor, target: Tensor) -> Tensor:
         """The four passes follow each other, so that only the first has to fetch the state from memory."""
         torch.mul(source, self._kept[row], out=target)
-        target.addcmul_(self._keys[row], torch.baddbmm(self._weak_values[row], self._weak_keys[row], target, alpha=-1))
+        update = torch.baddbmm(self._scaled_values[row], self._scaled_keys[row], target, alpha=-1)
+        target.addcmul_(self._keys[row], update)
         return torch.bmm(self._queries[row], target).transpose(0, 1)

@@ -5,12 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-Mixture = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""Takes rows, and for each its experts and their shares, both [rows, used]."""
-
 
 class GroupedByExpert:
-    """Rows are grouped by expert, so each expert's weights are read once a step."""
+    """A `Mixture`. Rows are grouped by expert, so each expert's weights are read once a step."""
 
     def __init__(self, experts: Sequence[Callable[[Tensor], Tensor]]) -> None:
         self._experts = experts

@@ -1,25 +1,11 @@
-"""Matrix products with a fused last operation."""
-
-from typing import Literal, Protocol
+"""`Linear` in float32: by its definition, and by oneDNN."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Activation = Literal["silu", "gelu"]
-"""GELU is the approximation by tanh."""
-
-
-class Linear(Protocol):
-    """Takes rows [tokens, inputs] and gives [tokens, outputs]."""
-
-    def __call__(self, x: Tensor) -> Tensor: ...
-
-    def activated(self, x: Tensor, activation: Activation) -> Tensor: ...
-
-    def times(self, x: Tensor, other: Tensor) -> Tensor: ...
-
-    def plus(self, x: Tensor, other: Tensor) -> Tensor: ...
+from prefixq_engine.backends.operations import Activation, Linear
+from prefixq_engine.backends.reference.rows import FUNCTIONS
 
 
 class PlainLinear:
@@ -31,7 +17,7 @@ class PlainLinear:
         return F.linear(x, self._weight, self._bias)
 
     def activated(self, x: Tensor, activation: Activation) -> Tensor:
-        return F.silu(self(x)) if activation == "silu" else F.gelu(self(x), approximate="tanh")
+        return FUNCTIONS[activation](self(x))
 
     def times(self, x: Tensor, other: Tensor) -> Tensor:
         return self(x) * other

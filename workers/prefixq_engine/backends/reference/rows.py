@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Function = Literal["silu", "gelu", "sigmoid", "softplus", "tanh", "exp"]
+from prefixq_engine.backends.operations import Function
+
 FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": partial(F.gelu, approximate="tanh"),
@@ -27,13 +27,14 @@ class RMSNorm:
         self._floor = weight.new_tensor((epsilon * size) ** 0.5)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return torch.div(x, torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(self._floor)).mul_(self._weight)
+        lengths = torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(self._floor)
+        return torch.div(x, lengths).mul_(self._weight)
 
 
-def rotate_(heads: Tensor, turns: Tensor) -> None:
-    """Turn the first neighbouring pairs of [rows, heads, size], in place, by [rows, pairs, cosine and sine]."""
-    pairs = torch.unflatten(heads[..., : 2 * turns.shape[1]], -1, (-1, 2))
-    exact = pairs.float()
-    torch.view_as_complex(exact).mul_(torch.view_as_complex(turns)[:, None])
-    if exact is not pairs:
-        pairs.copy_(exact)
+def rotate_(heads: Tensor, rotations: Tensor) -> None:
+    """`Backend.rotate_`, as a product of complex numbers."""
+    pairs = torch.unflatten(heads[..., : 2 * rotations.shape[1]], -1, (-1, 2))
+    in_float32 = pairs.float()
+    torch.view_as_complex(in_float32).mul_(torch.view_as_complex(rotations)[:, None])
+    if in_float32 is not pairs:
+        pairs.copy_(in_float32)

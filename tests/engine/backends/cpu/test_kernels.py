@@ -7,20 +7,20 @@ import numpy as np
 import pytest
 import torch
 
-from prefixq_engine.backends import selection
 from prefixq_engine.backends.cpu import build, invariance, library, loading
 from prefixq_engine.backends.cpu.backend import CpuBackend
 from prefixq_engine.backends.reference import checks
 from prefixq_engine.backends.reference.attention import PlainAttention
-from prefixq_engine.backends.reference.attention_plan import in_tree_order
+from prefixq_engine.backends.reference.backend import ReferenceBackend
 from prefixq_engine.backends.reference.rows import FUNCTIONS
+from prefixq_engine.scheduling.piece import in_tree_order
 from prefixq_engine.scheduling.sequence import Sequence
-from prefixq_engine.state.key_values import KeyValuePool
 from prefixq_engine.state.kinds import KeyValues, Recurrent
+from prefixq_engine.state.pools import KeyValuePool
 from prefixq_engine.tokens import as_tokens
 from prefixq_engine.weights.matrix import KEPT_TYPES, Matrix
 from tests.support.engines import assert_same_answer, complete, load, random_prompts, request
-from tests.support.planning import Simulation
+from tests.support.planning import Simulation, sampled
 from tests.support.quantised import random_matrix
 
 PLAIN = {
@@ -86,7 +86,7 @@ def test_rows_of_several_types_and_a_rare_one_make_one_product(backend, tmp_path
 def test_a_feed_forward_network(backend, activation, tmp_path):
     matrices = [random_matrix(tmp_path, name, 64, 64) for name in ("Q8_0", "Q4_0", "F16")]
     x, biases = torch.randn(20, 64) * 9, [torch.randn(64), None, None]
-    expected = selection.Backend().feed_forward(matrices, biases, activation)(x)
+    expected = ReferenceBackend().feed_forward(matrices, biases, activation)(x)
     checks.agree(backend.feed_forward(matrices, biases, activation)(x), expected)
 
 
@@ -102,16 +102,13 @@ def test_attention_on_random_trees(backend, heads, kv_heads, size, window):
     pool.keys.fill_(torch.nan)
     for _ in range(5):
         pieces = in_tree_order(scheduler.plan())
-        new = torch.cat(
-            [by_position[p.start : p.stop] + by_position[p.sequence.tokens[p.start : p.stop]] for p in pieces]
-        )
+        new = torch.cat([by_position[p.start : p.stop] + by_position[p.tokens] for p in pieces])
         step, queries = backend.attention_step(kind, slots, pieces, backend.staging), torch.randn(len(new), heads, size)
         step.write(pool, *new.unbind(1))
         expected = PlainAttention(pieces, window)(queries, pool.keys.float(), pool.values.float(), 0.2)
         torch.testing.assert_close(step.attend(pool, queries, 0.2), expected, atol=1e-4, rtol=1e-4)
-        for piece in pieces:
-            if piece.samples:
-                piece.sequence.append(rng.randrange(100))
+        for sequence in sampled(scheduler, pieces):
+            sequence.append(rng.randrange(100))
 
 
 def test_the_small_kernels(backend):

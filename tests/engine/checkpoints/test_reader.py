@@ -7,8 +7,8 @@ import threading
 import pytest
 from safetensors import safe_open
 
-from prefixq_engine.cache.history import Miss
 from prefixq_engine.checkpoints import transfer
+from prefixq_engine.request import Miss
 from tests.support.engines import complete, random_prompts, request
 from tests.support.stores import Site, text, with_endings
 from tests.support.tiny_models import VOCABULARY, gguf_parts, hf_model, write_gguf

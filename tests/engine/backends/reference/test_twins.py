@@ -6,13 +6,14 @@ import pytest
 import torch
 
 from prefixq_engine.backends.reference.attention import PlainAttention, SharedPrefixAttention
-from prefixq_engine.backends.reference.attention_plan import in_tree_order, plan_attention
-from prefixq_engine.backends.reference.delta_rule import SingleRows, chunked_delta_rule, plain_delta_rule
+from prefixq_engine.backends.reference.attention_plan import plan_attention
+from prefixq_engine.backends.reference.delta_rule import DeltaInputs, SingleRows, chunked_delta_rule, plain_delta_rule
 from prefixq_engine.backends.reference.linear import PlainLinear, fastest_linear
+from prefixq_engine.scheduling.piece import in_tree_order
 from prefixq_engine.scheduling.sequence import Sequence
 from prefixq_engine.tokens import as_tokens
 from tests.support.engines import random_prompts
-from tests.support.planning import Simulation
+from tests.support.planning import Simulation, sampled
 
 
 @pytest.mark.parametrize("rows", [1, 5, 300])
@@ -47,22 +48,21 @@ def test_attention(seed, window):
         pieces = in_tree_order(scheduler.plan())
         for piece in pieces:  # Equal prefixes have equal keys and values, even in different slots.
             own, new = (piece.window_slots() if window else piece.slots)[-piece.rows :], slice(piece.start, piece.stop)
-            pool[:, :, own] = by_position[:, :, new] + by_token[:, :, piece.sequence.tokens[new]]
+            pool[:, :, own] = by_position[:, :, new] + by_token[:, :, piece.tokens]
         queries = torch.randn(sum(piece.rows for piece in pieces), heads, 16)
         torch.testing.assert_close(
             SharedPrefixAttention(pieces, heads, kv_heads, slots, window)(queries, keys, values, 0.3),
             PlainAttention(pieces, window)(queries, keys, values, 0.3),
         )
-        for piece in pieces:
-            if piece.samples:
-                piece.sequence.append(rng.randrange(100))
+        for sequence in sampled(scheduler, pieces):
+            sequence.append(rng.randrange(100))
 
 
 def test_sequences_under_one_long_prefix_attend_to_it_in_one_product(kind):
     scheduler = Simulation(5000, kind, states=100, window=600, prefill_tokens=5000).scheduler
     scheduler.add([Sequence(key, as_tokens([key % 2] * 1000 + [key, key]), 9) for key in range(2, 22)])
-    for piece in scheduler.plan():
-        piece.sequence.append(1)
+    for sequence in sampled(scheduler, scheduler.plan()):
+        sequence.append(1)
     window, shared = (600, 597) if kind == "window" else (None, 1000)
     plan = plan_attention(in_tree_order(scheduler.plan()), window)
     assert [(span.rows.stop - span.rows.start, len(span.slots)) for span in plan.spans] == [(10, shared)] * 2
@@ -72,7 +72,8 @@ def test_sequences_under_one_long_prefix_attend_to_it_in_one_product(kind):
 def delta_inputs(rows, fastest_decay):
     torch.manual_seed(rows)
     queries, keys = torch.nn.functional.normalize(torch.randn(2, rows, 3, 16) + 1, dim=-1)
-    return queries, keys, torch.randn(rows, 3, 8), -fastest_decay * torch.rand(rows, 3) ** 4, torch.rand(rows, 3)
+    values, decay = torch.randn(rows, 3, 8), -fastest_decay * torch.rand(rows, 3) ** 4
+    return DeltaInputs(queries, keys, values, decay, torch.rand(rows, 3))
 
 
 @pytest.mark.parametrize("rows", [2, 63, 64, 65, 131, 3000])
@@ -80,8 +81,8 @@ def delta_inputs(rows, fastest_decay):
 def test_delta_rule_in_chunks_and_row_by_row_never_drifts(rows, fastest_decay):
     inputs, start = delta_inputs(rows, fastest_decay), torch.randn(3, 16, 8)
     plain, chunked, single = torch.empty_like(start), torch.empty_like(start), start.clone()
-    expected, step = plain_delta_rule(*inputs, start, plain), SingleRows(*inputs)
+    expected, step = plain_delta_rule(inputs, start, plain), SingleRows(inputs)
     close = {"atol": 1e-4, "rtol": 1e-4}
-    torch.testing.assert_close(chunked_delta_rule(*inputs, start, chunked), expected, **close)
+    torch.testing.assert_close(chunked_delta_rule(inputs, start, chunked), expected, **close)
     torch.testing.assert_close(torch.cat([step(row, single, single) for row in range(rows)]), expected, **close)
     torch.testing.assert_close([chunked, single], [plain, plain], **close)

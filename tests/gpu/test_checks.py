@@ -6,13 +6,13 @@ import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
-from prefixq_engine.backends.cuda import checks as gpu_checks
 from prefixq_engine.backends.cuda import loading, sampling
 from prefixq_engine.backends.cuda.backend import CudaBackend
 from prefixq_engine.backends.step import Step
 from prefixq_engine.errors import ModelError
-from prefixq_engine.models.registry import load_model
-from prefixq_engine.settings import StepLimits
+from prefixq_engine.models.loading import load_model
+from prefixq_engine.scheduling.dry_run import DryRun
+from prefixq_engine.state.pools import ModelState
 from prefixq_engine.weights.gguf_file import read_gguf
 from prefixq_engine.weights.matrix import Matrix
 from prefixq_worker.inference.metrics import WorkerMetrics
@@ -88,9 +88,10 @@ def test_no_layer_waits_for_the_gpu_or_uses_a_tensor_of_the_host(model_type, tmp
         model = load_model(
             read_gguf(quantised(model_type, tmp_path)), CudaBackend(EmptyGpu(), torch.bfloat16, expands=expands)
         )
-        state, steps = gpu_checks.made_up_steps(model, [[1] * 300, [2] * 5], StepLimits())
-        for _ in range(2):
-            step = Step(state, next(steps))
+        run = DryRun(model.needs, [[1] * 300, [2] * 5], max_tokens=2)
+        state = ModelState(model.state_kinds, run.sizes, model.backend.memory)
+        for pieces in run:
+            step = Step(model.backend, state, pieces)
             step.narrowed = [step.narrowed()].pop  # Its tables are copied up between two layers.
             with OnlyOn("meta"):
                 assert len(model(step)) == 2

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from prefixq_engine.backends.cpu import loading
-from prefixq_engine.backends.reference.backend import Backend
+from prefixq_engine.backends.reference.backend import ReferenceBackend
 from prefixq_engine.backends.reference.linear import PlainLinear
 from tests.support.engines import (
     SIXTEEN_BITS,
@@ -27,7 +27,7 @@ class RoundingLinear(PlainLinear):
         return super().__call__(((blocks / scales).round() * scales).flatten(1))
 
 
-class RoundingBackend(Backend):
+class RoundingBackend(ReferenceBackend):
     """Plain torch, with inputs rounded to 8 bits as llama.cpp rounds them."""
 
     def linear(self, matrix, bias=None):

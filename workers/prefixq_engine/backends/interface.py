@@ -1,0 +1,168 @@
+"""What layers, the runner and sampling ask of a backend."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from prefixq_engine import machine
+from prefixq_engine.backends.operations import (
+    Activation,
+    AttentionStep,
+    FeedForward,
+    Function,
+    Linear,
+    Lookup,
+    Mixture,
+    Norm,
+    RecurrentStep,
+)
+from prefixq_engine.backends.staging import Staging
+from prefixq_engine.backends.step import Step
+from prefixq_engine.cache.budget import MemoryNeeds
+from prefixq_engine.numerics import Numerics
+from prefixq_engine.sampling.sampler import Sampler, choose
+from prefixq_engine.scheduling.piece import Piece, RecurrentStage
+from prefixq_engine.settings import StepLimits
+from prefixq_engine.state.kinds import KeyValues, Recurrent, StateKind
+from prefixq_engine.state.memory import Memory
+from prefixq_engine.state.pools import ModelState
+from prefixq_engine.weights.matrix import Matrix
+
+Replay = Callable[[Sequence[Piece]], tuple[Step, Tensor] | None]
+"""Runs a plan in a faster way, and gives its step and logits. Or it does nothing, and gives None."""
+
+
+class Model(Protocol):
+    """What a backend needs of a model, to check it and to time it. `Decoder` documents these."""
+
+    state_kinds: Mapping[int, StateKind]
+    needs: MemoryNeeds
+
+    def __call__(self, step: Step) -> Tensor: ...
+
+    def hidden(self, step: Step) -> Tensor: ...
+
+    def logits(self, x: Tensor) -> Tensor: ...
+
+
+class Backend(ABC):
+    """The defaults are those of a backend on the host."""
+
+    name: str
+    """For messages, as in "the model runs on NAME"."""
+    numerics: Numerics
+    device = torch.device("cpu")
+    dtype = torch.float32
+    """Of activations."""
+    limits = StepLimits()
+    """The size of its steps, unless the settings give another."""
+
+    def __init__(self, memory: Memory, staging: Staging, weight_bytes: int) -> None:
+        self.memory = memory
+        self.staging = staging
+        self.weight_bytes = weight_bytes
+        """What the model's weights take here."""
+        self.fallbacks: dict[str, str] = {}
+        """The kernels that were replaced by slower ones, with the reasons."""
+
+    def note_fallback(self, kernel: str, reason: str) -> None:
+        self.fallbacks[kernel] = reason
+
+    # Loading a model.
+
+    def place(self, tensor: Tensor) -> Tensor:
+        """Moves a small weight to the device, in the activations' type if it holds floats."""
+        return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
+
+    @abstractmethod
+    def linear(self, matrix: Matrix, bias: Tensor | None = None) -> Linear: ...
+
+    @abstractmethod
+    def embedding(self, matrix: Matrix) -> Lookup: ...
+
+    @abstractmethod
+    def tied_embedding(self, matrix: Matrix) -> tuple[Lookup, Linear]:
+        """For a matrix that is also the output layer."""
+
+    @abstractmethod
+    def feed_forward(
+        self, matrices: Sequence[Matrix], biases: Sequence[Tensor | None], activation: Activation
+    ) -> FeedForward:
+        """Takes those of gate, up and down."""
+
+    @abstractmethod
+    def experts(
+        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], activation: Activation
+    ) -> Mixture:
+        """Takes a matrix of each kind for each expert."""
+
+    @abstractmethod
+    def rms_norm(self, weight: Tensor, epsilon: float) -> Norm:
+        """`weight` is [size], or [heads, size]."""
+
+    @abstractmethod
+    def layer_norm(self, weight: Tensor, epsilon: float) -> Norm:
+        """`weight` is [size]. There is no bias."""
+
+    def announce_rope(self, heads: int, size: int, pairs: int) -> None:  # noqa: B027
+        """Names a shape that `rotate_` will get, so that `verify` can check it."""
+
+    def verify(self, model: Model) -> None:  # noqa: B027
+        """Call when the model is loaded. Replaces those of its kernels that disagree with their twins."""
+
+    def cache_room(self, model: Model, limits: StepLimits) -> tuple[int, int]:
+        """The cache's bytes by default, and at most."""
+        return (machine.memory_bytes() - self.weight_bytes) // 4, machine.memory_bytes()
+
+    def capture_decode_steps(self, model: Model, state: ModelState, limits: StepLimits) -> Replay | None:
+        """A faster way through the decoding steps on this state, if the backend has one."""
+        return None
+
+    # Running a step.
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        """Gives the array as a tensor on the device, without waiting for that."""
+        return self.staging(array)
+
+    @abstractmethod
+    def attention_step(self, kind: KeyValues, slots: int, pieces: Sequence[Piece], staging: Staging) -> AttentionStep:
+        """Takes the pieces in the order of the step's rows. The pools have so many `slots`."""
+
+    @abstractmethod
+    def recurrent_step(self, kind: Recurrent, stages: list[RecurrentStage], staging: Staging) -> RecurrentStep:
+        """The result must be that of running the stages in their order."""
+
+    @abstractmethod
+    def activate(self, x: Tensor, function: Function) -> Tensor:
+        """Applies the function to each number of [rows, ...], into a new tensor. "exp" takes numbers up to 88."""
+
+    @abstractmethod
+    def cos_sin(self, angles: Tensor) -> Tensor:
+        """Adds a last dimension, of cosine and sine."""
+
+    @abstractmethod
+    def rotate_(self, heads: Tensor, rotations: Tensor) -> None:
+        """Rotates the first neighbouring pairs of [rows, heads, size] in place, by [rows, pairs, cosine and sine]."""
+
+    # These take [rows, size], and work on each row.
+
+    @abstractmethod
+    def sum_rows(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def softmax(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def log_softmax(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """Each row's k largest numbers and their indices, largest first."""
+
+    def choose(self, logits: Tensor, samplers: Sequence[Sampler]) -> list[int | None]:
+        """A token for each row, or None where the logits are not numbers. It waits for the device."""
+        return choose(self, logits, samplers)

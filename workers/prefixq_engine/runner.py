@@ -1,0 +1,174 @@
+"""The model and its pools: sizes them, runs planned steps on them, and recovers when memory runs out."""
+
+import logging
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from prefixq_engine.backends.interface import Backend
+from prefixq_engine.backends.step import Step
+from prefixq_engine.cache.budget import Budget, MemoryNeeds
+from prefixq_engine.cache.prefix_cache import PrefixCache
+from prefixq_engine.cache.snapshots import MOST_SNAPSHOTS
+from prefixq_engine.checkpoints.checkpoints import Checkpoints
+from prefixq_engine.errors import ModelError
+from prefixq_engine.machine import format_bytes
+from prefixq_engine.models.loading import load_model
+from prefixq_engine.sampling.logprobs import RowLogprobs
+from prefixq_engine.scheduling.piece import Piece
+from prefixq_engine.scheduling.scheduler import Scheduler
+from prefixq_engine.scheduling.sequence import Sequence
+from prefixq_engine.settings import EngineSettings, StepLimits
+from prefixq_engine.state.pools import ModelState
+from prefixq_engine.weights.gguf_file import GGUFFile
+
+log = logging.getLogger(__name__)
+
+SCORED_ROWS = 64
+"""Logits are large, so a prompt's are computed for so many rows at a time."""
+LIKELY_ANSWER = 256
+"""Clients often allow far longer answers than they get, so the pools are sized for answers of this length."""
+REMEMBERED_LENGTHS = 1024
+"""The pools stay sized for a very long request until so many others have come."""
+
+
+@dataclass(frozen=True)
+class LaunchedStep:
+    """A step's results, as tensors that the device may still be computing."""
+
+    sampled_keys: list[int]
+    logits: Tensor
+    """A row for each of `sampled_keys`."""
+    prompt_logprobs: list[tuple[int, RowLogprobs]]
+    """Each with the key of its sequence, in the order of their positions."""
+
+
+class Runner:
+    """The scheduler's cache and the pools' tensors always have the same sizes, and are emptied together."""
+
+    def __init__(self, file: GGUFFile, backend: Backend, settings: EngineSettings) -> None:
+        """Loads the model. Raises ModelError if that leaves no memory for a step or for the cache."""
+        self._backend = backend
+        self.limits = backend.limits if settings.limits == StepLimits() else settings.limits
+        try:
+            self.model = load_model(file, backend)
+            usual_bytes, most_bytes = backend.cache_room(self.model, self.limits)
+        except torch.OutOfMemoryError:
+            problem = f"{file.paths[0]} leaves no memory for a step on {backend.name}"
+            raise ModelError(f"{problem}; use a smaller model") from None
+        memory = settings.cache_memory or max(0, usual_bytes)
+        self.budget = Budget(memory, self.model.needs, most_states=self.limits.sequences + MOST_SNAPSHOTS)
+        if self.budget.capacity < 2 or memory > most_bytes:
+            raise _no_cache_fits(memory, self.model.needs, most_bytes)
+
+        self._wanted_sizes = self.budget.divide()
+        self._recent_lengths: deque[int] = deque(maxlen=REMEMBERED_LENGTHS)
+        self._allocate()
+        self.scheduler = Scheduler(PrefixCache(self.model.needs, self._wanted_sizes), self.limits)
+        self.checkpoints: Checkpoints | None = None
+        self.computed_tokens = 0
+        self.decoded_tokens = 0
+
+    def attach(self, checkpoints: Checkpoints) -> None:
+        """From now on, steps wait for checkpoints that are being restored, and offer their prompts to be written."""
+        self.checkpoints = checkpoints
+
+    def fit(self, new: Iterable[Sequence]) -> None:
+        """Chooses pool sizes for these waiting sequences and all others. They take effect when none is running."""
+        self._recent_lengths.extend(map(_likely_length, new))
+        present = map(_likely_length, [*self.scheduler.running, *self.scheduler.waiting])
+        self._wanted_sizes = self.budget.divide(max([0, *self._recent_lengths, *present]))
+
+    def plan(self) -> tuple[Piece, ...]:
+        """The next step, which is empty if nothing can run yet. It must be launched before the next is planned."""
+        scheduler = self.scheduler
+        scheduler.cache.settle()
+        if scheduler.waiting and _likely_length(scheduler.waiting[0]) > self._wanted_sizes.tokens:
+            self.fit(scheduler.waiting[:1])  # Its answer has grown.
+        if self._wanted_sizes != scheduler.cache.sizes:
+            if scheduler.running:
+                return scheduler.plan(may_start=lambda _: False)
+            log.info("dividing the cache anew, for %s tokens", f"{self._wanted_sizes.tokens:,}")
+            self.empty_cache()
+        if self.checkpoints is None:
+            return scheduler.plan()
+        pieces = scheduler.plan(may_start=self.checkpoints.restore(self.state))
+        if not pieces:
+            self.checkpoints.wait_for_store()
+        return pieces
+
+    def launch(self, pieces: tuple[Piece, ...]) -> LaunchedStep | None:
+        """Starts a planned step. If memory runs out, it returns None, and all sequences start over in smaller steps."""
+        self.computed_tokens += sum(piece.rows for piece in pieces)
+        self.decoded_tokens += sum(piece.decodes for piece in pieces)
+        launched = self._try_to_run(pieces)
+        if launched is None:
+            log.warning("a step ran out of memory; going on with smaller steps. A smaller --cache-memory may help")
+            self.scheduler.rewind()
+            self.empty_cache()
+        elif self.checkpoints:
+            self.checkpoints.persist(self.state, launched.sampled_keys)
+        return launched
+
+    def empty_cache(self) -> None:
+        """Replaces the pools by empty ones of the wanted sizes. Nothing may be running."""
+        if self.checkpoints:
+            self.checkpoints.abandon_read()
+        self.state.release()
+        del self.state, self._replay
+        self._backend.memory.tidy()
+        self._allocate()
+        self.scheduler.cache.reset(self._wanted_sizes)
+
+    def _allocate(self) -> None:
+        self.state = ModelState(self.model.state_kinds, self._wanted_sizes, self._backend.memory)
+        self._replay = self._backend.capture_decode_steps(self.model, self.state, self.limits)
+
+    def _try_to_run(self, pieces: tuple[Piece, ...]) -> LaunchedStep | None:
+        """Returns None if memory ran out. The error is dropped here, and with it the memory that the step holds."""
+        try:
+            return self._run(pieces)
+        except (MemoryError, RuntimeError) as error:
+            if _is_out_of_memory(error) and self.scheduler.shrink():
+                return None
+            raise
+
+    def _run(self, pieces: tuple[Piece, ...]) -> LaunchedStep:
+        if self._replay and (replayed := self._replay(pieces)):
+            step, logits = replayed
+            return LaunchedStep(step.sampled_keys, logits, [])
+        step = Step(self._backend, self.state, pieces)
+        if not step.scored:
+            return LaunchedStep(step.sampled_keys, self.model(step), [])
+        hidden = self.model.hidden(step)
+        scores = list(self._score(step, hidden))
+        return LaunchedStep(step.sampled_keys, self.model.logits(hidden[step.sampled_rows]), scores)
+
+    def _score(self, step: Step, hidden: Tensor) -> Iterator[tuple[int, RowLogprobs]]:
+        for key, scoring, first_row in step.scored:
+            rows = hidden[first_row : first_row + len(scoring.positions)]
+            for start in range(0, len(rows), SCORED_ROWS):
+                some = slice(start, start + SCORED_ROWS)
+                logits = self.model.logits(rows[some])
+                yield key, RowLogprobs.of(self._backend, logits, scoring.next_tokens[some], scoring.alternatives)
+
+
+def _likely_length(sequence: Sequence) -> int:
+    return min(sequence.most_slots, len(sequence.tokens) + LIKELY_ANSWER)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """On the CPU, torch and oneDNN raise plain RuntimeErrors."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)
+
+
+def _no_cache_fits(memory: int, needs: MemoryNeeds, most_bytes: int) -> ModelError:
+    needed = f"{format_bytes(needs.token_bytes)} per token"
+    if needs.rolling_bytes:
+        needed += f" and up to {format_bytes(needs.reach * needs.rolling_bytes)} per job"
+    return ModelError(
+        f"--cache-memory is {format_bytes(memory)}; this model needs {needed}, and there are {format_bytes(most_bytes)}"
+    )
