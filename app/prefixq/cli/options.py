@@ -187,7 +187,7 @@ class Compute:
     )
     cache_memory: Annotated[
         int | None,
-        size_option("--cache-memory", "For cached and running prompts. [default: from the free memory]"),
+        size_option("--cache-memory", "For cached and running prompts. [default: a quarter of the memory]"),
     ] = None
     no_cache: Annotated[bool, option("--no-cache", "Reuse nothing: compute every prompt whole.")] = False
 
