@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from prefixq_engine.backends.operations import Activation, FeedForward
+from prefixq_engine.backends.operations import Activation, FeedForward, Linear
 from prefixq_engine.layers.feed_forward import read_feed_forward
 from prefixq_engine.layers.weights import Weights
 from prefixq_engine.weights.matrix import Matrix
@@ -12,48 +12,63 @@ class Experts:
     """Each row takes the experts that the router ranks highest, weighted by a softmax over those alone."""
 
     def __init__(self, weights: Weights, layer: int, activation: Activation = "silu") -> None:
-        block, width, count = f"blk.{layer}", weights.width, weights.file.require("expert_count")
-        backend, self._used = weights.backend, weights.file.require("expert_used_count")
-        self._backend = backend
-        self._router = weights.linear(f"{block}.ffn_gate_inp", count, width)
+        block = f"blk.{layer}"
+        count = weights.file.require("expert_count")
+        self._backend = weights.backend
+        self._experts_per_row = weights.file.require("expert_used_count")
+        self._router = weights.linear(f"{block}.ffn_gate_inp", count, weights.width)
         scales = weights.optional(f"{block}.ffn_down_exps.scale", count)
-        self._scales = None if scales is None else scales.to(backend.device)
-
-        def each(name: str, *shape: int) -> list[Matrix]:
-            stacked = weights.matrix(f"{block}.ffn_{name}_exps.weight", count, *shape)
-            return [stacked[expert * shape[0] : (expert + 1) * shape[0]] for expert in range(count)]
-
-        downs = each("down", width, -1)
-        inner = downs[0].inputs
-        if f"{block}.ffn_gate_up_exps.weight" in weights:
-            fused = each("gate_up", 2 * inner, width)
-            gates, ups = [both[:inner] for both in fused], [both[inner:] for both in fused]
-        else:
-            gates, ups = each("gate", inner, width), each("up", inner, width)
-        self._mixture = backend.experts(gates, ups, downs, activation)
-
-        self._shared = None
-        if f"{block}.ffn_up_shexp.weight" in weights:
-            name = f"{block}.ffn_gate_inp_shexp.weight"
-            flat = name in weights and len(weights.file.tensors[name].shape) == 1
-            gate = weights.matrix(name, width) if flat else weights.matrix(name, 1, width)
-            self._shared = (read_feed_forward(weights, layer, activation, "_shexp"), backend.linear(gate))
+        self._scales = None if scales is None else scales.to(self._backend.device)
+        gates, ups, downs = _read_matrices(weights, block, count)
+        self._mixture = self._backend.experts(gates, ups, downs, activation)
+        self._shared = _read_shared_expert(weights, layer, activation)
 
     def __call__(self, x: Tensor, routed_by: Tensor) -> Tensor:
-        scores, experts = self._backend.top_k(self._router(routed_by), self._used)
-        shares = self._backend.softmax(scores.float())
+        """The experts get `x`, and the router gets `routed_by`. Both, and the result, are [rows, width]."""
+        scores, experts = self._backend.top_k(self._router(routed_by), self._experts_per_row)
+        shares = self._backend.softmax(scores.float())  # [rows, experts_per_row]
         if self._scales is not None:
             shares = shares * self._scales[experts]
-        mixed = self._mixture(x, experts, shares)
+        out = self._mixture(x, experts, shares)
         if self._shared:
             expert, gate = self._shared
-            mixed += expert(x).mul_(self._backend.activate(gate(x), "sigmoid"))
-        return mixed
+            out += expert(x).mul_(self._backend.activate(gate(x), "sigmoid"))
+        return out
 
     def plus(self, x: Tensor, residual: Tensor) -> Tensor:
-        return self(x, x).add_(residual)
+        return self(x, routed_by=x).add_(residual)
 
 
 def read_dense_or_experts(weights: Weights, layer: int) -> FeedForward | Experts:
-    routed = f"blk.{layer}.ffn_gate_inp.weight" in weights
-    return Experts(weights, layer) if routed else read_feed_forward(weights, layer)
+    has_router = f"blk.{layer}.ffn_gate_inp.weight" in weights
+    return Experts(weights, layer) if has_router else read_feed_forward(weights, layer)
+
+
+def _read_matrices(weights: Weights, block: str, count: int) -> tuple[list[Matrix], list[Matrix], list[Matrix]]:
+    """Each expert's gate, up and down matrix. The file may hold gate and up as one."""
+
+    def unstack(name: str, outputs: int, inputs: int) -> list[Matrix]:
+        stacked = weights.matrix(f"{block}.ffn_{name}_exps.weight", count, outputs, inputs)
+        return [stacked[expert * outputs : (expert + 1) * outputs] for expert in range(count)]
+
+    downs = unstack("down", weights.width, -1)
+    inner = downs[0].inputs
+    if f"{block}.ffn_gate_up_exps.weight" in weights:
+        fused = unstack("gate_up", 2 * inner, weights.width)
+        gates = [both[:inner] for both in fused]
+        ups = [both[inner:] for both in fused]
+    else:
+        gates = unstack("gate", inner, weights.width)
+        ups = unstack("up", inner, weights.width)
+    return gates, ups, downs
+
+
+def _read_shared_expert(weights: Weights, layer: int, activation: Activation) -> tuple[FeedForward, Linear] | None:
+    """The expert that every row takes, and the gate that weights its result. None if the layer has none."""
+    if f"blk.{layer}.ffn_up_shexp.weight" not in weights:
+        return None
+    name = f"blk.{layer}.ffn_gate_inp_shexp.weight"
+    is_vector = name in weights and len(weights.file.tensors[name].shape) == 1
+    shape = (weights.width,) if is_vector else (1, weights.width)
+    gate = weights.matrix(name, *shape)
+    return read_feed_forward(weights, layer, activation, suffix="_shexp"), weights.backend.linear(gate)

@@ -9,11 +9,12 @@ def rms_epsilon(weights: Weights) -> float:
 
 
 def read_rms_norm(weights: Weights, name: str, size: int | None = None) -> Norm:
-    """Of the model's width, unless a size is given."""
-    return weights.backend.rms_norm(weights.tensor(f"{name}.weight", size or weights.width), rms_epsilon(weights))
+    """An RMS norm over `size` numbers, which is the model's width by default."""
+    gains = weights.tensor(f"{name}.weight", size or weights.width)
+    return weights.backend.rms_norm(gains, rms_epsilon(weights))
 
 
 def read_layer_norm(weights: Weights, name: str) -> Norm:
-    """Of the model's width, and without a bias."""
+    """A layer norm over the model's width, without a bias."""
     epsilon = weights.file.require("attention.layer_norm_epsilon")
     return weights.backend.layer_norm(weights.tensor(f"{name}.weight", weights.width), epsilon)

@@ -1,4 +1,4 @@
-"""Rotary position embedding."""
+"""Rotary position embedding (RoPE)."""
 
 import math
 
@@ -12,41 +12,51 @@ from prefixq_engine.weights.gguf_file import GGUFFile
 
 
 class Rope:
-    def __init__(self, frequencies: Tensor, halves: bool, magnitude: float = 1.0, *, backend: Backend) -> None:
-        """`frequencies` are radians per position, for each rotated pair. With `halves`, the file pairs dimension i
-        with i + size / 2, and not with its neighbour."""
+    def __init__(self, frequencies: Tensor, backend: Backend, *, halves: bool, magnitude: float = 1.0) -> None:
+        """`frequencies` are radians per position, one for each rotated pair of dimensions.
+
+        With `halves`, the file pairs dimension i with i + size / 2, and not with its neighbour. Each rotated pair is
+        also multiplied by `magnitude`.
+        """
+        self.pairs = len(frequencies)
+        self._frequencies = frequencies.to(backend.device)
         self._backend = backend
-        self._frequencies = frequencies.to(self._backend.device)
-        self.pairs, self._halves = len(frequencies), halves
+        self._halves = halves
         self._magnitude = magnitude
-        # The layers of a step all ask for the same positions.
-        self._positions = self._turns = torch.empty(0)
+        # The layers of a step all ask for the same positions, so the last positions' rotations are kept.
+        self._positions = torch.empty(0)
+        self._rotations = torch.empty(0)
 
     def order(self, head_size: int) -> Tensor:
         """A head's dimensions with each pair side by side. Reordering queries and keys alike changes no score."""
         order = torch.arange(head_size)
         if self._halves:
-            size = 2 * self.pairs
-            order[:size] = torch.arange(size).view(2, -1).T.flatten()
+            rotated = 2 * self.pairs
+            order[:rotated] = torch.arange(rotated).view(2, -1).T.flatten()  # 0, pairs, 1, pairs + 1, ...
         return order
 
     def rotate_(self, heads: Tensor, positions: Tensor) -> None:
-        """Rotate [rows, heads, size], laid out by `order`, in place."""
+        """Rotates `heads`, [rows, heads, size], in place. Their dimensions must be laid out by `order`."""
         if positions is not self._positions:
-            angles = positions[:, None].float() * self._frequencies
+            angles = positions[:, None].float() * self._frequencies  # [rows, pairs]
             self._positions = positions
-            self._turns = self._backend.cos_sin(angles).mul_(self._magnitude)
-        self._backend.rotate_(heads, self._turns)
+            self._rotations = self._backend.cos_sin(angles).mul_(self._magnitude)  # [rows, pairs, 2]
+        self._backend.rotate_(heads, self._rotations)
 
 
 def read_rope(weights: Weights, head_size: int, *, halves: bool) -> Rope:
+    """With the file's scaling applied. Raises ModelError for a scaling other than linear or YaRN."""
     file = weights.file
-    size, base = file.get("rope.dimension_count", head_size), file.get("rope.freq_base", 10000.0)
-    frequencies, magnitude = _frequencies(size, base), 1.0
-    if (divisors := weights.optional("rope_freqs.weight", size // 2)) is not None:
+    size = file.get("rope.dimension_count", head_size)
+    base = file.get("rope.freq_base", 10000.0)
+    frequencies = _frequencies(size, base)
+    divisors = weights.optional("rope_freqs.weight", size // 2)
+    if divisors is not None:
         frequencies /= divisors
+
     scaling = file.get("rope.scaling.type", "linear")
     factor = file.get("rope.scaling.factor") or file.get("rope.scale_linear") or 1.0
+    magnitude = 1.0
     if scaling == "linear":
         frequencies /= factor
     elif scaling == "yarn":
@@ -55,13 +65,15 @@ def read_rope(weights: Weights, head_size: int, *, halves: bool) -> Rope:
         magnitude = file.get("rope.scaling.yarn_attn_factor") or 1 + 0.1 * math.log(max(factor, 1))
     elif scaling != "none":
         raise ModelError(f"{file.architecture}.rope.scaling.type is {scaling!r}; only linear and yarn are supported")
-    return Rope(frequencies, halves, magnitude * file.get("rope.scaling.attn_factor", 1.0), backend=weights.backend)
+    magnitude *= file.get("rope.scaling.attn_factor", 1.0)
+    return Rope(frequencies, weights.backend, halves=halves, magnitude=magnitude)
 
 
 def read_local_rope(file: GGUFFile, head_size: int, backend: Backend) -> Rope:
-    """Gemma's window layers have their own base, and are never scaled."""
-    size, base = file.get("rope.dimension_count_swa", head_size), file.get("rope.freq_base_swa", 10000.0)
-    return Rope(_frequencies(size, base), halves=True, backend=backend)
+    """The RoPE of Gemma's window layers, which has its own base and is never scaled."""
+    size = file.get("rope.dimension_count_swa", head_size)
+    base = file.get("rope.freq_base_swa", 10000.0)
+    return Rope(_frequencies(size, base), backend, halves=True)
 
 
 def _frequencies(size: int, base: float) -> Tensor:
@@ -71,12 +83,12 @@ def _frequencies(size: int, base: float) -> Tensor:
 
 
 def _yarn_ramp(file: GGUFFile, size: int, base: float) -> Tensor:
-    """0 for the pairs that turn many times within the trained context, and 1 for those that don't turn once."""
+    """How far YaRN slows each pair: 0 if it rotates many times within the trained context, and 1 if not once."""
     context = file.get("rope.scaling.original_context_length") or file.require("context_length")
 
-    def pair_that_turns(times: float) -> float:
+    def pair_that_rotates(times: float) -> float:
         return size * math.log(context / (times * 2 * math.pi)) / (2 * math.log(base))
 
-    low = max(0, math.floor(pair_that_turns(file.get("rope.scaling.yarn_beta_fast", 32.0))))
-    high = min(size - 1, math.ceil(pair_that_turns(file.get("rope.scaling.yarn_beta_slow", 1.0))))
+    low = max(0, math.floor(pair_that_rotates(file.get("rope.scaling.yarn_beta_fast", 32.0))))
+    high = min(size - 1, math.ceil(pair_that_rotates(file.get("rope.scaling.yarn_beta_slow", 1.0))))
     return ((torch.arange(size // 2) - low) / max(high - low, 0.001)).clamp(0, 1)

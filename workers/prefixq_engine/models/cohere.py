@@ -15,12 +15,16 @@ from prefixq_engine.models.decoder import Decoder
 
 @dataclass(frozen=True)
 class _ParallelBlock:
+    """A `Block` whose attention and feed-forward network both read the same normed input."""
+
     norm: Norm
     mixer: Attention
     feed_forward: FeedForward
 
     def finish(self, x: Tensor, mixed: Tensor, extra: Tensor) -> Tensor:
-        return self.feed_forward.plus(self.norm(x), self.mixer.output.plus(mixed, x))
+        """`mixed` is the attention's result before its output matmul."""
+        residual = self.mixer.output.plus(mixed, x)
+        return self.feed_forward.plus(self.norm(x), residual)
 
 
 def build(weights: Weights) -> Decoder:
@@ -30,9 +34,9 @@ def build(weights: Weights) -> Decoder:
     rope = read_rope(weights, kinds[0].head_size, halves=False)
     blocks = [
         _ParallelBlock(
-            read_layer_norm(weights, f"blk.{layer}.attn_norm"),
-            Attention(weights, layer, kind, rope if kind.window else None),
-            read_feed_forward(weights, layer),
+            norm=read_layer_norm(weights, f"blk.{layer}.attn_norm"),
+            mixer=Attention(weights, layer, kind, rope if kind.window else None),
+            feed_forward=read_feed_forward(weights, layer),
         )
         for layer, kind in kinds.items()
     ]

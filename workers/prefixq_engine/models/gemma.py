@@ -1,7 +1,5 @@
 """Gemma 3 and Gemma 4: mostly window layers, and a norm both before and after each part of a block."""
 
-from collections.abc import Callable
-
 from torch import Tensor
 
 from prefixq_engine.errors import ModelError
@@ -9,92 +7,154 @@ from prefixq_engine.layers.attention import Attention, read_key_values, read_win
 from prefixq_engine.layers.experts import Experts
 from prefixq_engine.layers.feed_forward import read_feed_forward
 from prefixq_engine.layers.norm import read_rms_norm, rms_epsilon
-from prefixq_engine.layers.rope import read_local_rope, read_rope
+from prefixq_engine.layers.rope import Rope, read_local_rope, read_rope
 from prefixq_engine.layers.weights import Weights
 from prefixq_engine.models.decoder import Decoder
+from prefixq_engine.state.kinds import KeyValues
+from prefixq_engine.weights.gguf_file import GGUFFile
 
 LAYERS_OF_27B = 62
 
 
-class _Block:
-    def __init__(self, weights: Weights, layer: int, mixer: Attention, extra_size: int) -> None:
-        block = f"blk.{layer}"
-        self.mixer = mixer
-        self.norm, self._after_mixer, self._before_dense, self._after_networks = (
-            read_rms_norm(weights, f"{block}.{name}_norm") for name in ("attn", "post_attention", "ffn", "post_ffw")
+def build(weights: Weights) -> Decoder:
+    file = weights.file
+    layers = file.require("block_count")
+    kinds = [_read_kind(file, layer) for layer in range(layers)]
+    ropes = _read_ropes(weights, kinds)
+    scale = _attention_scale(weights, kinds)
+    own_kinds, kv_sources = _share_kv(file, kinds)
+    extra_size = file.get("embedding_length_per_layer_input", 0)
+
+    blocks = []
+    for layer, kind in enumerate(kinds):
+        attention = Attention(
+            weights,
+            layer,
+            kind,
+            ropes[kind.rolls],
+            scale=scale,
+            normed_values=file.architecture == "gemma4",
+            shares_kv_of=kv_sources.get(layer),
         )
-        self._dense = read_feed_forward(weights, layer, "gelu")
-        self._with_experts = _with_experts(weights, layer) if f"{block}.ffn_gate_inp.weight" in weights else None
-        self._extra = _extra_input(weights, block, extra_size) if extra_size else None
+        blocks.append(_Block(weights, layer, attention, extra_size))
+    extras = _PerLayerEmbeddings(weights, layers, extra_size) if extra_size else None
+    output_norm = read_rms_norm(weights, "output_norm")
+    return Decoder(weights, blocks, own_kinds, output_norm, input_scale=weights.width**0.5, extras=extras)
+
+
+def _read_kind(file: GGUFFile, layer: int) -> KeyValues:
+    window = read_window(file, layer, period=6) if file.get("attention.sliding_window") else None
+    return read_key_values(file, layer, window)
+
+
+def _read_ropes(weights: Weights, kinds: list[KeyValues]) -> dict[bool, Rope]:
+    """The RoPE of the window layers under True, and that of the global layers under False."""
+    head_sizes = {kind.rolls: kind.head_size for kind in kinds}
+    ropes = {}
+    for has_window, head_size in head_sizes.items():
+        if has_window:
+            ropes[has_window] = read_local_rope(weights.file, head_size, weights.backend)
+        else:
+            ropes[has_window] = read_rope(weights, head_size, halves=True)
+    return ropes
+
+
+def _attention_scale(weights: Weights, kinds: list[KeyValues]) -> float | None:
+    """None stands for the usual scale. Files do not record that Gemma 3 27B has another, so its depth tells."""
+    if weights.file.architecture == "gemma4":
+        return 1.0
+    if len(kinds) == LAYERS_OF_27B:
+        return float((weights.width // kinds[0].heads) ** -0.5)
+    return None
+
+
+def _share_kv(file: GGUFFile, kinds: list[KeyValues]) -> tuple[dict[int, KeyValues], dict[int, int]]:
+    """KV sharing: the last layers may read the keys and values of the last layer of their kind that has its own.
+
+    Returns the kinds of the layers that have their own, and for each other layer the one that it reads.
+    """
+    shared_layers = file.get("attention.shared_kv_layers", 0)
+    own_kinds = dict(enumerate(kinds[: len(kinds) - shared_layers]))
+    last_of_kind = {kind: layer for layer, kind in own_kinds.items()}
+    if any(kind not in last_of_kind for kind in kinds):
+        raise ModelError(f"{file.paths[0]}: attention.shared_kv_layers leaves a layer no keys; use the main model")
+    sources = {layer: last_of_kind[kind] for layer, kind in enumerate(kinds) if layer not in own_kinds}
+    return own_kinds, sources
+
+
+class _Block:
+    def __init__(self, weights: Weights, layer: int, attention: Attention, extra_size: int) -> None:
+        block = f"blk.{layer}"
+        self.mixer = attention
+        self.norm = read_rms_norm(weights, f"{block}.attn_norm")
+        self._post_attention_norm = read_rms_norm(weights, f"{block}.post_attention_norm")
+        self._feed_forward_norm = read_rms_norm(weights, f"{block}.ffn_norm")
+        self._post_feed_forward_norm = read_rms_norm(weights, f"{block}.post_ffw_norm")
+        self._feed_forward = read_feed_forward(weights, layer, "gelu")
+        self._experts = _ParallelExperts(weights, layer) if f"{block}.ffn_gate_inp.weight" in weights else None
+        self._per_layer_input = _PerLayerInput(weights, block, extra_size) if extra_size else None
         scale = weights.optional(f"{block}.layer_output_scale.weight", 1)
         self._scale = None if scale is None else float(scale)
 
     def finish(self, x: Tensor, mixed: Tensor, extra: Tensor) -> Tensor:
-        x = self._after_mixer(self.mixer.output(mixed)).add_(x)
-        dense = self._dense(self._before_dense(x))
-        x = self._after_networks(self._with_experts(x, dense) if self._with_experts else dense).add_(x)
-        if self._extra:
-            x = self._extra(x, extra).add_(x)
-        return x if self._scale is None else x.mul_(self._scale)
+        """`mixed` is the attention's result before its output matmul, and `extra` the layer's own embedding."""
+        x = self._post_attention_norm(self.mixer.output(mixed)).add_(x)  # [rows, width]
+        update = self._feed_forward(self._feed_forward_norm(x))
+        if self._experts:
+            update = self._experts(x, update)
+        x = self._post_feed_forward_norm(update).add_(x)
+        if self._per_layer_input:
+            x = self._per_layer_input(x, extra).add_(x)
+        if self._scale is not None:
+            x.mul_(self._scale)
+        return x
 
 
-def _with_experts(weights: Weights, layer: int) -> Callable[[Tensor, Tensor], Tensor]:
-    """Adds the experts' result to that of the dense network, which stands beside them."""
-    experts, width = Experts(weights, layer, "gelu"), weights.width
-    after_dense, before, after = (
-        read_rms_norm(weights, f"blk.{layer}.{name}")
-        for name in ("post_ffw_norm_1", "pre_ffw_norm_2", "post_ffw_norm_2")
-    )
-    routing = weights.backend.rms_norm(
-        weights.tensor(f"blk.{layer}.ffn_gate_inp.scale", width) * width**-0.5, rms_epsilon(weights)
-    )
-    return lambda x, dense: after_dense(dense).add_(after(experts(before(x), routing(x))))
+class _ParallelExperts:
+    """Experts that stand beside the dense feed-forward network."""
+
+    def __init__(self, weights: Weights, layer: int) -> None:
+        block = f"blk.{layer}"
+        self._experts = Experts(weights, layer, "gelu")
+        self._dense_norm = read_rms_norm(weights, f"{block}.post_ffw_norm_1")
+        self._input_norm = read_rms_norm(weights, f"{block}.pre_ffw_norm_2")
+        self._output_norm = read_rms_norm(weights, f"{block}.post_ffw_norm_2")
+        gains = weights.tensor(f"{block}.ffn_gate_inp.scale", weights.width) * weights.width**-0.5
+        self._router_norm = weights.backend.rms_norm(gains, rms_epsilon(weights))
+
+    def __call__(self, x: Tensor, dense: Tensor) -> Tensor:
+        """The sum of the dense network's result and the experts', each normed. All are [rows, width]."""
+        sparse = self._experts(self._input_norm(x), routed_by=self._router_norm(x))
+        return self._dense_norm(dense).add_(self._output_norm(sparse))
 
 
-def _extra_input(weights: Weights, block: str, size: int) -> Callable[[Tensor, Tensor], Tensor]:
-    gate = weights.linear(f"{block}.inp_gate", size, weights.width)
-    projection = weights.linear(f"{block}.proj", weights.width, size)
-    norm = read_rms_norm(weights, f"{block}.post_norm")
-    return lambda x, extra: norm(projection(gate.activated(x, "gelu").mul_(extra)))
+class _PerLayerEmbeddings:
+    """Gives each token a small embedding of its own for each layer."""
 
+    def __init__(self, weights: Weights, layers: int, size: int) -> None:
+        self._layers = layers
+        self._size = size
+        self._table = weights.backend.embedding(weights.matrix("per_layer_token_embd.weight", -1, layers * size))
+        self._projection = weights.linear("per_layer_model_proj", layers * size, weights.width)
+        self._projection_scale = weights.width**-0.5
+        self._norm = read_rms_norm(weights, "per_layer_proj_norm", size)
 
-def _per_layer_embeddings(weights: Weights, layers: int, size: int) -> Callable[[Tensor, Tensor], Tensor]:
-    table = weights.backend.embedding(weights.matrix("per_layer_token_embd.weight", -1, layers * size))
-    projection = weights.linear("per_layer_model_proj", layers * size, weights.width)
-    norm, scale = read_rms_norm(weights, "per_layer_proj_norm", size), weights.width**-0.5
-
-    def embed(tokens: Tensor, x: Tensor) -> Tensor:
-        projected = norm(projection(x).mul_(scale).view(-1, layers, size))
-        looked_up = table(tokens).view(projected.shape).mul_(size**0.5)
+    def __call__(self, tokens: Tensor, x: Tensor) -> Tensor:
+        """Takes the tokens and their ordinary embeddings, [rows, width]. Returns [rows, layers, size]."""
+        projected = self._projection(x).mul_(self._projection_scale)  # [rows, layers * size]
+        projected = self._norm(projected.view(-1, self._layers, self._size))
+        looked_up = self._table(tokens).view(projected.shape).mul_(self._size**0.5)
         return projected.add_(looked_up).mul_(0.5**0.5)
 
-    return embed
 
+class _PerLayerInput:
+    """Turns one layer's part of the `_PerLayerEmbeddings` into an update of the residual stream."""
 
-def build(weights: Weights) -> Decoder:
-    file, layers = weights.file, weights.file.require("block_count")
-    fourth, windowed = file.architecture == "gemma4", file.get("attention.sliding_window")
-    kinds = [read_key_values(file, n, read_window(file, n, period=6) if windowed else None) for n in range(layers)]
-    sizes = {kind.rolls: kind.head_size for kind in kinds}
-    ropes = {
-        local: read_local_rope(file, size, weights.backend) if local else read_rope(weights, size, halves=True)
-        for local, size in sizes.items()
-    }
-    scale = 1.0 if fourth else (weights.width // kinds[0].heads) ** -0.5 if layers == LAYERS_OF_27B else None
+    def __init__(self, weights: Weights, block: str, size: int) -> None:
+        self._gate = weights.linear(f"{block}.inp_gate", size, weights.width)
+        self._projection = weights.linear(f"{block}.proj", weights.width, size)
+        self._norm = read_rms_norm(weights, f"{block}.post_norm")
 
-    # The last layers may have no keys and values of their own, and read those of the last layer like them that has.
-    writers = dict(enumerate(kinds[: layers - file.get("attention.shared_kv_layers", 0)]))
-    lenders = {kind: layer for layer, kind in writers.items()}
-    if not set(kinds) <= set(lenders):
-        raise ModelError(f"{file.paths[0]}: attention.shared_kv_layers leaves a layer no keys; use the main model")
-    extra_size = file.get("embedding_length_per_layer_input", 0)
-    blocks = []
-    for layer, kind in enumerate(kinds):
-        lender = None if layer in writers else lenders[kind]
-        mixer = Attention(
-            weights, layer, kind, ropes[kind.rolls], scale=scale, normed_values=fourth, borrows_from=lender
-        )
-        blocks.append(_Block(weights, layer, mixer, extra_size))
-    extras = _per_layer_embeddings(weights, layers, extra_size) if extra_size else None
-    output_norm = read_rms_norm(weights, "output_norm")
-    return Decoder(weights, blocks, writers, output_norm, input_scale=weights.width**0.5, extras=extras)
+    def __call__(self, x: Tensor, embedding: Tensor) -> Tensor:
+        gated = self._gate.activated(x, "gelu").mul_(embedding)  # [rows, size]
+        return self._norm(self._projection(gated))  # [rows, width]

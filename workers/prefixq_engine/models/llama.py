@@ -14,10 +14,10 @@ def build(weights: Weights) -> Decoder:
     rope = read_rope(weights, kinds[0].head_size, halves=file.architecture != "llama")
     blocks = [
         PreNormBlock(
-            read_rms_norm(weights, f"blk.{layer}.attn_norm"),
-            Attention(weights, layer, kind, rope),
-            read_rms_norm(weights, f"blk.{layer}.ffn_norm"),
-            read_dense_or_experts(weights, layer),
+            norm=read_rms_norm(weights, f"blk.{layer}.attn_norm"),
+            mixer=Attention(weights, layer, kind, rope),
+            feed_forward_norm=read_rms_norm(weights, f"blk.{layer}.ffn_norm"),
+            feed_forward=read_dense_or_experts(weights, layer),
         )
         for layer, kind in kinds.items()
     ]

@@ -12,9 +12,10 @@ from prefixq_engine.state.kinds import StateKind
 
 def build(weights: Weights) -> Decoder:
     file = weights.file
-    # The last blocks may be there to guess further tokens ahead, which changes no answer.
-    layers = file.require("block_count") - file.get("nextn_predict_layers", 0)
-    for layer in range(layers, file.require("block_count")):
+    # The last blocks may be there for multi-token prediction, which changes no answer.
+    stored_layers = file.require("block_count")
+    layers = stored_layers - file.get("nextn_predict_layers", 0)
+    for layer in range(layers, stored_layers):
         weights.skip(f"blk.{layer}.")
     # Qwen3.5 gives each rotated pair to one of three axes. Text has the same position on all of them.
     rope = read_rope(weights, file.require("attention.key_length"), halves=True)
@@ -23,13 +24,20 @@ def build(weights: Weights) -> Decoder:
     blocks = []
     kinds: dict[int, StateKind] = {}
     for layer in range(layers):
-        mixer: Mixer
-        if file.of_layer("attention.recurrent_layers", layer, (layer + 1) % interval):
+        mixer: Mixer  # The part of a block through which a token sees earlier ones.
+        recurrent_by_default = (layer + 1) % interval != 0
+        if file.of_layer("attention.recurrent_layers", layer, recurrent_by_default):
             mixer = DeltaNet(weights, layer, tiled=file.architecture != "qwen3next")
             kinds[layer] = mixer.kind
         else:
-            kind = kinds[layer] = read_key_values(file, layer)
+            kind = read_key_values(file, layer)
             mixer = Attention(weights, layer, kind, rope, gated=True)
-        before, between = (read_rms_norm(weights, f"blk.{layer}.{name}_norm") for name in ("attn", "post_attention"))
-        blocks.append(PreNormBlock(before, mixer, between, read_dense_or_experts(weights, layer)))
+            kinds[layer] = kind
+        block = PreNormBlock(
+            norm=read_rms_norm(weights, f"blk.{layer}.attn_norm"),
+            mixer=mixer,
+            feed_forward_norm=read_rms_norm(weights, f"blk.{layer}.post_attention_norm"),
+            feed_forward=read_dense_or_experts(weights, layer),
+        )
+        blocks.append(block)
     return Decoder(weights, blocks, kinds, read_rms_norm(weights, "output_norm"))
