@@ -50,7 +50,7 @@ def _read_kind(file: GGUFFile, layer: int) -> KeyValues:
 def _read_ropes(weights: Weights, kinds: list[KeyValues]) -> dict[bool, Rope]:
     """The RoPE of the window layers under True, and that of the global layers under False."""
     head_sizes = {kind.rolls: kind.head_size for kind in kinds}
-    ropes = {}
+    ropes: dict[bool, Rope] = {}
     for has_window, head_size in head_sizes.items():
         if has_window:
             ropes[has_window] = read_local_rope(weights.file, head_size, weights.backend)
