@@ -1,1 +1,1 @@
-"""Tokenizer, chat template and stop rules. Imports no torch."""
+"""Tokenizers, chat templates, stop rules and grammars. Imports no torch."""

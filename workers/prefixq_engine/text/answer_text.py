@@ -18,55 +18,73 @@ class AnswerText:
         ignore_eos: bool,
         thinking: Thinking | None = None,
     ) -> None:
-        """With `thinking`, that block is kept apart from the text, and stop strings don't apply to it."""
+        """`thinking` says how the prompt leaves the thinking block, or is None if the answer has no such block.
+
+        The block is kept apart from the text, and stop strings do not apply to it.
+        """
         self._tokenizer = tokenizer
         self._max_tokens = max_tokens
         self._stops = [text.encode(errors="surrogatepass") for text in stop if text]
         self._end_tokens = frozenset() if ignore_eos else tokenizer.end_tokens
         # Bytes, because a token may end inside a character. UTF-8 never matches from the middle of one.
-        self._bytes, self._thoughts = bytearray(), bytearray()
+        self._text = bytearray()
+        self._reasoning = bytearray()
         self.tokens: list[int] = []
         self.markers = Markers.of(tokenizer) if thinking else None
         self.thinking = thinking if self.markers else None
         """None once the block is over, or can no longer begin."""
         self.reasoning_tokens = 0
+        """How many of the first `tokens` are the thinking block, with its markers."""
 
     @property
     def text(self) -> str:
-        return self._bytes.decode(errors="replace")
+        """Without the thinking block, and cut before the stop string."""
+        return self._text.decode(errors="replace")
 
     @property
     def reasoning(self) -> str | None:
+        """The text of the thinking block, or None if there was none."""
         if not (self.markers and self.reasoning_tokens):
             return None
-        return self._thoughts.removeprefix(self.markers.label + b"\n").strip(b"\n").decode(errors="replace")
+        unlabelled = self._reasoning.removeprefix(self.markers.label + b"\n")
+        return unlabelled.strip(b"\n").decode(errors="replace")
 
     def append(self, token: int) -> FinishReason | None:
+        """Adds a generated token. Returns why the answer has ended, or None if it goes on."""
         self.tokens.append(token)
-        if token in self._end_tokens or (not self._think(token) and self._say(token)):
+        if token in self._end_tokens:
             return "stop"
+        if not self._add_to_reasoning(token):
+            found_stop = self._add_to_text(token)
+            if found_stop:
+                return "stop"
         return "length" if len(self.tokens) >= self._max_tokens else None
 
-    def _think(self, token: int) -> bool:
-        """Returns whether the token belongs to the thinking block."""
+    def _add_to_reasoning(self, token: int) -> bool:
+        """Takes the token if it belongs to the thinking block, and returns whether it does."""
         if not (self.thinking and self.markers):
             return False
         if self.thinking is Thinking.POSSIBLE:
-            self.thinking = Thinking.OPEN if token == self.markers.start else None
-            self.reasoning_tokens += bool(self.thinking)
-            return bool(self.thinking)
-        self.reasoning_tokens += 1
-        if token == self.markers.end:
+            if token != self.markers.start:
+                self.thinking = None
+                return False
+            self.thinking = Thinking.OPEN
+        elif token == self.markers.end:
             self.thinking = None
         else:
-            self._thoughts += self._tokenizer.visible(token)
+            self._reasoning += self._tokenizer.visible(token)
+        self.reasoning_tokens += 1
         return True
 
-    def _say(self, token: int) -> bool:
-        """Returns whether a stop string has appeared."""
-        known, added = len(self._bytes), self._tokenizer.visible(token)
-        self._bytes += added.lstrip(b"\n") if self.reasoning_tokens and not known else added
-        found = (self._bytes.find(stop, max(0, known - len(stop) + 1)) for stop in self._stops)
-        if starts := [start for start in found if start >= 0]:
-            del self._bytes[min(starts) :]
+    def _add_to_text(self, token: int) -> bool:
+        """Returns whether a stop string has appeared. The text is then cut before the earliest."""
+        searched = len(self._text)
+        added = self._tokenizer.visible(token)
+        if self.reasoning_tokens and not self._text:  # These line breaks only set the text off from the block.
+            added = added.lstrip(b"\n")
+        self._text += added
+        found = (self._text.find(stop, max(0, searched - len(stop) + 1)) for stop in self._stops)
+        starts = [start for start in found if start >= 0]
+        if starts:
+            del self._text[min(starts) :]
         return bool(starts)

@@ -21,7 +21,10 @@ class ChatTemplate:
         self._variables = {"bos_token": "", "eos_token": "", **marker_texts, "tools": None, "documents": None}
 
     def render(self, messages: Sequence[Mapping[str, Any]], now: datetime, variables: Mapping[str, Any]) -> str:
-        """`now` is the submission's time, so that a template that prints the date gives the same prompt tomorrow."""
+        """The prompt's text. Raises PromptError if the model has no template, or if the template fails.
+
+        `now` is the submission's time, so that a template that prints the date gives the same prompt tomorrow.
+        """
         if not self._source:
             raise PromptError("This model file has no chat template. Use /v1/completions with a prompt.")
         try:
@@ -53,7 +56,8 @@ class ChatTemplate:
         adapted["content"] = content if isinstance(content, str) else "\n".join(part["text"] for part in content)
         if message["role"] == "developer" and "developer" not in self._source:
             adapted["role"] = "system"
-        if calls := adapted.pop("tool_calls", None):
+        calls = adapted.pop("tool_calls", None)
+        if calls:
             adapted["tool_calls"] = [{**call, "function": _parse_arguments(call["function"])} for call in calls]
         return adapted
 
@@ -69,13 +73,14 @@ class _GenerationTag(Extension):
 
 
 def _parse_arguments(function: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The function with its arguments decoded from JSON, or as it is if they cannot be."""
     with suppress(KeyError, TypeError, ValueError):
         return {**function, "arguments": json.loads(function["arguments"] or "{}")}
     return function
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys."""
+    """Replaces Jinja's `tojson`, which escapes HTML and sorts keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

@@ -6,9 +6,13 @@ from enum import StrEnum
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from prefixq_engine.tokens import Tokens
 
-SPELLINGS = (("<think>", "</think>", b""), ("<|channel>", "<channel|>", b"thought"))
-"""Qwen's and DeepSeek's, and Gemma 4's, which names its channel."""
+SPELLINGS = (
+    ("<think>", "</think>", b""),  # Qwen and DeepSeek.
+    ("<|channel>", "<channel|>", b"thought"),  # Gemma 4.
+)
+"""The start marker, the end marker and the label."""
 LONGEST_OPENING = 4
+"""The most tokens that a template puts after a marker at the end of a prompt."""
 
 
 class Thinking(StrEnum):
@@ -20,22 +24,28 @@ class Thinking(StrEnum):
 
 @dataclass(frozen=True)
 class Markers:
+    """The tokens that enclose a thinking block."""
+
     start: int
     end: int
     label: bytes
+    """What follows the start marker to name the block. It is no part of the reasoning."""
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> "Markers | None":
-        for *texts, label in SPELLINGS:
-            start, end = map(tokenizer.special, texts)
+        """None if the vocabulary has no known pair of markers."""
+        for start_text, end_text, label in SPELLINGS:
+            start = tokenizer.special(start_text)
+            end = tokenizer.special(end_text)
             if start is not None and end is not None:
                 return cls(start, end, label)
         return None
 
     def after(self, tokenizer: Tokenizer, prompt: Tokens) -> Thinking | None:
-        """A template may open the block for the model, or close an empty one to keep it from thinking."""
+        """How the prompt leaves the block. None if it has closed one, as templates do to keep a model from thinking."""
+        tail = prompt[-(LONGEST_OPENING + 1) :].tolist()
         following = b""
-        for token in prompt[: -LONGEST_OPENING - 2 : -1].tolist():
+        for token in reversed(tail):
             if token in (self.start, self.end) and following.strip() in (b"", self.label):
                 return Thinking.OPEN if token == self.start else None
             following = tokenizer.spelling(token) + following

@@ -2,12 +2,19 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from prefixq_engine.errors import PromptError
 from prefixq_engine.text.chat.tool_calls import CLOSING, OPENING, CallFormat
-from prefixq_engine.text.grammars.parameters import NOTES, alternatives, is_text, standalone, whole
+from prefixq_engine.text.grammars.parameters import (
+    ANNOTATIONS,
+    alternatives,
+    flattened,
+    is_text,
+    listed_values,
+    standalone,
+)
 from prefixq_engine.text.grammars.schema_limits import check_depth, check_patterns, patterns
 
 Schema = Mapping[str, Any]
@@ -15,30 +22,42 @@ Schema = Mapping[str, Any]
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 """Free whitespace would let a model pad its answer until `max_tokens`."""
 ANYTHING = "/(?s:.*)/"
-OF_BARE_TEXT = {"type", "enum", "const", "minLength", "maxLength", *NOTES}
-ACROSS_PARAMETERS = set(
+WITHOUT_PARAMETER_TAGS = f"({ANYTHING} & ~/(?s:.*<\\/?parameter.*)/)"
+BARE_TEXT_KEYWORDS = {"type", "enum", "const", "minLength", "maxLength", *ANNOTATIONS}
+"""What can be enforced on a string that is written without quotes or escapes."""
+CROSS_PARAMETER_KEYWORDS = set(
     "$ref $dynamicRef allOf anyOf oneOf not if const enum minProperties maxProperties patternProperties propertyNames "
     "dependencies dependentRequired dependentSchemas".split()
 )
+"""These relate parameters to each other, so they cannot be enforced on one parameter at a time."""
+REGEX_ESCAPES = {"/": "\\/", "\n": "\\n", "\\\n": "\\n", "\\": "\\\\"}
+"""What cannot stand as it is between Lark's slashes."""
 
 
 class Grammar:
-    """Each method returns an expression, and `text` makes the whole of some."""
+    """Collects the rules of one grammar.
+
+    `choice`, `regex`, `json` and `calls` each return a Lark expression, and `text` makes the grammar out of those.
+    `json` and `calls` raise PromptError for a schema that cannot be enforced.
+    """
 
     def __init__(self) -> None:
         self._rules: list[str] = []
         self._patterns: set[str] = set()
 
     def text(self, expressions: Iterable[str], *, optional_space: bool = False) -> str:
-        """The answer fits one of the `expressions`."""
+        """The grammar of answers that fit one of the `expressions`."""
         space = '" "? ' if optional_space else ""
-        return "\n".join([f"start: {space}({' | '.join(expressions)})", *self._rules])
+        return "\n".join([f"start: {space}{_one_of(expressions)}", *self._rules])
 
     def choice(self, texts: Iterable[str]) -> str:
         return self._terminal(" | ".join(map(_literal, texts)))
 
     def regex(self, pattern: str) -> str:
-        escaped = re.sub(r"\\.|[/\n]|\\", lambda found: _IN_REGEX.get(found[0], found[0]), pattern, flags=re.DOTALL)
+        def escape(found: re.Match[str]) -> str:
+            return REGEX_ESCAPES.get(found[0], found[0])
+
+        escaped = re.sub(r"\\.|[/\n]|\\", escape, pattern, flags=re.DOTALL)
         return self._terminal(f"/(?:{escaped})/")
 
     def json(self, schema: Schema) -> str:
@@ -50,93 +69,127 @@ class Grammar:
     def calls(
         self, style: CallFormat, tools: Mapping[str, tuple[Schema, bool]], *, several: bool, optional: bool
     ) -> str:
-        """Each tool has its parameters and whether they are strict. If calls are `optional`, text may come first."""
-        body = self._json_call if style is CallFormat.JSON else self._xml_call
-        call = self._rule(f"({' | '.join(body(name, *tool) for name, tool in tools.items())}) {_literal(CLOSING)}")
-        more = f'("\\n" {_literal(OPENING)} {call})*' if several else ""
-        if not optional:
-            return f"{_literal(OPENING)} {call} {more}"
-        anything = self._terminal(ANYTHING)
-        return f"{anything} | {self._rule(f'{anything} {_literal(OPENING)}', '[lazy]')} {call} {more}"
+        """One tool call, or `several`. If calls are `optional`, text may come before them or instead of them.
 
-    def _json_call(self, name: str, schema: Schema, strict: bool) -> str:
+        `tools` gives, for each name, the schema of its parameters and whether that is strict.
+        """
+        if style is CallFormat.JSON:
+            bodies = [self._json_call(name, schema) for name, (schema, _) in tools.items()]
+        else:
+            bodies = [self._xml_call(name, schema, strict) for name, (schema, strict) in tools.items()]
+        opening = _literal(OPENING)
+        call = self._rule(f"{_one_of(bodies)} {_literal(CLOSING)}")
+        more = f'("\\n" {opening} {call})*' if several else ""
+        if not optional:
+            return f"{opening} {call} {more}"
+        anything = self._terminal(ANYTHING)
+        up_to_opening = self._rule(f"{anything} {opening}", "[lazy]")
+        return f"{anything} | {up_to_opening} {call} {more}"
+
+    def _json_call(self, name: str, schema: Schema) -> str:
         opening = _literal(f'\n{{"name": {json.dumps(name)}, "arguments": ')
-        return f'{opening} {self.json(_closed(schema))} "}}\\n"'
+        arguments = self.json(_closed(schema))
+        closing = _literal("}\n")
+        return f"{opening} {arguments} {closing}"
 
     def _xml_call(self, name: str, schema: Schema, strict: bool) -> str:
         properties, required = _parameters(name, schema)
         parts = [_literal(f"\n<function={name}>\n")]
-        for key, own in properties.items():
-            values = [self._xml_value(each, schema, strict) for each in alternatives(own, schema)]
+        for key, parameter in properties.items():
+            values = [self._xml_value(each, schema, strict) for each in alternatives(parameter, schema)]
             opening = _literal(f"<parameter={key}>\n")
-            parts.append(f"({opening} ({' | '.join(values)})){'' if key in required else '?'}")
-        return self._rule(" ".join([*parts, _literal("</function>\n")]))
+            quantifier = "" if key in required else "?"
+            parts.append(f"({opening} {_one_of(values)}){quantifier}")
+        parts.append(_literal("</function>\n"))
+        return self._rule(" ".join(parts))
 
     def _xml_value(self, schema: Any, root: Schema, strict: bool) -> str:
+        """A parameter's value and its closing tag. Strings are written bare, and all else as JSON."""
         closing = _literal("\n</parameter>\n")
         if not is_text(schema):
             return f"{self.json(standalone(schema, root))} {closing}"
-        if strict and (unknown := sorted(schema.keys() - OF_BARE_TEXT)):
-            message = f"This model writes string parameters bare, and {unknown[0]!r} cannot be enforced on them."
+        unsupported = sorted(schema.keys() - BARE_TEXT_KEYWORDS)
+        if strict and unsupported:
+            message = f"This model writes string parameters bare, and {unsupported[0]!r} cannot be enforced on them."
             raise PromptError(f"{message} Remove it, or 'strict'.", "invalid_schema")
-        if isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
-            return f"{self.choice(_bare(values))} {closing}"
-        least, most = (schema[key] if type(schema.get(key)) is int else None for key in ("minLength", "maxLength"))
-        if not least and most is None:
-            return self._terminal(f"({ANYTHING} & ~/(?s:.*<\\/?parameter.*)/) {closing}")
-        return self._rule(f"/(?s:{_of_length(max(least or 0, 0), most)})/ {closing}", "[lazy]")
+        values = listed_values(schema)
+        if values is not None:
+            return f"{self.choice(map(_bare, values))} {closing}"
+        least = _integer(schema, "minLength") or 0
+        most = _integer(schema, "maxLength")
+        if least == 0 and most is None:
+            return self._terminal(f"{WITHOUT_PARAMETER_TAGS} {closing}")
+        return self._rule(f"/(?s:{_of_length(max(least, 0), most)})/ {closing}", "[lazy]")
 
     def _rule(self, expression: str, attributes: str = "") -> str:
-        self._rules.append(f"rule{len(self._rules)}{attributes}: {expression}")
-        return f"rule{len(self._rules) - 1}"
+        """Adds a rule, and returns its name."""
+        name = f"rule{len(self._rules)}"
+        self._rules.append(f"{name}{attributes}: {expression}")
+        return name
 
     def _terminal(self, expression: str) -> str:
-        self._rules.append(f"TEXT{len(self._rules)}: {expression}")
-        return f"TEXT{len(self._rules) - 1}"
+        """Adds a terminal, and returns its name."""
+        name = f"TEXT{len(self._rules)}"
+        self._rules.append(f"{name}: {expression}")
+        return name
 
 
-_IN_REGEX = {"/": "\\/", "\n": "\\n", "\\\n": "\\n", "\\": "\\\\"}
+def _one_of(expressions: Iterable[str]) -> str:
+    return f"({' | '.join(expressions)})"
 
 
 def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def _bare(values: Sequence[Any]) -> list[str]:
-    return [value if isinstance(value, str) else json.dumps(value) for value in values]
+def _bare(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _integer(schema: Schema, keyword: str) -> int | None:
+    value = schema.get(keyword)
+    return value if type(value) is int else None  # Not `isinstance`, which takes booleans too.
 
 
 def _of_length(least: int, most: int | None) -> str:
-    """Intersecting a counted repeat exhausts llguidance. So that the closing tag cannot begin among the `least`
-    characters, these lack either line breaks or `<`."""
+    """A regex for `least` to `most` characters.
+
+    The closing tag must not begin among the first `least`, so these lack either line breaks or `<`. To exclude the tag
+    itself would take an intersection with a counted repeat, which exhausts llguidance.
+    """
     if most is not None and most < least:
         raise PromptError("A parameter's 'maxLength' is below its 'minLength'.", "invalid_schema")
     start = f"(?:[^\\n]{{{least}}}|[^<]{{{least - 1}}}[^<\\n])" if least else ""
-    return f"{start}.{{0,{'' if most is None else most - least}}}"
+    most_further = "" if most is None else most - least
+    return f"{start}.{{0,{most_further}}}"
 
 
 def _parameters(name: str, schema: Schema) -> tuple[dict[str, Any], list[Any]]:
-    """The properties, and the names of the required ones."""
-    own = whole(schema)
-    properties, required, kind = own.get("properties", {}), own.get("required", []), own.get("type", "object")
-    if not (isinstance(properties, dict) and isinstance(required, list) and "object" in str(kind)):
+    """A tool's properties, and the names of the required ones. Raises PromptError if they cannot stand one by one."""
+    flat = flattened(schema)
+    properties = flat.get("properties", {})
+    required = flat.get("required", [])
+    is_object = "object" in str(flat.get("type", "object"))
+    if not (is_object and isinstance(properties, dict) and isinstance(required, list)):
         raise PromptError(f"The parameters of {name!r} are not a JSON schema of an object.", "invalid_schema")
-    unknown = sorted(own.keys() & ACROSS_PARAMETERS)
-    unknown += [
-        key
-        for key in ("additionalProperties", "unevaluatedProperties")
-        if own.get(key, False) is not False and not properties
-    ]
-    unknown += ["required" for key in required if not isinstance(key, str) or key not in properties]
-    if unknown:
-        message = (
-            f"This model writes parameters one by one, and {unknown[0]!r} cannot be enforced on those of {name!r}."
+
+    unsupported = sorted(flat.keys() & CROSS_PARAMETER_KEYWORDS)
+    for keyword in ("additionalProperties", "unevaluatedProperties"):
+        if not properties and flat.get(keyword, False) is not False:
+            unsupported.append(keyword)
+    if not all(isinstance(key, str) and key in properties for key in required):
+        unsupported.append("required")
+    if unsupported:
+        raise PromptError(
+            f"This model writes parameters one by one, and {unsupported[0]!r} cannot be enforced on those of {name!r}. "
+            "List them all under 'properties'.",
+            "invalid_schema",
         )
-        raise PromptError(f"{message} List them all under 'properties'.", "invalid_schema")
     return properties, required
 
 
 def _closed(schema: Schema) -> Schema:
-    """A function takes the parameters that it declares, unless it says otherwise."""
-    composed = schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
-    return schema if composed else {"type": "object", "additionalProperties": False, **schema}
+    """The schema with undeclared parameters forbidden, unless it says otherwise or is composed of others."""
+    if schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
+        return schema
+    return {"type": "object", "additionalProperties": False, **schema}

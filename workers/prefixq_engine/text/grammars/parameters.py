@@ -5,35 +5,50 @@ from typing import Any
 
 from prefixq_engine.text.grammars.schema_limits import DEFINITIONS, pointed_at, references
 
-NOTES = {"title", "description", "default", "examples", "$comment", "$schema", "$id", *DEFINITIONS}
+ANNOTATIONS = {"title", "description", "default", "examples", "$comment", "$schema", "$id", *DEFINITIONS}
+"""Keywords that ask nothing of a value."""
 MOST_STEPS = 256
-"""For one schema. What is left unresolved then is written as JSON, or refused."""
+"""For resolving one schema. What is left unresolved then is written as JSON, or refused."""
+MOST_BRANCHES = 16
+"""A longer `anyOf`, `oneOf` or list of types is not taken apart."""
 
 
 def text_parameters(schema: Mapping[str, Any]) -> dict[str, bool]:
     """The parameters that can be strings, and whether each can be null too. Only the schema tells "1" from 1."""
-    properties = whole(schema).get("properties")
-    kinds = (
-        {name: alternatives(own, schema) for name, own in properties.items()} if isinstance(properties, dict) else {}
-    )
-    return {name: any(map(_is_null, own)) for name, own in kinds.items() if any(map(is_text, own))}
+    properties = flattened(schema).get("properties")
+    if not isinstance(properties, dict):
+        return {}
+    nullable = {}
+    for name, parameter in properties.items():
+        options = alternatives(parameter, schema)
+        if any(map(is_text, options)):
+            nullable[name] = any(map(_is_null, options))
+    return nullable
 
 
-def whole(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """With its own `$ref` and `allOf` merged into it, where that can be done."""
-    return dict(_Resolver(schema).flat(schema))
+def flattened(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """The schema with its own `$ref` and `allOf` merged into it, where that can be done."""
+    return dict(_Resolver(schema).flatten(schema))
 
 
 def alternatives(schema: Any, root: Mapping[str, Any]) -> list[Any]:
-    """The schemas of which a value must fit one, with local references followed."""
+    """The schemas of which a value must fit one, with references into `root` followed."""
     return _Resolver(root).alternatives(schema)
 
 
+def listed_values(schema: Mapping[str, Any]) -> list[Any] | None:
+    """The values that `const` or `enum` allows, or None if the schema lists none."""
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else None
+
+
 def is_text(schema: Any) -> bool:
+    """Whether one of the `alternatives` is known to allow strings."""
     if not isinstance(schema, dict) or schema.keys() & {"$ref", "allOf"}:
         return False
-    values = [schema["const"]] if "const" in schema else schema.get("enum")
-    return schema.get("type") == "string" or (isinstance(values, list) and any(isinstance(v, str) for v in values))
+    if schema.get("type") == "string":
+        return True
+    return any(isinstance(value, str) for value in listed_values(schema) or [])
 
 
 def standalone(schema: Any, root: Mapping[str, Any]) -> dict[str, Any]:
@@ -42,85 +57,116 @@ def standalone(schema: Any, root: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     if not any(references(schema)):
         return schema
-    kept = {key: value for key, value in root.items() if key not in ("$id", "$schema")}
-    return {**_moved(schema), "$defs": {"parameters": _moved(kept)}}
+    embedded = _without(root, "$id", "$schema")
+    return {**_redirected(schema), "$defs": {"parameters": _redirected(embedded)}}
 
 
 class _Resolver:
-    def __init__(self, root: Mapping[str, Any]) -> None:
-        self._root, self._steps = root, 0
+    """Follows references into one root. It gives up after `MOST_STEPS`, since they may form a cycle."""
 
-    def flat(self, schema: Any) -> Any:
+    def __init__(self, root: Mapping[str, Any]) -> None:
+        self._root = root
+        self._steps = 0
+
+    def flatten(self, schema: Any) -> Any:
+        """The schema with its `$ref` and `allOf` merged into it, or as it is if they cannot be."""
         self._steps += 1
-        if not isinstance(schema, dict) or self._steps > MOST_STEPS or not isinstance(schema.get("allOf", []), list):
+        if not isinstance(schema, dict) or self._steps > MOST_STEPS:
             return schema
-        referred = [pointed_at(str(schema["$ref"]), self._root)] if "$ref" in schema else []
+        parts = schema.get("allOf", [])
+        if not isinstance(parts, list):
+            return schema
+        if "$ref" in schema:
+            parts = [pointed_at(str(schema["$ref"]), self._root), *parts]
         merged = _without(schema, "$ref", "allOf")
-        for part in [*referred, *schema.get("allOf", [])]:
-            if (both := _both(merged, self.flat(part))) is None:
+        for part in parts:
+            both = _intersection(merged, self.flatten(part))
+            if both is None:
                 return schema
             merged = both
         return merged
 
     def alternatives(self, schema: Any) -> list[Any]:
-        schema = self.flat(schema)
+        schema = self.flatten(schema)
         if not isinstance(schema, dict) or self._steps > MOST_STEPS:
             return [schema]
-        key = "anyOf" if "anyOf" in schema else "oneOf"
-        if isinstance(branches := schema.get(key), list) and 0 < len(branches) <= 16:
-            found = [each for branch in branches for each in self.alternatives(branch)]
-            if not (beside := _without(schema, key, *NOTES)):
-                return found
-            return [_both(beside, each) or {"allOf": [beside, each]} for each in found]
-        if isinstance(schema.get("type"), list) and 0 < len(schema["type"]) <= 16 and "enum" not in schema:
+        keyword = "anyOf" if "anyOf" in schema else "oneOf"
+        if _is_short_list(schema.get(keyword)):
+            options = []
+            for branch in schema[keyword]:
+                options += self.alternatives(branch)
+            common = _without(schema, keyword, *ANNOTATIONS)
+            if not common:
+                return options
+            return [_intersection(common, option) or {"allOf": [common, option]} for option in options]
+        if _is_short_list(schema.get("type")) and "enum" not in schema:
             return [schema | {"type": kind} for kind in schema["type"]]
         return [schema]
 
 
-def _both(one: dict[str, Any], other: Any) -> dict[str, Any] | None:
+def _is_short_list(value: Any) -> bool:
+    return isinstance(value, list) and 0 < len(value) <= MOST_BRANCHES
+
+
+def _intersection(first: dict[str, Any], second: Any) -> dict[str, Any] | None:
     """One schema that asks for all that the two ask for, or None if their keywords clash."""
-    if not isinstance(other, dict):
+    if not isinstance(second, dict):
         return None
-    merged, own, theirs = other | one, one.get("properties", {}), other.get("properties", {})
-    if not (isinstance(own, dict) and isinstance(theirs, dict)):
+    if not all(isinstance(schema.get("properties", {}), dict) for schema in (first, second)):
         return None
-    for schema, added in ((one, theirs.keys() - own), (other, own.keys() - theirs)):
-        if added and schema.get("additionalProperties", True) is not True:
-            return None
-    for key in (one.keys() & other.keys()) - NOTES:
-        pair = [one[key], other[key]]
-        if key == "properties":
-            merged[key] = theirs | own | {name: {"allOf": [own[name], theirs[name]]} for name in own if name in theirs}
-        elif key == "required" and all(isinstance(each, list) for each in pair):
-            merged[key] = pair[0] + [name for name in pair[1] if name not in pair[0]]
-        elif key in ("minLength", "maxLength") and all(type(each) is int for each in pair):
-            merged[key] = max(pair) if key == "minLength" else min(pair)
-        elif pair[0] != pair[1]:
+    if _restricts_properties_of(first, second) or _restricts_properties_of(second, first):
+        return None
+    merged = second | first
+    for keyword in (first.keys() & second.keys()) - ANNOTATIONS:
+        a = first[keyword]
+        b = second[keyword]
+        if keyword == "properties":
+            in_both = {name: {"allOf": [a[name], b[name]]} for name in a if name in b}
+            merged[keyword] = b | a | in_both
+        elif keyword == "required" and isinstance(a, list) and isinstance(b, list):
+            merged[keyword] = a + [name for name in b if name not in a]
+        elif keyword == "minLength" and type(a) is int and type(b) is int:
+            merged[keyword] = max(a, b)
+        elif keyword == "maxLength" and type(a) is int and type(b) is int:
+            merged[keyword] = min(a, b)
+        elif a != b:
             return None
     return merged
 
 
-def _moved(value: Any, *, names: bool = False) -> Any:
-    """With `names`, the keys are the user's and not keywords."""
+def _restricts_properties_of(schema: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Whether the schema's `additionalProperties` applies to a property that only the other declares."""
+    undeclared = other.get("properties", {}).keys() - schema.get("properties", {})
+    return bool(undeclared) and schema.get("additionalProperties", True) is not True
+
+
+def _redirected(value: Any, *, keys_are_names: bool = False) -> Any:
+    """A copy whose local references lead into `#/$defs/parameters`.
+
+    Under `properties` and the like, the keys are the user's names, which may look like keywords.
+    """
     if isinstance(value, list):
-        return list(map(_moved, value))
+        return list(map(_redirected, value))
     if not isinstance(value, dict):
         return value
-    if names:
-        return {name: _moved(each) for name, each in value.items()}
-    moved = {
-        key: each if key in ("const", "enum") else _moved(each, names=key in ("properties", *DEFINITIONS))
-        for key, each in value.items()
-    }
-    if isinstance(reference := value.get("$ref"), str) and reference.split("/")[0] == "#":
-        moved["$ref"] = f"#/$defs/parameters{reference[1:]}"
-    return moved
+    if keys_are_names:
+        return {name: _redirected(each) for name, each in value.items()}
+    copy = dict(value)
+    for keyword, each in value.items():
+        if keyword not in ("const", "enum"):  # These hold data, not schemas.
+            copy[keyword] = _redirected(each, keys_are_names=keyword in ("properties", *DEFINITIONS))
+    reference = value.get("$ref")
+    if isinstance(reference, str) and reference.split("/")[0] == "#":
+        copy["$ref"] = f"#/$defs/parameters{reference[1:]}"
+    return copy
 
 
-def _without(schema: dict[str, Any], *keys: str) -> dict[str, Any]:
-    return {key: value for key, value in schema.items() if key not in keys}
+def _without(schema: Mapping[str, Any], *keywords: str) -> dict[str, Any]:
+    return {keyword: value for keyword, value in schema.items() if keyword not in keywords}
 
 
 def _is_null(schema: Any) -> bool:
-    values = schema.get("enum") if isinstance(schema, dict) else None
-    return isinstance(schema, dict) and (schema.get("type") == "null" or (isinstance(values, list) and None in values))
+    if not isinstance(schema, dict):
+        return False
+    values = schema.get("enum")
+    return schema.get("type") == "null" or (isinstance(values, list) and None in values)

@@ -1,4 +1,7 @@
-"""llguidance compiles a schema by recursion, and a stack overflow there would end the process."""
+"""Refuse schemas that are too deep or too slow to compile.
+
+llguidance compiles a schema by recursion, and a stack overflow there would end the process.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,16 +17,29 @@ DEFINITIONS = ("$defs", "definitions")
 
 
 def pointed_at(reference: str, root: Mapping[str, Any]) -> Any:
-    """None unless the reference is a JSON pointer to a part of `root`."""
+    """The part of `root` that a JSON pointer names. None for any other reference."""
     start, *keys = unquote(reference).split("/")
-    target: Any = root if start == "#" else None
+    if start != "#":
+        return None
+    target: Any = root
     for key in keys:
-        items = {str(at): item for at, item in enumerate(target)} if isinstance(target, list) else target
-        target = items.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(items, dict) else None
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        if not isinstance(target, dict):
+            return None
+        target = target.get(key.replace("~1", "/").replace("~0", "~"))
     return target
 
 
+def references(schema: Any) -> Iterator[tuple[int, str]]:
+    """Each `$ref` in the schema, after the depth at which it stands."""
+    for depth, part in _objects(schema):
+        if isinstance(part.get("$ref"), str):
+            yield depth, part["$ref"]
+
+
 def patterns(schema: Mapping[str, Any]) -> Iterator[str]:
+    """Each regular expression in the schema."""
     for _, part in _objects(schema):
         if isinstance(part.get("pattern"), str):
             yield part["pattern"]
@@ -32,51 +48,74 @@ def patterns(schema: Mapping[str, Any]) -> Iterator[str]:
 
 
 def check_patterns(texts: set[str]) -> None:
-    if max(map(len, texts), default=0) > MAX_PATTERN or sum(map(len, texts)) > MAX_ALL_PATTERNS:
+    """Raises PromptError if one pattern is too long, or if all together are."""
+    lengths = [len(text) for text in texts]
+    if max(lengths, default=0) > MAX_PATTERN or sum(lengths) > MAX_ALL_PATTERNS:
         message = f"A 'pattern' may have {MAX_PATTERN:,} characters, and all together {MAX_ALL_PATTERNS:,}."
         raise PromptError(f"{message} Shorten them.", "invalid_schema")
 
 
 def check_depth(schema: Mapping[str, Any]) -> None:
+    """Raises PromptError if following the schema's references could lead deeper than `MAX_DEPTH`."""
     links = list(references(schema))
-    rebased = any(depth > 1 and isinstance(part.get("$id", part.get("id")), str) for depth, part in _objects(schema))
-    if rebased or any(pointed_at(reference, schema) is None for reference in {name for _, name in links}):
+    targets = {reference for _, reference in links}
+    if _has_inner_id(schema) or any(pointed_at(reference, schema) is None for reference in targets):
         _check(sum(depth for depth, _ in links))  # Where they lead is unknown, so all may form one chain.
     else:
         _Chains(schema).visit("#")
 
 
+def _has_inner_id(schema: Mapping[str, Any]) -> bool:
+    """An `$id` below the top changes what the references under it mean."""
+    return any(depth > 1 and isinstance(part.get("$id", part.get("id")), str) for depth, part in _objects(schema))
+
+
 class _Chains:
-    """Tarjan's search for cycles. A chain may pass once through every member of a cycle before it leaves."""
+    """Bounds the depth of every chain of references, with Tarjan's search for cycles.
+
+    A chain may pass once through every member of a cycle before it leaves.
+    """
 
     def __init__(self, root: Mapping[str, Any]) -> None:
         self._root = root
-        self._open: list[str] = []
+        self._stack: list[str] = []
+        """The visited references whose cycle is not complete yet."""
         self._links: dict[str, list[tuple[int, str]]] = {}
-        self._longest: dict[str, int] = {}
+        """For each visited reference, the `references` in its target."""
+        self._depths: dict[str, int] = {}
+        """For each finished reference, the depth of the deepest chain from it."""
 
     def visit(self, reference: str) -> int:
-        """Returns the earliest place among the open references to which this one leads back."""
-        if reference in self._longest:
-            return len(self._open)
+        """Returns the earliest place on the stack to which this reference leads back."""
+        if reference in self._depths:
+            return len(self._stack)
         if reference in self._links:
-            return self._open.index(reference)
-        target, place = pointed_at(reference, self._root), len(self._open)
-        if target is self._root:
+            return self._stack.index(reference)
+        target = pointed_at(reference, self._root)
+        if target is self._root:  # Definitions count only where they are used.
             target = {key: value for key, value in target.items() if key not in DEFINITIONS}
-        self._open.append(reference)
+        place = len(self._stack)
         _check(place)
+        self._stack.append(reference)
         self._links[reference] = list(references(target))
         earliest = place
-        for _, name in self._links[reference]:
-            earliest = min(earliest, self.visit(name))
+        for _, linked in self._links[reference]:
+            earliest = min(earliest, self.visit(linked))
         if earliest == place:
-            cycle, self._open = self._open[place:], self._open[:place]
-            inside = sum(max((depth for depth, _ in self._links[each]), default=0) for each in cycle)
-            beyond = max((self._longest.get(name, 0) for each in cycle for _, name in self._links[each]), default=0)
-            _check(inside + beyond)
-            self._longest |= dict.fromkeys(cycle, inside + beyond)
+            self._finish(self._stack[place:])
+            del self._stack[place:]
         return earliest
+
+    def _finish(self, cycle: list[str]) -> None:
+        inside = 0
+        beyond = 0
+        for member in cycle:
+            links = self._links[member]
+            inside += max((depth for depth, _ in links), default=0)
+            for _, linked in links:
+                beyond = max(beyond, self._depths.get(linked, 0))
+        _check(inside + beyond)
+        self._depths |= dict.fromkeys(cycle, inside + beyond)
 
 
 def _check(depth: int) -> None:
@@ -85,12 +124,12 @@ def _check(depth: int) -> None:
         raise PromptError(message, "invalid_schema")
 
 
-def references(schema: Any) -> Iterator[tuple[int, str]]:
-    return ((depth, part["$ref"]) for depth, part in _objects(schema) if isinstance(part.get("$ref"), str))
-
-
 def _objects(value: Any, depth: int = 1) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each JSON object in the value, itself included, after its depth."""
     if isinstance(value, dict):
         yield depth, value
-    for child in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _objects(child, depth + 1)
+        for child in value.values():
+            yield from _objects(child, depth + 1)
+    elif isinstance(value, list):
+        for child in value:
+            yield from _objects(child, depth + 1)

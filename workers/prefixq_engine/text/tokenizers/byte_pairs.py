@@ -7,9 +7,10 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from prefixq_engine.text.tokenizers.splitting import Splitting
 
-STRETCH = 512
+CHUNK = 512
+"""Long texts are cut at the first `WORD_EDGE` after so many characters, and the chunks' tokens are cached."""
 WORD_EDGE = re.compile(r"(?<=[a-z]) [a-z]")
-"""Every family cuts here, whatever stands further off."""
+"""Every `Splitting` starts a new word here, whatever the text around it is."""
 
 # Vocabularies spell each byte as a printable character: itself where possible, else one from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -19,27 +20,31 @@ BYTE_OF |= {chr(0x100 + index): bytes([byte]) for index, byte in enumerate(_OTHE
 
 
 def usable_merges(ids: dict[str, int], merges: list[str]) -> list[tuple[str, str]]:
-    pairs = ((merge[: (gap := merge.find(" ", 1))], merge[gap + 1 :]) for merge in merges)
-    return [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
+    """The merges as pairs, without those that need a token which the vocabulary lacks."""
+    pairs = []
+    for merge in merges:
+        gap = merge.find(" ", 1)  # The left token may itself be a space.
+        left = merge[:gap]
+        right = merge[gap + 1 :]
+        if left in ids and right in ids and left + right in ids:
+            pairs.append((left, right))
+    return pairs
 
 
 class BytePairs:
     def __init__(self, ids: dict[str, int], merges: list[str], splitting: Splitting) -> None:
         self._tokenizer = Tokenizer(models.BPE(ids, usable_merges(ids, merges), ignore_merges=splitting.whole_words))
-        self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-            [
-                *(pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns),
-                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-            ]
-        )
-
-        self._remembered = lru_cache(maxsize=2048)(self._encode)
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+        self._encode_cached = lru_cache(maxsize=2048)(self._encode)
 
     def encode(self, text: str) -> list[int]:
-        """Texts that begin alike are cut into the same stretches, so a rubric before a ticket is tokenised once."""
-        ids, start = [], 0
-        while edge := WORD_EDGE.search(text, start + STRETCH, start + 4 * STRETCH):
-            ids += self._remembered(text[start : edge.start()])
+        """Texts that begin alike are cut into the same chunks, so a shared prefix is tokenised once."""
+        ids = []
+        start = 0
+        while edge := WORD_EDGE.search(text, start + CHUNK, start + 4 * CHUNK):
+            ids += self._encode_cached(text[start : edge.start()])
             start = edge.start()
         return ids + self._encode(text[start:])
 

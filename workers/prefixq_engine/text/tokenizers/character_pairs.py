@@ -15,13 +15,20 @@ class CharacterPairs:
     def __init__(self, ids: dict[str, int], merges: list[str]) -> None:
         self._tokenizer = Tokenizer(models.BPE(ids, usable_merges(ids, merges), byte_fallback=True))
         self._line_breaks = {text: [index] for text, index in ids.items() if not text.strip("\n")}
-        self._remembered = lru_cache(maxsize=1024)(self._encode_line)  # A rubric's lines are tokenised once.
+        self._encode_cached = lru_cache(maxsize=1024)(self._encode_line)  # Lines that prompts share are tokenised once.
 
     def encode(self, text: str) -> list[int]:
-        return [index for line in LINES.findall(text.replace(" ", SPACE)) for index in self._remembered(line)]
+        ids = []
+        for line in LINES.findall(text.replace(" ", SPACE)):
+            ids += self._encode_cached(line)
+        return ids
 
     def _encode_line(self, line: str) -> list[int]:
-        return self._line_breaks.get(line) or self._tokenizer.encode_batch_fast([line], add_special_tokens=False)[0].ids
+        """A run of line breaks that the vocabulary has is one token, whatever the merges say."""
+        if line in self._line_breaks:
+            return self._line_breaks[line]
+        ids: list[int] = self._tokenizer.encode_batch_fast([line], add_special_tokens=False)[0].ids
+        return ids
 
     def spell(self, token: str) -> bytes:
         return token.replace(SPACE, " ").encode()

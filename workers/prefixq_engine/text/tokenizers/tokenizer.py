@@ -38,6 +38,10 @@ END_MARKERS = frozenset(
 """These end generation wherever the vocabulary has them as control tokens, whatever it declares as its EOS."""
 ALWAYS_VISIBLE = ("<tool_call>", "</tool_call>")
 """Some conversions make control tokens of these, and tool calls would vanish."""
+SPECIAL_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
+"""Such a token's text becomes its id wherever it stands."""
+HIDDEN_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSED)
+"""Such a token adds nothing to an answer's text."""
 
 
 class _Encoding(Protocol):
@@ -50,59 +54,45 @@ class _Encoding(Protocol):
 
 class Tokenizer:
     def __init__(self, metadata: Mapping[str, Any]) -> None:
-        fields = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
-        if not fields.get("tokens"):
-            raise ModelError("the model file has no vocabulary (tokenizer.ggml.tokens); convert it again")
+        """Raises ModelError if the file has no vocabulary, or a kind of tokenizer that is not supported."""
+        fields = _read_fields(metadata)
         self._texts: list[str] = fields["tokens"]
-        self._types: list[int] = list(fields.get("token_type") or [TokenType.NORMAL] * len(self._texts))
+        self._longest_token = max(map(len, self._texts))
         ids = {text: index for index, text in enumerate(self._texts)}
-        for text in ALWAYS_VISIBLE:
-            if text in ids and self._types[ids[text]] == TokenType.CONTROL:
-                self._types[ids[text]] = TokenType.USER_DEFINED
+        self._types = _read_types(fields, ids)
 
-        self._encoding: _Encoding
-        self.space_prefix = False
+        self.space_prefix: bool = fields.get("model") == "llama" and fields.get("add_space_prefix", True)
         """Whether encoding puts a space before a text, which is then no part of a reply."""
-        if fields.get("model") == "llama":
-            self.space_prefix, adds_bos = fields.get("add_space_prefix", True), True
-            self._encoding = SentencePieces(ids, fields.get("scores") or [0.0] * len(self._texts), self.space_prefix)
-            fields = {"bos_token_id": 1, "eos_token_id": 2} | fields
-        elif fields.get("model") == "gemma4" or fields.get("pre") == "gemma4":
-            self._encoding, adds_bos = CharacterPairs(ids, fields.get("merges", [])), True
-            fields["add_bos_token"] = True  # Early conversions say false, and the model is lost without it.
-        elif fields.get("model") == "gpt2":
-            if (splitting := SPLITTINGS.get(fields.get("pre", ""))) is None:
-                raise ModelError(
-                    f"tokenizer.ggml.pre is {fields.get('pre')!r}, which is not supported; "
-                    f"use a GGUF with one of: {', '.join(sorted(SPLITTINGS))}"
-                )
-            self._encoding, adds_bos = BytePairs(ids, fields.get("merges", []), splitting), splitting.adds_bos
-        else:
-            raise ModelError(f"tokenizer.ggml.model is {fields.get('model')!r}; supported: gpt2, llama, gemma4")
+        self._encoding, adds_bos = _read_encoding(fields, ids, self.space_prefix)
+        # A span that every prompt of a batch repeats is tokenised once.
+        self._encode_span = lru_cache(maxsize=256)(lambda span: as_tokens(self._encoding.encode(span)))
 
-        declared = {role: fields.get(f"{role}_token_id", -1) for role in ("bos", "eos", "eot", "eom")}
-        declared = {role: index for role, index in declared.items() if 0 <= index < len(self._texts)}
+        declared = _read_declared_tokens(fields)
         self.marker_texts = {f"{role}_token": self._texts[index] for role, index in declared.items()}
+        """For chat templates: `bos_token`, `eos_token` and so on."""
         self._bos = declared.pop("bos", None)
-        self._adds_bos = self._bos is not None and fields.get("add_bos_token", adds_bos)
-        special = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
-        self._special = {text: index for text, index in ids.items() if text and self._types[index] in special}
-        # Gemma, which has <eos>, has </s> as one of many HTML tags.
-        markers = END_MARKERS - {"</s>"} if "<eos>" in self._special else END_MARKERS
-        self.end_tokens = frozenset(declared.values()) | {self._special[text] for text in markers & set(self._special)}
+        self._adds_bos = adds_bos and self._bos is not None
+
+        self._special = {text: index for text, index in ids.items() if text and self._types[index] in SPECIAL_TYPES}
+        self.end_tokens = frozenset(declared.values()) | _end_markers(self._special)
+        """Each of these ends an answer."""
+        for index in self.end_tokens:
+            if self._texts[index] in END_MARKERS:  # A file may declare one as its EOS, and still type it as normal.
+                self._special[self._texts[index]] = index
+        any_special = _longest_of(sorted(self._special)) or "(?!)"  # The latter never matches.
+        self._special_pattern = re.compile(f"({any_special})")
+
         self.suppressed: list[int] = [index for index in fields.get("suppress_tokens", []) if 0 <= index < len(self)]
         """Tokens that the model must not generate, such as the placeholders of images."""
-        self._special |= {self._texts[index]: index for index in self.end_tokens if self._texts[index] in END_MARKERS}
-        self._special_pattern = re.compile(f"({_longest_of(sorted(self._special)) or '(?!)'})")
-        self._longest_token = max(map(len, self._texts))
-        # A rubric that every line of a batch repeats is one span, so it is tokenised once.
-        self._encode_span = lru_cache(maxsize=256)(lambda span: as_tokens(self._encoding.encode(span)))
 
     def __len__(self) -> int:
         return len(self._texts)
 
     def encode(self, text: str, *, add_bos: bool = True) -> Tokens:
-        """Special tokens in the text become their ids. A BOS that the text brings is not added again."""
+        """Special tokens in the text become their ids. A BOS that the text brings is not added again.
+
+        Raises PromptError for a lone surrogate.
+        """
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -110,54 +100,114 @@ class Tokenizer:
                 f"The prompt holds a lone surrogate (U+{ord(text[error.start]):04X}), which is half of a character. "
                 "Remove it, or cut the text between characters."
             ) from None
-        parts = [
-            as_tokens([self._special[part]]) if index % 2 else self._encode_span(part)
-            for index, part in enumerate(self._special_pattern.split(text))
-            if part
-        ]
-        if add_bos and self._adds_bos and not (parts and parts[0][:1].tolist() == [self._bos]):
-            parts.insert(0, np.array([self._bos], np.int32))
+        parts = []
+        for index, span in enumerate(self._special_pattern.split(text)):
+            if index % 2:  # `split` gives ordinary text and special tokens in turn.
+                parts.append(as_tokens([self._special[span]]))
+            elif span:
+                parts.append(self._encode_span(span))
+        if add_bos and self._adds_bos:
+            first_token = parts[0][:1].tolist() if parts else []
+            if first_token != [self._bos]:
+                parts.insert(0, np.array([self._bos], np.int32))
         return np.concatenate(parts) if parts else as_tokens([])
 
     def encode_fragment(self, text: str) -> list[int]:
-        """Text in the middle of an answer: it gets no BOS, and no space before it."""
+        """The tokens of text in the middle of an answer: it gets no BOS, and no space before it."""
         if not self.space_prefix:
             return list(self.encode(text, add_bos=False).tolist())
-        return list(self.encode("\n" + text, add_bos=False).tolist()[len(self._encode_span("\n")) :])
+        # A line break takes the space, and its tokens are then dropped.
+        tokens = self.encode("\n" + text, add_bos=False)
+        return list(tokens[len(self._encode_span("\n")) :].tolist())
 
     def special(self, text: str) -> int | None:
+        """The id of the special token that is spelt so, if there is one."""
         return self._special.get(text)
 
     def fewest_tokens(self, text: str) -> int:
-        """A bound that costs nothing, to refuse a huge prompt without tokenising it."""
+        """A lower bound that costs nothing, to refuse a huge prompt without tokenising it."""
         return len(text) // self._longest_token
 
     def spelling(self, token: int) -> bytes:
         """A token's bytes, control tokens included."""
         if token >= len(self._texts):  # Embeddings may be padded beyond the vocabulary.
             return b""
-        text, kind = self._texts[token], self._types[token]
+        text = self._texts[token]
+        kind = self._types[token]
         if kind == TokenType.BYTE:
-            return bytes([int(text[3:5], 16)])
+            return bytes([int(text[3:5], 16)])  # Its text is like <0x0A>.
         return self._encoding.spell(text) if kind == TokenType.NORMAL else text.encode()
 
     def visible(self, token: int) -> bytes:
         """What a token adds to an answer: nothing, if it is a control token."""
-        hidden = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSED)
-        if token in self.end_tokens or token >= len(self._texts) or self._types[token] in hidden:
+        if token in self.end_tokens or token >= len(self._texts) or self._types[token] in HIDDEN_TYPES:
             return b""
         return self.spelling(token)
 
     def decode(self, tokens: Iterable[int]) -> str:
+        """The visible text. Bytes that are not UTF-8 become U+FFFD."""
         return b"".join(map(self.visible, tokens)).decode(errors="replace")
+
+
+def _read_fields(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """The metadata without the prefix `tokenizer.ggml.`, and with SentencePiece's default ids where it applies."""
+    fields = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+    if not fields.get("tokens"):
+        raise ModelError("the model file has no vocabulary (tokenizer.ggml.tokens); convert it again")
+    if fields.get("model") == "llama":
+        fields.setdefault("bos_token_id", 1)
+        fields.setdefault("eos_token_id", 2)
+    return fields
+
+
+def _read_types(fields: Mapping[str, Any], ids: dict[str, int]) -> list[int]:
+    types = list(fields.get("token_type") or [TokenType.NORMAL] * len(fields["tokens"]))
+    for text in ALWAYS_VISIBLE:
+        if text in ids and types[ids[text]] == TokenType.CONTROL:
+            types[ids[text]] = TokenType.USER_DEFINED
+    return types
+
+
+def _read_encoding(fields: Mapping[str, Any], ids: dict[str, int], space_prefix: bool) -> tuple[_Encoding, bool]:
+    """The file's way to encode ordinary text, and whether a prompt begins with a BOS."""
+    model = fields.get("model")
+    merges = fields.get("merges", [])
+    if model == "llama":
+        scores = fields.get("scores") or [0.0] * len(fields["tokens"])
+        return SentencePieces(ids, scores, space_prefix), fields.get("add_bos_token", True)
+    if model == "gemma4" or fields.get("pre") == "gemma4":
+        # Early conversions say that it takes no BOS, and the model is lost without one.
+        return CharacterPairs(ids, merges), True
+    if model != "gpt2":
+        raise ModelError(f"tokenizer.ggml.model is {model!r}; supported: gpt2, llama, gemma4")
+    splitting = SPLITTINGS.get(fields.get("pre", ""))
+    if splitting is None:
+        raise ModelError(
+            f"tokenizer.ggml.pre is {fields.get('pre')!r}, which is not supported; "
+            f"use a GGUF with one of: {', '.join(sorted(SPLITTINGS))}"
+        )
+    return BytePairs(ids, merges, splitting), fields.get("add_bos_token", splitting.adds_bos)
+
+
+def _read_declared_tokens(fields: Mapping[str, Any]) -> dict[str, int]:
+    """The ids that the file gives for the beginning of a sequence, and the end of a sequence, turn or message."""
+    declared = {role: fields.get(f"{role}_token_id", -1) for role in ("bos", "eos", "eot", "eom")}
+    return {role: index for role, index in declared.items() if 0 <= index < len(fields["tokens"])}
+
+
+def _end_markers(special: dict[str, int]) -> set[int]:
+    # Gemma, which has <eos>, has </s> as one of many HTML tags.
+    markers = END_MARKERS - {"</s>"} if "<eos>" in special else END_MARKERS
+    return {special[text] for text in markers if text in special}
 
 
 def _longest_of(texts: list[str]) -> str:
     """A pattern for the longest of these sorted texts, shaped as a trie: there may be thousands."""
     if len(texts) == 1:
         return re.escape(texts[0])
-    branches = [
-        re.escape(first) + _longest_of([text[1:] for text in group]) if first else ""
-        for first, group in groupby(texts, key=lambda text: text[:1])
-    ]
+    branches = []
+    for first, group in groupby(texts, key=lambda text: text[:1]):
+        rests = [text[1:] for text in group]
+        branches.append(re.escape(first) + _longest_of(rests) if first else "")
+    # The empty branch, of a text that ends here, sorts first and must be tried last.
     return f"(?:{'|'.join(reversed(branches))})" if branches else ""
