@@ -8,16 +8,22 @@ CGROUP = Path("/sys/fs/cgroup")
 
 
 def memory_bytes() -> int:
+    """The machine's memory, or the container's limit if that is lower."""
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    limits = _numbers(CGROUP / "memory.max") + _numbers(CGROUP / "memory/memory.limit_in_bytes")
-    return min([physical, *limits])
+    cgroup_v2 = _numbers(CGROUP / "memory.max")
+    cgroup_v1 = _numbers(CGROUP / "memory/memory.limit_in_bytes")
+    return min([physical, *cgroup_v2, *cgroup_v1])
 
 
 def cpu_quota() -> int | None:
-    """The cores that a container may keep busy, if it is limited."""
-    older = _numbers(CGROUP / "cpu/cpu.cfs_quota_us") + _numbers(CGROUP / "cpu/cpu.cfs_period_us")
-    quota = _numbers(CGROUP / "cpu.max") or older
-    return math.ceil(quota[0] / quota[1]) if len(quota) == 2 else None
+    """The cores that a container may keep busy, rounded up. None if it is not limited."""
+    cgroup_v2 = _numbers(CGROUP / "cpu.max")
+    cgroup_v1 = _numbers(CGROUP / "cpu/cpu.cfs_quota_us") + _numbers(CGROUP / "cpu/cpu.cfs_period_us")
+    numbers = cgroup_v2 or cgroup_v1
+    if len(numbers) != 2:  # Without a limit, the quota is "max" or -1.
+        return None
+    quota, period = numbers
+    return math.ceil(quota / period)
 
 
 def cache_folder() -> Path:
@@ -34,6 +40,7 @@ def format_bytes(count: float) -> str:
 
 
 def _numbers(path: Path) -> list[int]:
+    """The unsigned integers in a file, or none if it cannot be read."""
     try:
         return [int(word) for word in path.read_text().split() if word.isdigit()]
     except OSError:

@@ -9,26 +9,38 @@ import numpy as np
 from prefixq_engine.tokens import Tokens, common_length
 
 BLOCK = 256
+"""In tokens."""
 MOST_BLOCKS = 500_000
 
 
 def optimum_tokens(prompts: Iterable[tuple[str | None, Tokens]]) -> int | None:
-    """Takes each prompt with its salt. Memory grows with the distinct text, so it gives up beyond `MOST_BLOCKS`."""
-    # A trie of whole blocks first; the blocks that follow one prefix then share their beginnings.
-    following: dict[Hashable, dict[bytes, int]] = defaultdict(dict)
-    unshared = nodes = 0
+    """Takes each prompt after its salt. Only prompts of one salt share tokens, and those with None share none.
+
+    Memory grows with the distinct text, so it returns None beyond `MOST_BLOCKS` distinct blocks.
+    """
+    # A trie of whole blocks. A root is known by its salt, and any other node by a number.
+    children: dict[Hashable, dict[bytes, int]] = defaultdict(dict)
+    nodes = 0
+    unshared = 0
     for salt, tokens in prompts:
         if salt is None:
             unshared += len(tokens)
             continue
         node: Hashable = salt
         for start in range(0, len(tokens), BLOCK):
-            node = following[node].setdefault(tokens[start : start + BLOCK].tobytes(), nodes + 1)
-            nodes += node == nodes + 1
+            block = tokens[start : start + BLOCK].tobytes()
+            siblings = children[node]
+            if block not in siblings:
+                nodes += 1
+                siblings[block] = nodes
+            node = siblings[block]
         if nodes > MOST_BLOCKS:
             return None
-    total = unshared
-    for blocks in following.values():
-        ordered = [np.frombuffer(block, np.int32) for block in sorted(blocks)]
-        total += sum(map(len, ordered)) - sum(common_length(a, b) for a, b in pairwise(ordered))
-    return total
+    return unshared + sum(map(_distinct_tokens, children.values()))
+
+
+def _distinct_tokens(blocks: Iterable[bytes]) -> int:
+    """The size of the blocks' own trie. Once they are sorted, each shares the most with the one before it."""
+    ordered = [np.frombuffer(block, np.int32) for block in sorted(blocks)]
+    shared = sum(common_length(before, block) for before, block in pairwise(ordered))
+    return sum(map(len, ordered)) - shared

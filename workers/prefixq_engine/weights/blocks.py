@@ -12,115 +12,161 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+"""What the codes of IQ4_NL and IQ4_XS stand for."""
 DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+"""What the codes of MXFP4 stand for, doubled so that all are integers."""
 FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """Each tensor has a line for each of the type's blocks."""
+    """The terms of the formula above. Each tensor has one row for each block of the GGUF type."""
 
     codes: Tensor
+    """Unsigned bytes, [blocks, weights]."""
     factors: Tensor
-    """16-bit floats."""
+    """16-bit floats, [blocks, 1]."""
     scales: Tensor | None = None
-    """Signed bytes, one for each group. None where a block is one group."""
+    """Signed bytes, [blocks, groups]. None where a block is one group."""
     offset_factors: Tensor | None = None
     offsets: Tensor | None = None
+    """These two are laid out as `factors` and `scales` are."""
 
 
 @dataclass(frozen=True)
 class Format:
-    low_bits: int
-    high_bits: int
-    """A code is stored in two planes, so that neither has a field that straddles bytes."""
-    group: int
-    zero: int
     split: Callable[[Tensor], Blocks]
+    """Takes raw bytes, [blocks, bytes]."""
+    low_bits: int
+    high_bits: int = 0
+    """Kernels store a code's low and high bits in two planes, so that neither has a field that straddles bytes."""
+    group: int = 32
+    """So many weights share a scale."""
+    zero: int = 0
     has_offsets: bool = False
     table: tuple[int, ...] = ()
-    """If there is one, it gives `code - zero`."""
+    """If there is one, it gives `code - zero` for each stored code."""
 
 
 def take_apart(raw: Tensor, kind: Type) -> Blocks:
-    return FORMATS[kind].split(raw.view(-1, GGML_QUANT_SIZES[kind][1]))
+    """Takes the bytes of whole blocks of a type in `FORMATS`."""
+    _, block_bytes = GGML_QUANT_SIZES[kind]
+    return FORMATS[kind].split(raw.view(-1, block_bytes))
 
 
 def _half(raw: Tensor, at: int) -> Tensor:
+    """The 16-bit float at a byte offset in each block, [blocks, 1]."""
     return raw[:, at : at + 2].flatten().clone().view(torch.float16)[:, None]
 
 
-def _fields(raw: Tensor, width: int, run: int) -> Tensor:
-    """Each `run` of bytes gives its lowest fields, then its next ones, and so on."""
-    runs = raw.reshape(len(raw), -1, run)
-    return torch.stack([runs >> shift & (1 << width) - 1 for shift in range(0, 8, width)], 2).flatten(1)
+def _unpack(raw: Tensor, *, bits: int, run: int) -> Tensor:
+    """One byte for each field of so many `bits`. Each `run` of bytes gives its lowest fields first, and so on up."""
+    runs = raw.reshape(len(raw), -1, run)  # [blocks, runs, run]
+    mask = (1 << bits) - 1
+    fields = [(runs >> shift) & mask for shift in range(0, 8, bits)]
+    return torch.stack(fields, 2).flatten(1)
 
 
-def _signed(values: Tensor, less: int = 0) -> Tensor:
-    return values.view(torch.int8) - less
+def _signed(values: Tensor, minus: int = 0) -> Tensor:
+    return values.view(torch.int8) - minus
 
 
-def _five_bits(raw: Tensor) -> Tensor:
-    return _fields(raw[:, 4:], 4, 16) | _fields(raw[:, :4], 1, 1) << 4
+def _five_bit_codes(raw: Tensor) -> Tensor:
+    high = _unpack(raw[:, :4], bits=1, run=1)
+    low = _unpack(raw[:, 4:], bits=4, run=16)
+    return low | (high << 4)
 
 
 def _with_six_bit_scales(raw: Tensor, codes: Tensor) -> Blocks:
-    first, second, rest = raw[:, 4:8], raw[:, 8:12], raw[:, 12:16]
-    scales = torch.cat([first & 63, rest & 15 | first >> 6 << 4], 1)
-    offsets = torch.cat([second & 63, rest >> 4 | second >> 6 << 4], 1)
-    return Blocks(codes, _half(raw, 0), _signed(scales), _half(raw, 2), _signed(offsets))
+    """Q4_K and Q5_K pack eight scales and eight offsets into twelve bytes.
+
+    The first four of each fill the low six bits of a byte. The last four have their low bits in `rest`, and their
+    top two in the spare bits of the first four.
+    """
+    scale_bytes = raw[:, 4:8]
+    offset_bytes = raw[:, 8:12]
+    rest = raw[:, 12:16]
+    scales = torch.cat([scale_bytes & 63, (rest & 15) | ((scale_bytes >> 6) << 4)], 1)
+    offsets = torch.cat([offset_bytes & 63, (rest >> 4) | ((offset_bytes >> 6) << 4)], 1)
+    return Blocks(codes, _half(raw, 0), _signed(scales), offset_factors=_half(raw, 2), offsets=_signed(offsets))
+
+
+def _q8_0(raw: Tensor) -> Blocks:
+    return Blocks(raw[:, 2:] ^ 128, _half(raw, 0))  # Flipping the sign bit adds 128.
+
+
+def _q4_0(raw: Tensor) -> Blocks:
+    return Blocks(_unpack(raw[:, 2:], bits=4, run=16), _half(raw, 0))
+
+
+def _q4_1(raw: Tensor) -> Blocks:
+    return Blocks(_unpack(raw[:, 4:], bits=4, run=16), _half(raw, 0), offset_factors=-_half(raw, 2))
+
+
+def _q5_0(raw: Tensor) -> Blocks:
+    return Blocks(_five_bit_codes(raw[:, 2:]), _half(raw, 0))
+
+
+def _q5_1(raw: Tensor) -> Blocks:
+    return Blocks(_five_bit_codes(raw[:, 4:]), _half(raw, 0), offset_factors=-_half(raw, 2))
 
 
 def _q2_k(raw: Tensor) -> Blocks:
-    both = raw[:, :16]
-    return Blocks(_fields(raw[:, 16:80], 2, 32), _half(raw, 80), _signed(both & 15), _half(raw, 82), _signed(both >> 4))
+    codes = _unpack(raw[:, 16:80], bits=2, run=32)
+    scales = _signed(raw[:, :16] & 15)
+    offsets = _signed(raw[:, :16] >> 4)
+    return Blocks(codes, _half(raw, 80), scales, offset_factors=_half(raw, 82), offsets=offsets)
 
 
 def _q3_k(raw: Tensor) -> Blocks:
-    scales = _fields(raw[:, 96:104], 4, 8) | _fields(raw[:, 104:108], 2, 4) << 4
-    return Blocks(
-        _fields(raw[:, 32:96], 2, 32) | _fields(raw[:, :32], 1, 32) << 2, _half(raw, 108), _signed(scales, 32)
-    )
+    high = _unpack(raw[:, :32], bits=1, run=32)
+    low = _unpack(raw[:, 32:96], bits=2, run=32)
+    low_scales = _unpack(raw[:, 96:104], bits=4, run=8)
+    high_scales = _unpack(raw[:, 104:108], bits=2, run=4)
+    scales = _signed(low_scales | (high_scales << 4), minus=32)
+    return Blocks(low | (high << 2), _half(raw, 108), scales)
 
 
 def _q4_k(raw: Tensor) -> Blocks:
-    return _with_six_bit_scales(raw, _fields(raw[:, 16:], 4, 32))
+    return _with_six_bit_scales(raw, _unpack(raw[:, 16:], bits=4, run=32))
 
 
 def _q5_k(raw: Tensor) -> Blocks:
-    return _with_six_bit_scales(raw, _fields(raw[:, 48:], 4, 32) | _fields(raw[:, 16:48], 1, 32) << 4)
+    high = _unpack(raw[:, 16:48], bits=1, run=32)
+    low = _unpack(raw[:, 48:], bits=4, run=32)
+    return _with_six_bit_scales(raw, low | (high << 4))
 
 
 def _q6_k(raw: Tensor) -> Blocks:
-    codes = _fields(raw[:, :128], 4, 64) | _fields(raw[:, 128:192], 2, 32) << 4
-    return Blocks(codes, _half(raw, 208), _signed(raw[:, 192:208]))
+    low = _unpack(raw[:, :128], bits=4, run=64)
+    high = _unpack(raw[:, 128:192], bits=2, run=32)
+    return Blocks(low | (high << 4), _half(raw, 208), _signed(raw[:, 192:208]))
 
 
 def _iq4_xs(raw: Tensor) -> Blocks:
-    scales = _fields(raw[:, 4:8], 4, 1) | _fields(raw[:, 2:4], 2, 1) << 4
-    return Blocks(_fields(raw[:, 8:], 4, 16), _half(raw, 0), _signed(scales, 32))
+    high_scales = _unpack(raw[:, 2:4], bits=2, run=1)
+    low_scales = _unpack(raw[:, 4:8], bits=4, run=1)
+    scales = _signed(low_scales | (high_scales << 4), minus=32)
+    return Blocks(_unpack(raw[:, 8:], bits=4, run=16), _half(raw, 0), scales)
 
 
 def _mxfp4(raw: Tensor) -> Blocks:
-    return Blocks(_fields(raw[:, 1:], 4, 16), torch.exp2(raw[:, :1].float() - 128).bfloat16())
-
-
-def _four_bits(raw: Tensor) -> Blocks:
-    return Blocks(_fields(raw[:, 2:], 4, 16), _half(raw, 0))
+    factors = torch.exp2(raw[:, :1].float() - 128).bfloat16()  # The bias is 127, and the table is doubled.
+    return Blocks(_unpack(raw[:, 1:], bits=4, run=16), factors)
 
 
 FORMATS = {
-    Type.Q8_0: Format(8, 0, 32, 128, lambda raw: Blocks(raw[:, 2:] ^ 128, _half(raw, 0))),
-    Type.Q4_0: Format(4, 0, 32, 8, _four_bits),
-    Type.Q5_0: Format(4, 1, 32, 16, lambda raw: Blocks(_five_bits(raw[:, 2:]), _half(raw, 0))),
-    Type.Q4_1: Format(4, 0, 32, 0, lambda r: Blocks(_fields(r[:, 4:], 4, 16), _half(r, 0), None, -_half(r, 2)), True),
-    Type.Q5_1: Format(4, 1, 32, 0, lambda r: Blocks(_five_bits(r[:, 4:]), _half(r, 0), None, -_half(r, 2)), True),
-    Type.Q2_K: Format(2, 0, 16, 0, _q2_k, True),
-    Type.Q3_K: Format(2, 1, 16, 4, _q3_k),
-    Type.Q4_K: Format(4, 0, 32, 0, _q4_k, True),
-    Type.Q5_K: Format(4, 1, 32, 0, _q5_k, True),
-    Type.Q6_K: Format(4, 2, 16, 32, _q6_k),
-    Type.IQ4_NL: Format(4, 0, 32, 128, _four_bits, table=NON_LINEAR),
-    Type.IQ4_XS: Format(4, 0, 32, 128, _iq4_xs, table=NON_LINEAR),
-    Type.MXFP4: Format(4, 0, 32, 12, _mxfp4, table=DOUBLED_E2M1),
+    Type.Q8_0: Format(_q8_0, low_bits=8, zero=128),
+    Type.Q4_0: Format(_q4_0, low_bits=4, zero=8),
+    Type.Q5_0: Format(_q5_0, low_bits=4, high_bits=1, zero=16),
+    Type.Q4_1: Format(_q4_1, low_bits=4, has_offsets=True),
+    Type.Q5_1: Format(_q5_1, low_bits=4, high_bits=1, has_offsets=True),
+    Type.Q2_K: Format(_q2_k, low_bits=2, group=16, has_offsets=True),
+    Type.Q3_K: Format(_q3_k, low_bits=2, high_bits=1, group=16, zero=4),
+    Type.Q4_K: Format(_q4_k, low_bits=4, has_offsets=True),
+    Type.Q5_K: Format(_q5_k, low_bits=4, high_bits=1, has_offsets=True),
+    Type.Q6_K: Format(_q6_k, low_bits=4, high_bits=2, group=16, zero=32),
+    Type.IQ4_NL: Format(_q4_0, low_bits=4, zero=128, table=NON_LINEAR),  # Laid out as Q4_0 is.
+    Type.IQ4_XS: Format(_iq4_xs, low_bits=4, zero=128, table=NON_LINEAR),
+    Type.MXFP4: Format(_mxfp4, low_bits=4, zero=12, table=DOUBLED_E2M1),
 }

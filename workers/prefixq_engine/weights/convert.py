@@ -27,6 +27,7 @@ MATRIX_TYPES = {
 
 
 def convert(folder: Path, target: Path) -> None:
+    """Writes `target` whole or not at all. Raises ModelError for a model that cannot be converted."""
     partial = target.with_suffix(f".{os.getpid()}.partial")
     try:
         config = json.loads((folder / "config.json").read_text())
@@ -37,17 +38,7 @@ def convert(folder: Path, target: Path) -> None:
             )
         log.info("converting %s to GGUF, once", folder)
         target.parent.mkdir(parents=True, exist_ok=True)
-        writer = gguf.GGUFWriter(partial, "llama", use_temp_file=True)
-        _write_shape(writer, config)
-        _write_rope(writer, config)
-        write_vocabulary(writer, folder, config)
-        _write_tensors(writer, folder, config)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
+        _write_file(partial, folder, config)
         partial.replace(target)
     except KeyError as error:
         raise ModelError(f"cannot convert {folder}: its JSON files lack {error}") from None
@@ -55,6 +46,20 @@ def convert(folder: Path, target: Path) -> None:
         raise ModelError(f"cannot convert {folder}: {error}") from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _write_file(path: Path, folder: Path, config: dict[str, Any]) -> None:
+    writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
+    _write_shape(writer, config)
+    _write_rope(writer, config)
+    write_vocabulary(writer, folder, config)
+    _write_tensors(writer, folder, config)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
 
 
 def _head_size(config: dict[str, Any]) -> int:
@@ -85,12 +90,19 @@ def _write_rope(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
         writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
         writer.add_rope_scaling_factor(rope["factor"])
     elif kind == "llama3":
-        # Pairs that turn often within the trained context keep their speed, slow ones are divided by the factor.
-        turns = rope["original_max_position_embeddings"] * base ** (-np.arange(0, size, 2) / size) / (2 * math.pi)
-        kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clip(0, 1)
-        writer.add_tensor("rope_freqs.weight", (1 / (kept + (1 - kept) / rope["factor"])).astype(np.float32))
+        writer.add_tensor("rope_freqs.weight", _llama3_divisors(rope, base, size))
     elif kind != "default":
         raise ModelError(f"RoPE scaling of type {kind} is not converted from safetensors; use a GGUF of this model")
+
+
+def _llama3_divisors(rope: dict[str, Any], base: float, size: int) -> NDArray[np.float32]:
+    """Pairs that rotate often within the trained context keep their frequency. Slow ones are divided by the factor."""
+    frequencies = base ** (-np.arange(0, size, 2) / size)
+    rotations = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    low = rope["low_freq_factor"]
+    high = rope["high_freq_factor"]
+    kept = ((rotations - low) / (high - low)).clip(0, 1)
+    return np.asarray(1 / (kept + (1 - kept) / rope["factor"]), np.float32)
 
 
 def _write_tensors(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:
@@ -113,5 +125,5 @@ def _write_tensors(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]
 
 
 def _interleave_halves(tensor: torch.Tensor, head_size: int) -> torch.Tensor:
-    """transformers rotates a head's two halves against each other, GGUF's llama rotates adjacent pairs."""
+    """transformers rotates a head's two halves against each other, and GGUF's llama rotates adjacent pairs."""
     return torch.unflatten(tensor, 0, (-1, 2, head_size // 2)).transpose(1, 2).reshape(tensor.shape)

@@ -11,25 +11,25 @@ from gguf import TokenType
 from prefixq_engine.errors import ModelError
 from prefixq_engine.text.tokenizers.splitting import DIGIT, GPT2_WORDS, SPLITTINGS
 
+BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+
 
 def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:
+    """`config` is the model's config.json. Raises ModelError for a tokenizer that cannot be converted."""
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     settings = _optional_json(folder / "tokenizer_config.json")
     model = tokenizer["model"]
     if model.get("type", "BPE") != "BPE":
         raise ModelError(f"{folder}: a {model['type']} tokenizer is not converted; use a GGUF of this model")
-    entries = {index: (text, TokenType.NORMAL) for text, index in model["vocab"].items()}
-    for added in tokenizer.get("added_tokens", []):
-        entries[added["id"]] = (added["content"], TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED)
-    rows = [entries.get(index, (f"[PAD{index}]", TokenType.UNUSED)) for index in range(config["vocab_size"])]
-    texts, types = [text for text, _ in rows], [kind for _, kind in rows]
+    texts, types = _read_tokens(tokenizer, config["vocab_size"])
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
 
     if model.get("byte_fallback"):
-        ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
-        types = [TokenType.BYTE if re.fullmatch(r"<0x[0-9A-F]{2}>", text) else kind for text, kind in rows]
+        for index, text in enumerate(texts):
+            if BYTE_TOKEN.fullmatch(text):
+                types[index] = TokenType.BYTE
         writer.add_tokenizer_model("llama")
-        writer.add_token_scores([-float(ranks.get(text, len(merges))) for text in texts])
+        writer.add_token_scores(_scores(texts, merges))
         writer.add_add_space_prefix(_prepends_space(tokenizer))
     else:
         writer.add_tokenizer_model("gpt2")
@@ -39,30 +39,68 @@ def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: dict[str, An
     writer.add_token_types(types)
     _write_markers(writer, texts, settings, config | _optional_json(folder / "generation_config.json"))
     writer.add_add_bos_token(_adds_bos(tokenizer, settings))
-
-    template_file = folder / "chat_template.jinja"
-    template = template_file.read_text() if template_file.exists() else settings.get("chat_template")
-    if isinstance(template, list):
-        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
+    template = _chat_template(folder, settings)
     if template:
         writer.add_chat_template(template)
 
 
-def _write_markers(writer: gguf.GGUFWriter, texts: list[str], settings: dict[str, Any], config: dict[str, Any]) -> None:
-    def declared(role: str) -> list[int]:
-        token, ids = settings.get(f"{role}_token"), config.get(f"{role}_token_id")
-        text = token["content"] if isinstance(token, dict) else token
-        named = [texts.index(text)] if text in texts else []
-        return list(dict.fromkeys(named + (ids if isinstance(ids, list) else [] if ids is None else [ids])))
+def _read_tokens(tokenizer: dict[str, Any], size: int) -> tuple[list[str], list[TokenType]]:
+    """The text and the type of each of the model's `size` tokens. Those that the tokenizer lacks are padding."""
+    texts = {index: text for text, index in tokenizer["model"]["vocab"].items()}
+    types = dict.fromkeys(texts, TokenType.NORMAL)
+    for added in tokenizer.get("added_tokens", []):
+        texts[added["id"]] = added["content"]
+        types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+    return (
+        [texts.get(index, f"[PAD{index}]") for index in range(size)],
+        [types.get(index, TokenType.UNUSED) for index in range(size)],
+    )
 
-    for index in declared("bos")[:1]:
-        writer.add_bos_token_id(index)
-    ends = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
-    for add, index in zip(ends, declared("eos"), strict=False):
+
+def _scores(texts: list[str], merges: list[list[str]]) -> list[float]:
+    """SentencePiece merges by score, so a token scores the higher the earlier a merge makes it."""
+    ranks: dict[str, int] = {}
+    for rank, (left, right) in enumerate(merges):
+        ranks.setdefault(left + right, rank)
+    return [-float(ranks.get(text, len(merges))) for text in texts]
+
+
+def _write_markers(writer: gguf.GGUFWriter, texts: list[str], settings: dict[str, Any], config: dict[str, Any]) -> None:
+    """GGUF has room for one BOS and three end tokens."""
+    starts = _declared_ids("bos", texts, settings, config)
+    if starts:
+        writer.add_bos_token_id(starts[0])
+    ends = _declared_ids("eos", texts, settings, config)
+    adders = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+    for add, index in zip(adders, ends, strict=False):
         add(index)
 
 
+def _declared_ids(role: str, texts: list[str], settings: dict[str, Any], config: dict[str, Any]) -> list[int]:
+    """The token that the tokenizer's settings name for the role, then the ids that the config gives, each once."""
+    token = settings.get(f"{role}_token")
+    text = token["content"] if isinstance(token, dict) else token
+    ids = [texts.index(text)] if text in texts else []
+    configured = config.get(f"{role}_token_id")
+    if isinstance(configured, list):
+        ids += configured
+    elif configured is not None:
+        ids.append(configured)
+    return list(dict.fromkeys(ids))
+
+
+def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
+    path = folder / "chat_template.jinja"
+    if path.exists():
+        return path.read_text()
+    template = settings.get("chat_template")
+    if isinstance(template, list):
+        return next((entry["template"] for entry in template if entry["name"] == "default"), None)
+    return template
+
+
 def _splitting_name(folder: Path, tokenizer: dict[str, Any]) -> str:
+    """The `tokenizer.ggml.pre` name of the family that cuts text into words as this tokenizer does."""
     patterns = []
     for step in _steps(tokenizer["pre_tokenizer"], "pretokenizers"):
         if step["type"] == "Digits" and step["individual_digits"]:
@@ -70,9 +108,10 @@ def _splitting_name(folder: Path, tokenizer: dict[str, Any]) -> str:
         elif step["type"] == "Split" and step["behavior"] == "Isolated":
             patterns.append(step["pattern"].get("Regex"))
         elif step["type"] == "ByteLevel" and not step["add_prefix_space"]:
-            patterns += [GPT2_WORDS] if step.get("use_regex", True) else []
+            if step.get("use_regex", True):
+                patterns.append(GPT2_WORDS)
         else:
-            patterns.append(step["type"])
+            patterns.append(step["type"])  # No family has such a pattern, so none will match.
     whole_words = tokenizer["model"].get("ignore_merges", False)
     for name, splitting in SPLITTINGS.items():
         if list(splitting.patterns) == patterns and splitting.whole_words == whole_words:
@@ -95,6 +134,7 @@ def _adds_bos(tokenizer: dict[str, Any], settings: dict[str, Any]) -> bool:
 
 
 def _steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    """A stage of the tokenizer is absent, or one step, or a sequence of steps under `key`."""
     return [] if stage is None else stage.get(key, [stage])
 
 

@@ -16,9 +16,12 @@ def fingerprint(paths: Sequence[Path], cache: Path) -> str:
     identity = [(stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
     memo = cache / "fingerprints" / hashlib.sha256(repr(identity).encode()).hexdigest()
     with suppress(OSError):
-        if len(known := memo.read_text()) == 64:
-            return known
-    spans = [(path, start) for path, stat in zip(paths, stats, strict=True) for start in range(0, stat.st_size, SPAN)]
+        remembered = memo.read_text()
+        if len(remembered) == 64:  # A shorter one was not written to its end.
+            return remembered
+    spans = []
+    for path, stat in zip(paths, stats, strict=True):
+        spans += [(path, start) for start in range(0, stat.st_size, SPAN)]
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         digest = hashlib.sha256(b"".join(pool.map(_hash_span, spans))).hexdigest()
     with suppress(OSError):  # A read-only cache only costs time.

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from prefixq_engine.errors import ModelError
 
+MAGIC = b"GGUF"
 SPLIT_NAME = re.compile(r"(?P<stem>.*)-(?P<part>\d{5})-of-(?P<count>\d{5})\.gguf")
 SCALAR_FORMATS = {
     GGUFValueType.UINT8: "B",
@@ -36,6 +37,8 @@ SCALAR_FORMATS = {
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """Where a tensor lies in its file. Its rows are all its dimensions but the last, flattened."""
+
     name: str
     path: Path
     offset: int
@@ -48,21 +51,27 @@ class StoredTensor:
         return math.prod(self.shape)
 
     @property
+    def rows(self) -> int:
+        return self.elements // self.shape[-1]
+
+    @property
     def size(self) -> int:
+        """In bytes."""
         block_elements, block_bytes = GGML_QUANT_SIZES[self.type]
         return self.elements // block_elements * block_bytes
 
     def dequantize(self) -> NDArray[np.float32]:
-        return self.decode(self.read_rows(0, self.elements // self.shape[-1])).reshape(self.shape)
+        return self.decode(self.read_rows(0, self.rows)).reshape(self.shape)
 
     def read_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
-        """With all dimensions but the last flattened. It is read and not mapped, so that it is in memory only once."""
-        size = self.size // (self.elements // self.shape[-1])
-        return np.fromfile(self.path, np.uint8, (stop - start) * size, offset=self.offset + start * size).reshape(
-            -1, size
-        )
+        """Raw bytes, [rows, bytes]. They are read and not mapped, so that they are in memory only once."""
+        row_bytes = self.size // self.rows
+        offset = self.offset + start * row_bytes
+        raw = np.fromfile(self.path, np.uint8, count=(stop - start) * row_bytes, offset=offset)
+        return raw.reshape(-1, row_bytes)
 
     def decode(self, rows: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """The weights in what `read_rows` gave. Raises ModelError for a type that cannot be dequantised."""
         try:
             values = quants.dequantize(rows, self.type)
         except NotImplementedError:
@@ -88,6 +97,7 @@ class GGUFFile:
         return self.metadata.get(f"{self.architecture}.{key}", default)
 
     def require(self, key: str) -> Any:
+        """As `get`, but raises ModelError if the file lacks the value."""
         value = self.get(key)
         if value is None:
             raise ModelError(f"{self.paths[0]} lacks the metadata {self.architecture}.{key}; convert the model again")
@@ -96,37 +106,47 @@ class GGUFFile:
     def of_layer(self, key: str, layer: int, default: Any = None) -> Any:
         """A value that is given either once for all layers or as a list. Required, unless there is a default."""
         value = self.require(key) if default is None else self.get(key, default)
-        if isinstance(value, list) and layer >= len(value):
+        if not isinstance(value, list):
+            return value
+        if layer >= len(value):
             raise ModelError(f"{self.paths[0]}: {self.architecture}.{key} lacks layer {layer}; convert the model again")
-        return value[layer] if isinstance(value, list) else value
+        return value[layer]
 
 
 def read_gguf(path: Path) -> GGUFFile:
-    """Read a model's header, and check that every tensor's data is there. Reads no weights."""
+    """Reads a model's header, and no weights. For a split model, `path` is the first part.
+
+    Raises ModelError if a file is missing, damaged, or too short for its tensors.
+    """
     metadata, tensors = _read_part(path)
-    paths = [path]
-    count = metadata.get("split.count", 0)
-    if count > 1:
-        name = SPLIT_NAME.fullmatch(path.name)
-        if name is None:
-            raise ModelError(f"{path} is one of {count} parts; name them NAME-00001-of-{count:05}.gguf and so on")
-        paths = [path.with_name(f"{name['stem']}-{part:05}-of-{count:05}.gguf") for part in range(1, count + 1)]
-        if metadata.get("split.no") != 0:
-            raise ModelError(f"{path} is not the first part of its model; give {paths[0].name}")
-        for number, part in enumerate(paths[1:], start=1):
-            if not part.exists():
-                raise ModelError(f"{part} is missing; put all {count} parts of the model in one folder")
-            part_metadata, part_tensors = _read_part(part)
-            if part_metadata.get("split.no") != number:
-                raise ModelError(f"{part} is not part {number + 1} of {path.name}; download it again")
-            tensors |= part_tensors
+    paths = _part_paths(path, metadata)
+    for number, part in enumerate(paths[1:], start=1):
+        if not part.exists():
+            raise ModelError(f"{part} is missing; put all {len(paths)} parts of the model in one folder")
+        part_metadata, part_tensors = _read_part(part)
+        if part_metadata.get("split.no") != number:
+            raise ModelError(f"{part} is not part {number + 1} of {path.name}; download it again")
+        tensors |= part_tensors
     return GGUFFile(paths, metadata, tensors)
+
+
+def _part_paths(first: Path, metadata: dict[str, Any]) -> list[Path]:
+    count = metadata.get("split.count", 0)
+    if count <= 1:
+        return [first]
+    name = SPLIT_NAME.fullmatch(first.name)
+    if name is None:
+        raise ModelError(f"{first} is one of {count} parts; name them NAME-00001-of-{count:05}.gguf and so on")
+    paths = [first.with_name(f"{name['stem']}-{part:05}-of-{count:05}.gguf") for part in range(1, count + 1)]
+    if metadata.get("split.no") != 0:
+        raise ModelError(f"{first} is not the first part of its model; give {paths[0].name}")
+    return paths
 
 
 def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
     try:
         with path.open("rb") as file:
-            if file.read(4) != b"GGUF":
+            if file.read(len(MAGIC)) != MAGIC:
                 raise ModelError(f"{path} is not a GGUF file; give a .gguf file, a model folder or owner/repo")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 return _Header(path, data).read()
@@ -139,21 +159,28 @@ def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
 
 
 class _Header:
+    """Reads one file's header from front to back."""
+
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         self._path = path
         self._data = data
-        self._position = 4
+        self._position = len(MAGIC)
 
     def read(self) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
         version, tensor_count, value_count = self._unpack("IQQ")
         if version not in (2, 3):
             raise ModelError(f"{self._path} is not little-endian GGUF version 2 or 3; convert the model again")
-        metadata = {self._string(): self._value(*self._unpack("I")) for _ in range(value_count)}
+        metadata = {}
+        for _ in range(value_count):
+            key = self._string()
+            (value_type,) = self._unpack("I")
+            metadata[key] = self._value(value_type)
         entries = [self._tensor_entry() for _ in range(tensor_count)]
-        start = self._position + -self._position % metadata.get("general.alignment", 32)
-        tensors = {
-            name: StoredTensor(name, self._path, start + offset, kind, shape) for name, shape, kind, offset in entries
-        }
+        padding = -self._position % metadata.get("general.alignment", 32)
+        data_start = self._position + padding
+        tensors = {}
+        for name, shape, kind, offset in entries:
+            tensors[name] = StoredTensor(name=name, path=self._path, offset=data_start + offset, type=kind, shape=shape)
         needed = max((tensor.offset + tensor.size for tensor in tensors.values()), default=0)
         if needed > len(self._data):
             raise ModelError(f"{self._path} is truncated: {len(self._data):,} of {needed:,} bytes; download it again")
@@ -174,17 +201,18 @@ class _Header:
             return self._string()
         if kind != GGUFValueType.ARRAY:
             return self._unpack(SCALAR_FORMATS[GGUFValueType(kind)])[0]
-        kind, count = self._unpack("IQ")
-        if kind in SCALAR_FORMATS:
-            return list(self._unpack(f"{count}{SCALAR_FORMATS[GGUFValueType(kind)]}"))
-        return [self._value(kind) for _ in range(count)]
+        item_kind, count = self._unpack("IQ")
+        if item_kind in SCALAR_FORMATS:
+            return list(self._unpack(f"{count}{SCALAR_FORMATS[GGUFValueType(item_kind)]}"))
+        return [self._value(item_kind) for _ in range(count)]
 
     def _string(self) -> str:
         (length,) = self._unpack("Q")
+        start = self._position
         self._position += length
         if self._position > len(self._data):
             raise struct.error
-        return self._data[self._position - length : self._position].decode(errors="replace")
+        return self._data[start : self._position].decode(errors="replace")
 
     def _unpack(self, layout: str) -> tuple[Any, ...]:
         values = struct.unpack_from("<" + layout, self._data, self._position)

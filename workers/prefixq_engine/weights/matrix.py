@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
@@ -21,25 +22,31 @@ WEIGHTS_READ_TOGETHER = 1 << 21
 
 
 def kept_type(tensor: StoredTensor) -> Type:
+    """The type in which the kernels get a tensor."""
     if tensor.type in KEPT_TYPES:
         return tensor.type
-    return Type.F32 if tensor.shape[-1] % 32 or not tensor.type.name.startswith(("Q", "IQ", "TQ", "NV")) else Type.Q8_0
+    is_quantised = tensor.type.name.startswith(("Q", "IQ", "TQ", "NV"))
+    fits_q8_0 = tensor.shape[-1] % 32 == 0
+    return Type.Q8_0 if is_quantised and fits_q8_0 else Type.F32
 
 
 @dataclass(frozen=True)
 class Rows:
+    """Some rows of a stored tensor, in the order of `indices`."""
+
     tensor: StoredTensor
     indices: Indices
-    """Into the tensor with all but its last dimension flattened."""
 
 
 @dataclass(frozen=True)
 class Matrix:
+    """[outputs, inputs]: the rows of its parts, one part after the other."""
+
     parts: tuple[Rows, ...]
 
     @classmethod
     def of(cls, tensor: StoredTensor) -> "Matrix":
-        return cls((Rows(tensor, np.arange(tensor.elements // tensor.shape[-1])),))
+        return cls((Rows(tensor, np.arange(tensor.rows)),))
 
     @classmethod
     def joined(cls, matrices: Sequence["Matrix"]) -> "Matrix":
@@ -55,46 +62,54 @@ class Matrix:
 
     @property
     def type(self) -> Type:
-        """Of a matrix that has only one."""
+        """The `kept_type`, which all parts must have in common."""
         (kind,) = {kept_type(part.tensor) for part in self.parts}
         return kind
 
     def __getitem__(self, rows: Indices | slice) -> "Matrix":
-        """Of a matrix that was not joined."""
+        """Picks rows, in the order given. The matrix must not be a joined one."""
         (part,) = self.parts
         return Matrix((Rows(part.tensor, part.indices[rows].ravel()),))
 
     def by_type(self) -> list["Matrix"]:
-        """Cut where the type changes."""
-        runs: list[list[Rows]] = []
-        for part in self.parts:
-            if not runs or kept_type(runs[-1][0].tensor) != kept_type(part.tensor):
-                runs.append([])
-            runs[-1].append(part)
-        return [Matrix(tuple(run)) for run in runs]
+        """The matrix cut wherever its rows' type changes."""
+        runs = groupby(self.parts, key=lambda part: kept_type(part.tensor))
+        return [Matrix(tuple(parts)) for _, parts in runs]
 
     def dequantize(self) -> NDArray[np.float32]:
         parts = [part.tensor.decode(_read(part.tensor, part.indices)) for part in self.parts]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def raw(self, weights_together: int = WEIGHTS_READ_TOGETHER) -> Iterator[tuple[int, NDArray[np.uint8]]]:
-        """Its bytes in its `type`, a multiple of 16 rows at a time, each with the number of the first."""
-        count = max(1, weights_together // self.inputs // ROWS_READ_TOGETHER) * ROWS_READ_TOGETHER
+        """Its bytes in its `type`, in chunks of about so many weights: the first row's number, and [rows, bytes].
+
+        Every chunk but the last has a multiple of `ROWS_READ_TOGETHER` rows.
+        """
+        groups = max(1, weights_together // self.inputs // ROWS_READ_TOGETHER)
+        count = groups * ROWS_READ_TOGETHER
         for first in range(0, self.outputs, count):
-            pieces, start = [], first
-            for part in self.parts:
-                if len(indices := part.indices[max(0, start) : max(0, start + count)]):
-                    pieces.append(_kept(part.tensor, _read(part.tensor, indices)))
-                start -= len(part.indices)
-            yield first, pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+            yield first, self._raw_rows(first, first + count)
+
+    def _raw_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        pieces = []
+        part_start = 0
+        for part in self.parts:
+            indices = part.indices[max(0, start - part_start) : max(0, stop - part_start)]
+            if len(indices):
+                pieces.append(_in_kept_type(part.tensor, _read(part.tensor, indices)))
+            part_start += len(part.indices)
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
 
 def _read(tensor: StoredTensor, indices: Indices) -> NDArray[np.uint8]:
-    low, high = int(indices.min()), int(indices.max())
-    raw = tensor.read_rows(low, high + 1)
-    return raw if (np.diff(indices) == 1).all() else raw[indices - low]
+    first = int(indices.min())
+    raw = tensor.read_rows(first, int(indices.max()) + 1)
+    are_consecutive = (np.diff(indices) == 1).all()
+    return raw if are_consecutive else raw[indices - first]
 
 
-def _kept(tensor: StoredTensor, raw: NDArray[np.uint8]) -> NDArray[np.uint8]:
+def _in_kept_type(tensor: StoredTensor, raw: NDArray[np.uint8]) -> NDArray[np.uint8]:
     kind = kept_type(tensor)
-    return raw if kind == tensor.type else quants.quantize(tensor.decode(raw), kind).view(np.uint8)
+    if kind == tensor.type:
+        return raw
+    return quants.quantize(tensor.decode(raw), kind).view(np.uint8)

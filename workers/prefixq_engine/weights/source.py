@@ -23,7 +23,10 @@ def default_name(spelling: str) -> str:
 
 
 def resolve(spelling: str) -> Path:
-    """Accepts a .gguf path, a safetensors folder, `owner/repo` or `owner/repo:QUANTISATION`."""
+    """Accepts a .gguf path, a safetensors folder, `owner/repo` or `owner/repo:QUANTISATION`.
+
+    Downloads and converts what is not cached yet. Raises ModelError if the spelling names no usable model.
+    """
     path = Path(spelling).expanduser()
     if not path.exists():
         name = HUB_NAME.fullmatch(spelling)
@@ -37,12 +40,14 @@ def resolve(spelling: str) -> Path:
 
 
 def _converted(folder: Path) -> Path:
+    """The folder's GGUF in the cache, where it is named by the contents that it was made from."""
     if not any(folder.glob("*.safetensors")):
         found = sorted(folder.glob("*.gguf"))
         hint = f"give one of its files, such as {found[0]}" if found else "give a .gguf file or a model's folder"
         raise ModelError(f"{folder} holds no .safetensors files; {hint}")
     inputs = sorted(path for path in folder.iterdir() if path.suffix in (".safetensors", ".json", ".jinja"))
-    target = cache_folder() / "models" / f"{fingerprint(inputs, cache_folder())[:32]}-v{CONVERTER_VERSION}.gguf"
+    digest = fingerprint(inputs, cache_folder())
+    target = cache_folder() / "models" / f"{digest[:32]}-v{CONVERTER_VERSION}.gguf"
     if not target.exists():
         from prefixq_engine.weights.convert import convert
 
