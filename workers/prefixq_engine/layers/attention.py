@@ -4,9 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from prefixq_engine.backends.operations import Norm
 from prefixq_engine.backends.step import Step
 from prefixq_engine.errors import ModelError
-from prefixq_engine.layers.norm import Norm, rms_epsilon
+from prefixq_engine.layers.norm import rms_epsilon
 from prefixq_engine.layers.rope import Rope
 from prefixq_engine.layers.weights import Weights
 from prefixq_engine.state.kinds import KeyValues

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prefixq_engine.backends.operations import Linear
+from prefixq_engine.backends.operations import Linear, Norm
 from prefixq_engine.backends.step import Step
-from prefixq_engine.layers.norm import Norm, read_rms_norm
+from prefixq_engine.layers.norm import read_rms_norm
 from prefixq_engine.layers.weights import Weights
 from prefixq_engine.state.kinds import Recurrent
 from prefixq_engine.weights.gguf_file import GGUFFile
