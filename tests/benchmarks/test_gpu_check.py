@@ -12,6 +12,7 @@ import torch
 from benchmarks.gpu_check import models
 from benchmarks.gpu_check.__main__ import main
 from benchmarks.gpu_check.checkpoints import STATE_KINDS, MemoryStore
+from benchmarks.gpu_check.rates import _verdict
 from benchmarks.gpu_check.shapes import REAL, SMALL, shape_of
 from benchmarks.gpu_check.weights import every_type, write_model
 from benchmarks.workloads import WORKLOADS
@@ -46,7 +47,11 @@ def test_the_whole_command_passes_on_a_bare_host_and_compares_with_a_server(serv
         first, second, peer = rows(done.stdout, workload)
         assert first[4] == second[4] == peer[3]  # All generated the same number of tokens.
         assert len(peer) == 6
-    assert len(re.findall(r"\| [67]0%, (met|missed) \|", done.stdout)) == 4
+    verdicts = re.findall(r"\| ([\d.]+)% \| (\d+)%, (\w+) \|", done.stdout)
+    assert [target for _, target, _ in verdicts] == ["60", "70"] * 2  # Prefill and decode, for each model.
+    for share, target, verdict in verdicts:
+        if float(share) != float(target):  # Such a share may have been rounded from either side.
+            assert verdict == ("met" if float(share) > float(target) else "missed")
     assert done.stdout.count("No comparison") == 2
 
 
@@ -56,13 +61,21 @@ def test_transformers_is_compared_where_it_is_installed(capsys):
     assert capsys.readouterr().out.count("against `generate` of transformers") == 2
 
 
+@pytest.mark.parametrize(
+    ("share", "printed"),
+    [(0.599, ("59.9%", "60%, missed")), (0.6, ("60.0%", "60%, met")), (1.25, ("125.0%", "60%, met"))],
+)
+def test_a_target_is_met_from_its_share_on(share, printed):
+    assert _verdict(share, 0.6) == printed
+
+
 def test_a_wrong_kernel_fails_the_check(monkeypatch, capsys):
     build = models.small_engine
 
     def without_positions(*arguments):
         engine = build(*arguments)
         if isinstance(engine.backend, CpuBackend):
-            engine.backend.rotate_ = lambda heads, turns: None
+            engine.backend.rotate_ = lambda heads, rotations: None
         return engine
 
     monkeypatch.setattr(models, "small_engine", without_positions)
