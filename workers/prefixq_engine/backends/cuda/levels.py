@@ -11,7 +11,8 @@ def in_levels(stages: Iterable[RecurrentStage]) -> list[list[RecurrentStage]]:
     written: dict[int, int] = {}
     used: dict[int, int] = {}
     for stage in stages:
-        source, target = stage.source, stage.target
+        source = stage.source
+        target = stage.target
         level = 1 + max(written.get(source, -1), used.get(target, -1))
         if level == len(levels):
             levels.append([])

@@ -31,7 +31,10 @@ class QuantisedLinear:
     """Its rows may be of several types, each in planes of its own."""
 
     def __init__(self, gpu: Gpu, failed: Container[str], parts: Sequence[Planes], bias: Tensor | None) -> None:
-        self._gpu, self._failed, self.parts, self._bias = gpu, failed, parts, bias
+        self._gpu = gpu
+        self._failed = failed
+        self.parts = parts
+        self._bias = bias
         self._widths = [len(part) for part in parts]
         self.shape = (sum(self._widths), parts[0].inputs)
         self._biases = [None] * len(parts) if bias is None else [own.clone() for own in torch.split(bias, self._widths)]
@@ -84,14 +87,15 @@ class QuantisedLinear:
         return ExpandedLinear(weight, self._bias)
 
     def _multiply(
-        self, x: Tensor, activation: Activation | None = None, joining: int = 0, other: Tensor | None = None
+        self, x: Tensor, activation: Activation | None = None, combine: int = 0, other: Tensor | None = None
     ) -> Tensor:
-        x, out = rows_of(x), self._empty(len(x), self.shape[0])
+        x = rows_of(x)
+        out = self._empty(len(x), self.shape[0])
         outs, others = (
             torch.split(each, self._widths, 1) for each in (out, out if other is None else other.contiguous())
         )
         for part, bias, own, beside in zip(self.parts, self._biases, outs, others, strict=True):
-            matmul.multiply(self._gpu, part, x, own, bias, activation, joining, beside)
+            matmul.multiply(self._gpu, part, x, own, bias, activation, combine, beside)
         return out
 
     def _empty(self, *shape: int) -> Tensor:
@@ -105,17 +109,23 @@ class GroupedExperts:
         self, gpu: Gpu, failed: Container[str], count: int, stacked: Sequence[Planes], activation: Activation
     ) -> None:
         """Takes all gates, all ups and all downs."""
-        self._gpu, self._failed, self.count, self._stacked = gpu, failed, count, stacked
-        self._activation, self.width = activation, stacked[0].inputs
+        self._gpu = gpu
+        self._failed = failed
+        self.count = count
+        self._stacked = stacked
+        self._activation = activation
+        self.width = stacked[0].inputs
         self.variant = (count, *((part.inputs, part.form) for part in stacked))
 
     def __call__(self, x: Tensor, experts: Tensor, shares: Tensor) -> Tensor:
         if "experts" in self._failed:
             return self.twin(x, experts, shares)
-        x, (gates, ups, downs), routes = rows_of(x), self._stacked, matmul.Routes.of(experts, self.count)
+        x = rows_of(x)
+        gates, ups, downs = self._stacked
+        routes = matmul.Routes.of(experts, self.count)
         gated, inner, out = (x.new_empty(experts.numel(), size) for size in (downs.inputs, downs.inputs, self.width))
         matmul.multiply(self._gpu, gates, x, gated, activation=self._activation, routes=routes)
-        matmul.multiply(self._gpu, ups, x, inner, joining=matmul.TIMES, other=gated, routes=routes)
+        matmul.multiply(self._gpu, ups, x, inner, combine=matmul.TIMES, other=gated, routes=routes)
         matmul.multiply(self._gpu, downs, inner, out, routes=routes)
         return torch.bmm(shares.to(x.dtype)[:, None], out.view(*experts.shape, self.width))[:, 0]
 

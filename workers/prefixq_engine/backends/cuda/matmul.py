@@ -30,12 +30,14 @@ class Routes:
 
     @classmethod
     def of(cls, chosen: Tensor, experts: int) -> "Routes":
-        count, device = chosen.numel(), chosen.device
+        count = chosen.numel()
+        device = chosen.device
         height = LOW_TILE if count <= LOW_TILE * experts else HIGH_TILE
         in_order, pairs = chosen.flatten().sort(stable=True)
         starts = torch.searchsorted(in_order, torch.arange(experts + 1, device=device))
         own = (starts.diff() + height - 1) // height
-        ends, tile = own.cumsum(0), torch.arange(min(count, count // height + experts), device=device)
+        ends = own.cumsum(0)
+        tile = torch.arange(min(count, count // height + experts), device=device)
         expert = torch.searchsorted(ends, tile, right=True).clamp_(max=experts - 1)
         first = starts[expert] + (tile - (ends - own)[expert]) * height
         return cls(height, experts, pairs, torch.stack([expert, first, starts[expert + 1]], 1))
@@ -48,20 +50,25 @@ def multiply(
     out: Tensor,
     bias: Tensor | None = None,
     activation: Activation | None = None,
-    joining: int = 0,
+    combine: int = 0,
     other: Tensor | None = None,
     routes: Routes | None = None,
 ) -> None:
-    """out = activation(x planes + bias), then `joining` `other`, which is laid out as `out` is.
+    """out = activation(x planes + bias), then TIMES or PLUS `other`, which is laid out as `out` is.
 
     With `routes`, the planes are those of all experts, `out` has a row for each pair, and `x` one for each row or pair.
     """
-    height = routes.height if routes else LOW_TILE if len(x) <= LOW_TILE else HIGH_TILE
-    outputs, width = out.shape[1], 64 if routes else 32  # A dense layer needs narrow tiles to fill the GPU.
+    outputs = out.shape[1]
+    if routes:
+        height = routes.height
+        width = 64
+    else:
+        height = LOW_TILE if len(x) <= LOW_TILE else HIGH_TILE
+        width = 32  # A dense layer needs narrow tiles to fill the GPU.
     grid = (len(routes.tiles) if routes else cover(len(x), height), cover(outputs, width))
     routing = (routes.tiles, routes.pairs, len(out) // max(1, len(x))) if routes else (None, None, 1)
     given = (x, x.stride(0), len(x), *routing, out, out.stride(0), outputs, bias)
-    ending = (ACTIVATIONS[activation], joining, out if other is None else other)
+    ending = (ACTIVATIONS[activation], combine, out if other is None else other)
     depth = _depth(planes, 128 if x.dtype == torch.bfloat16 else 32)
     gpu.launch(
         _multiply, grid, *given, *ending, *_tensors(planes), **_form(planes), DEPTH=depth, HEIGHT=height, WIDTH=width
@@ -71,13 +78,16 @@ def multiply(
 def expand(gpu: Gpu, planes: Planes, out: Tensor, rows: Tensor | None = None) -> None:
     """All of the matrix, or its `rows`."""
     depth = _depth(planes, 256)
-    grid, given = (cover(len(out), TILE // depth), cover(planes.inputs, depth)), (out, len(out), rows, len(planes))
+    grid = (cover(len(out), TILE // depth), cover(planes.inputs, depth))
+    given = (out, len(out), rows, len(planes))
     gpu.launch(_expand, grid, *given, *_tensors(planes), **_form(planes), DEPTH=depth, WIDTH=TILE // depth)
 
 
 def _depth(planes: Planes, most: int) -> int:
     """Codes are read without a mask, so a tile must divide the inputs."""
-    return min(most, planes.inputs & -planes.inputs if planes.form else padded(planes.inputs))
+    if planes.form is None:
+        return min(most, padded(planes.inputs))
+    return min(most, planes.inputs & -planes.inputs)  # The largest power of two that divides them.
 
 
 def _tensors(planes: Planes) -> tuple[Tensor | None, ...]:
@@ -135,11 +145,11 @@ def _weights(
     return weights
 
 
-@triton.jit(do_not_specialize=["rows", "repeats", "activation", "joining"])
+@triton.jit(do_not_specialize=["rows", "repeats", "activation", "combine"])
 def _multiply(
     x: tl.tensor, x_stride: tl.tensor, rows: tl.tensor, tiles: tl.tensor, pairs: tl.tensor, repeats: tl.tensor,
     out: tl.tensor, out_stride: tl.tensor, outputs: tl.tensor, bias: tl.tensor,
-    activation: tl.tensor, joining: tl.tensor, other: tl.tensor,
+    activation: tl.tensor, combine: tl.tensor, other: tl.tensor,
     low: tl.tensor, high: tl.tensor, scales: tl.tensor, offsets: tl.tensor, table: tl.tensor,
     INPUTS: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr, GROUP: tl.constexpr, ZERO: tl.constexpr,
     DEPTH: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
@@ -148,7 +158,8 @@ def _multiply(
     own = tl.minimum(column, outputs - 1).to(tl.int64)
     if tiles is not None:
         line = tiles + 3 * tl.program_id(0)
-        first, stop = tl.load(line + 1), tl.load(line + 2)
+        first = tl.load(line + 1)
+        stop = tl.load(line + 2)
         if first >= stop:
             return
         member = first + tl.arange(0, HEIGHT) < stop
@@ -157,7 +168,8 @@ def _multiply(
     else:
         row = (tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT)).to(tl.int64)
         member = row < rows
-    sources, total = x + (row // repeats * x_stride)[:, None], tl.zeros((HEIGHT, WIDTH), tl.float32)
+    sources = x + (row // repeats * x_stride)[:, None]
+    total = tl.zeros((HEIGHT, WIDTH), tl.float32)
     for tile in range((INPUTS + DEPTH - 1) // DEPTH):
         k = (tile * DEPTH + tl.arange(0, DEPTH))[None, :]
         weights = _weights(x, own, tile, low, high, scales, offsets, table, INPUTS, LOW, HIGH, GROUP, ZERO, DEPTH)
@@ -167,10 +179,11 @@ def _multiply(
         total += tl.load(bias + own).to(tl.float32)[None, :]
     if activation != 0:
         total /= 1 + tl.exp(-tl.where(activation == 1, total, total * (1.5957691 + 0.07135482 * total * total)))
-    at, mask = row[:, None] * out_stride + column[None, :], member[:, None] & (column < outputs)[None, :]
-    if joining != 0:
+    at = row[:, None] * out_stride + column[None, :]
+    mask = member[:, None] & (column < outputs)[None, :]
+    if combine != 0:
         beside = tl.load(other + at, mask, 0.0).to(tl.float32)
-        total = tl.where(joining == 1, total * beside, total + beside)
+        total = tl.where(combine == 1, total * beside, total + beside)
     tl.store(out + at, rounded(total, out), mask)
 
 
@@ -181,7 +194,8 @@ def _expand(
     INPUTS: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr, GROUP: tl.constexpr, ZERO: tl.constexpr,
     DEPTH: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    line, tile = (tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)).to(tl.int64), tl.program_id(1)
+    line = (tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)).to(tl.int64)
+    tile = tl.program_id(1)
     row = line
     if rows is not None:
         row = tl.load(rows + line, line < count, 0).to(tl.int64)

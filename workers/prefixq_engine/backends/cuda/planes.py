@@ -55,7 +55,8 @@ def bits_a_weight(kind: Type) -> float:
 
 def quantised(matrix: Matrix, device: torch.device) -> Planes:
     """Of a matrix that has one type. Floats become bfloat16."""
-    kind, whole = matrix.type, dict[str, Tensor]()
+    kind = matrix.type
+    whole = dict[str, Tensor]()
     for first, raw in matrix.raw(WEIGHTS_TOGETHER):
         for name, lines in _planes(torch.from_numpy(raw).to(device), kind).items():
             if not first:
@@ -67,9 +68,11 @@ def quantised(matrix: Matrix, device: torch.device) -> Planes:
 
 
 def expanded(matrix: Matrix, device: torch.device, dtype: torch.dtype) -> Planes:
-    weights, first = torch.empty(matrix.outputs, matrix.inputs, dtype=dtype, device=device), 0
+    weights = torch.empty(matrix.outputs, matrix.inputs, dtype=dtype, device=device)
+    first = 0
     for run in matrix.by_type():
-        own, first = weights[first : first + run.outputs], first + run.outputs
+        own = weights[first : first + run.outputs]
+        first = first + run.outputs
         if dtype == torch.float32:  # The planes' scales are rounded to 16 bits.
             own.copy_(torch.from_numpy(run.dequantize()))
         else:
@@ -80,7 +83,8 @@ def expanded(matrix: Matrix, device: torch.device, dtype: torch.dtype) -> Planes
 def _planes(raw: Tensor, kind: Type) -> dict[str, Tensor]:
     if kind in FLOATS:
         return {"low": raw.view(FLOATS[kind]).bfloat16()}
-    form, blocks = FORMATS[kind], take_apart(raw, kind)
+    form = FORMATS[kind]
+    blocks = take_apart(raw, kind)
     codes = blocks.codes.reshape(len(raw), -1)
     planes = {"low": _words(codes & (1 << form.low_bits) - 1, form.low_bits)}
     if form.high_bits:

@@ -1,4 +1,4 @@
-"""The GPU's forms of `kernels.rows`. A line is one head of one row."""
+"""RMS norm and RoPE on a GPU. A line is one head of one row."""
 
 import torch
 import triton
@@ -11,18 +11,24 @@ from prefixq_engine.backends.cuda.tiles import TILE, cover, padded, rounded, row
 
 def rms_norm(gpu: Gpu, weight: Tensor, epsilon: float, x: Tensor) -> Tensor:
     """`weight` is [1, size] or [heads, size]."""
-    x, out, size = rows_of(x), torch.empty(x.shape, dtype=x.dtype, device=x.device), x.shape[-1]
-    heads, lines = x.shape[1] if x.dim() == 3 else 1, max(1, TILE // padded(size))
-    given = (x, x.stride(0), len(x) * heads, heads, weight, size * (len(weight) > 1), epsilon, out)
+    x = rows_of(x)
+    out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    size = x.shape[-1]
+    heads = x.shape[1] if x.dim() == 3 else 1
+    lines = max(1, TILE // padded(size))  # For each program.
+    weight_stride = size if len(weight) > 1 else 0
+    given = (x, x.stride(0), len(x) * heads, heads, weight, weight_stride, epsilon, out)
     gpu.launch(_norm, (cover(len(x) * heads, lines),), *given, SIZE=size, PADDED=padded(size), LINES=lines)
     return out
 
 
-def rotate_(gpu: Gpu, heads: Tensor, turns: Tensor) -> None:
-    (rows, count, size), pairs = heads.shape, turns.shape[1]
+def rotate_(gpu: Gpu, heads: Tensor, rotations: Tensor) -> None:
+    """Rotates `heads`, [rows, heads, size], in place by cosines and sines, [rows, pairs, 2]."""
+    rows, count, size = heads.shape
+    pairs = rotations.shape[1]
     assert rows_of(heads) is heads
     lines = max(1, TILE // 2 // padded(pairs))
-    given = (heads, heads.stride(0), rows * count, count, turns.contiguous())
+    given = (heads, heads.stride(0), rows * count, count, rotations.contiguous())
     gpu.launch(
         _rotate, (cover(rows * count, lines),), *given, SIZE=size, PAIRS=pairs, PADDED=padded(pairs), LINES=lines
     )
@@ -33,8 +39,10 @@ def _norm(
     x: tl.tensor, stride: tl.tensor, lines: tl.tensor, heads: tl.tensor, weight: tl.tensor, weight_stride: tl.tensor,
     epsilon: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, PADDED: tl.constexpr, LINES: tl.constexpr,
 ) -> None:  # fmt: skip
-    line, d = (tl.program_id(0) * LINES + tl.arange(0, LINES)).to(tl.int64)[:, None], tl.arange(0, PADDED)[None, :]
-    mask, head = (line < lines) & (d < SIZE), line % heads
+    line = (tl.program_id(0) * LINES + tl.arange(0, LINES)).to(tl.int64)[:, None]
+    d = tl.arange(0, PADDED)[None, :]
+    mask = (line < lines) & (d < SIZE)
+    head = line % heads
     values = tl.load(x + line // heads * stride + head * SIZE + d, mask, 0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(values * values, 1) / SIZE + epsilon)[:, None]
     gain = tl.load(weight + head * weight_stride + d, mask, 0.0)
@@ -43,14 +51,16 @@ def _norm(
 
 @triton.jit(do_not_specialize=["lines", "heads"])
 def _rotate(
-    x: tl.tensor, stride: tl.tensor, lines: tl.tensor, heads: tl.tensor, turns: tl.tensor,
+    x: tl.tensor, stride: tl.tensor, lines: tl.tensor, heads: tl.tensor, rotations: tl.tensor,
     SIZE: tl.constexpr, PAIRS: tl.constexpr, PADDED: tl.constexpr, LINES: tl.constexpr,
 ) -> None:  # fmt: skip
-    line, d = (tl.program_id(0) * LINES + tl.arange(0, LINES)).to(tl.int64)[:, None], tl.arange(0, 2 * PADDED)[None, :]
-    mask, row = (line < lines) & (d < 2 * PAIRS), line // heads
+    line = (tl.program_id(0) * LINES + tl.arange(0, LINES)).to(tl.int64)[:, None]
+    d = tl.arange(0, 2 * PADDED)[None, :]
+    mask = (line < lines) & (d < 2 * PAIRS)
+    row = line // heads
     at = x + row * stride + line % heads * SIZE + d
     real, imaginary = tl.split(tl.reshape(tl.load(at, mask, 0.0).to(tl.float32), (LINES, PADDED, 2)))
-    cosine, sine = tl.split(tl.reshape(tl.load(turns + row * 2 * PAIRS + d, mask, 0.0), (LINES, PADDED, 2)))
-    turned = tl.interleave(real * cosine - imaginary * sine, real * sine + imaginary * cosine)
+    cosine, sine = tl.split(tl.reshape(tl.load(rotations + row * 2 * PAIRS + d, mask, 0.0), (LINES, PADDED, 2)))
+    rotated = tl.interleave(real * cosine - imaginary * sine, real * sine + imaginary * cosine)
     tl.debug_barrier()  # It works in place, and another thread may have yet to read.
-    tl.store(at, rounded(turned, x), mask)
+    tl.store(at, rounded(rotated, x), mask)

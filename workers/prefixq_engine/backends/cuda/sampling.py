@@ -22,7 +22,8 @@ def choose(logits: Tensor, samplers: Sequence[Sampler], staging: Staging) -> lis
 
 def _draw(shifted: Tensor, samplers: list[Sampler], staging: Staging) -> Tensor:
     """The same races as on the CPU, with the same random numbers."""
-    size, options = shifted.shape[1], [sampler.sampling for sampler in samplers]
+    size = shifted.shape[1]
+    options = [sampler.sampling for sampler in samplers]
     numbers = np.array([(o.temperature, o.min_p, o.top_k if 0 < o.top_k < size else size, o.top_p) for o in options])
     temperature, min_p, top_k, top_p = staging(numbers.astype(np.float32)).T[:, :, None]
     weights = shifted.div_(temperature).exp_()

@@ -28,7 +28,8 @@ def rows_of(x: Tensor) -> Tensor:
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None, PRECISION: tl.constexpr = EXACT) -> tl.tensor:
     if INTERPRETED:  # NumPy has no bfloat16.
-        a, b = a.to(tl.float32), b.to(tl.float32)
+        a = a.to(tl.float32)
+        b = b.to(tl.float32)
     return tl.dot(a, b, total, input_precision=PRECISION)
 
 

@@ -37,7 +37,8 @@ def plan_items(segments: Table, narrow_rows: int, wide_rows: int, wanted: int) -
     rows = items[:, 1]
     first_parts = rows.cumsum() - rows
     owners = np.arange(rows.sum()) + np.repeat(items[:, 0] - first_parts, rows)
-    counts, items = np.bincount(owners), np.column_stack([items, first_parts])
+    counts = np.bincount(owners)
+    items = np.column_stack([items, first_parts])
     spans = np.column_stack([counts.cumsum() - counts, counts])
     return WorkItems(items[rows <= narrow_rows], items[rows > narrow_rows], np.argsort(owners, kind="stable"), spans)
 
