@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 LEAST_CAPABILITY = (8, 0)
-"""The first with bfloat16."""
+"""The first compute capability with bfloat16."""
 
 
 class Gpu:
@@ -79,6 +79,7 @@ class Gpu:
         return replay
 
     def seconds(self, run: Callable[[], object], times: int = 5) -> float:
+        """The mean time of `run` on the GPU, after one call to warm up."""
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         run()
         start.record()
@@ -89,7 +90,7 @@ class Gpu:
         return float(start.elapsed_time(stop)) / 1000 / times
 
     def working_bytes(self, run: Callable[[], object]) -> int:
-        """The most memory that it needs at once."""
+        """The most memory that `run` needs at once."""
         torch.cuda.reset_peak_memory_stats(self.device)
         before = torch.cuda.memory_allocated(self.device)
         run()

@@ -40,7 +40,9 @@ class Planes:
             codes |= _fields(self.high[rows], self.form.high_bits) << self.form.low_bits
         weights = codes.float() - self.form.zero if self.table is None else self.table[codes.int()]
         weights = torch.unflatten(weights, 1, (-1, self.form.group)).mul_(self.scales[rows][..., None])
-        return (weights if self.offsets is None else weights.sub_(self.offsets[rows][..., None])).flatten(1).to(dtype)
+        if self.offsets is not None:
+            weights.sub_(self.offsets[rows][..., None])  # [rows, groups, group]
+        return weights.flatten(1).to(dtype)
 
     def expand_into(self, out: Tensor) -> None:
         step = max(1, WEIGHTS_TOGETHER // self.inputs)
@@ -50,7 +52,10 @@ class Planes:
 
 def bits_a_weight(kind: Type) -> float:
     form = FORMATS.get(kind)
-    return form.low_bits + form.high_bits + 16 * (1 + form.has_offsets) / form.group if form else 16
+    if form is None:
+        return 16
+    bits_a_group = 32 if form.has_offsets else 16
+    return form.low_bits + form.high_bits + bits_a_group / form.group
 
 
 def quantised(matrix: Matrix, device: torch.device) -> Planes:
@@ -62,7 +67,8 @@ def quantised(matrix: Matrix, device: torch.device) -> Planes:
             if not first:
                 whole[name] = lines.new_empty(matrix.outputs, lines.shape[1])
             whole[name][first : first + len(lines)] = lines
-    if (form := FORMATS.get(kind)) and form.table:
+    form = FORMATS.get(kind)
+    if form and form.table:
         whole["table"] = torch.tensor(form.table, dtype=torch.float32, device=device)
     return Planes(matrix.inputs, form=form, **whole)
 
@@ -86,7 +92,7 @@ def _planes(raw: Tensor, kind: Type) -> dict[str, Tensor]:
     form = FORMATS[kind]
     blocks = take_apart(raw, kind)
     codes = blocks.codes.reshape(len(raw), -1)
-    planes = {"low": _words(codes & (1 << form.low_bits) - 1, form.low_bits)}
+    planes = {"low": _words(codes & ((1 << form.low_bits) - 1), form.low_bits)}
     if form.high_bits:
         planes["high"] = _words(codes >> form.low_bits, form.high_bits)
     pairs = {"scales": (blocks.factors, blocks.scales), "offsets": (blocks.offset_factors, blocks.offsets)}
@@ -99,10 +105,10 @@ def _planes(raw: Tensor, kind: Type) -> dict[str, Tensor]:
 def _words(codes: Tensor, width: int) -> Tensor:
     first, *others = torch.unflatten(codes, 1, (-1, 8 // width)).unbind(2)
     for index, other in enumerate(others, 1):
-        first = first | other << index * width
+        first = first | (other << (index * width))
     return first.contiguous().view(torch.int32)
 
 
 def _fields(words: Tensor, width: int) -> Tensor:
     packed = words.view(torch.uint8)
-    return torch.stack([packed >> shift & (1 << width) - 1 for shift in range(0, 8, width)], 2).flatten(1)
+    return torch.stack([(packed >> shift) & ((1 << width) - 1) for shift in range(0, 8, width)], 2).flatten(1)

@@ -11,6 +11,7 @@ TILE = 4096
 
 
 def cover(count: int, size: int) -> int:
+    """How many tiles of `size` it takes to cover `count`."""
     return -(-count // size)
 
 

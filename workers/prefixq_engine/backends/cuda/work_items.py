@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Table = NDArray[np.int64]
+ROW, ROWS, SLOT, KEYS, POSITION = range(5)
+"""The columns of a segment, and the first ones of an item."""
 KEYS_TOGETHER = 256
 """Keys are split only at multiples of this."""
 
@@ -26,17 +28,17 @@ class WorkItems:
 
 def plan_items(segments: Table, narrow_rows: int, wide_rows: int, wanted: int) -> WorkItems:
     """Long segments are split so that there are about `wanted` items, and at most so many more than without."""
-    work = int((-(-segments[:, 1] // wide_rows) * segments[:, 3]).sum())
+    work = int((-(-segments[:, ROWS] // wide_rows) * segments[:, KEYS]).sum())
     length = max(1, -(-work // (wanted * KEYS_TOGETHER))) * KEYS_TOGETHER
-    items, skipped = _cut(segments, 3, length)
-    items[:, [2, 4]] += skipped[:, None]
-    items, skipped = _cut(items, 1, wide_rows)
-    items[:, 0] += skipped
-    items = items[np.argsort(-items[:, 3], kind="stable")]  # The longest start first.
+    items, skipped = _cut(segments, KEYS, length)
+    items[:, [SLOT, POSITION]] += skipped[:, None]
+    items, skipped = _cut(items, ROWS, wide_rows)
+    items[:, ROW] += skipped
+    items = items[np.argsort(-items[:, KEYS], kind="stable")]  # The longest start first.
 
-    rows = items[:, 1]
+    rows = items[:, ROWS]
     first_parts = rows.cumsum() - rows
-    owners = np.arange(rows.sum()) + np.repeat(items[:, 0] - first_parts, rows)
+    owners = np.arange(rows.sum()) + np.repeat(items[:, ROW] - first_parts, rows)  # Each part's row.
     counts = np.bincount(owners)
     items = np.column_stack([items, first_parts])
     spans = np.column_stack([counts.cumsum() - counts, counts])
