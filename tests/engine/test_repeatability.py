@@ -18,6 +18,7 @@ from tests.support.engines import (
     random_prompts,
     request,
 )
+from tests.support.seeds import seeds
 from tests.support.stores import Site, text, with_endings
 from tests.support.tiny_models import EVERY_ARCHITECTURE, STATE_KINDS, VOCABULARY, WINDOW
 
@@ -28,7 +29,6 @@ SAMPLINGS = [
     Sampling(repetition_penalty=1.2, frequency_penalty=0.5, logit_bias={7: 2.0}),
 ]
 CASES = [("auto", name) for name in EVERY_ARCHITECTURE] + [("float32", name) for name in STATE_KINDS.values()]
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))]
 
 
 @pytest.fixture(autouse=True)
@@ -89,7 +89,7 @@ def run_at_random(rng, engine, requests):
     return answers
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@seeds(6, quick=1)
 @pytest.mark.parametrize(("dtype", "model_type"), CASES)
 def test_reuse_equals_cold_for_any_tree_step_size_memory_and_threads(quantised, dtype, model_type, seed, tmp_path):
     """A second engine then gets the same requests, and the first one's checkpoints. Only float32 may round apart."""

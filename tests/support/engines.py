@@ -54,11 +54,11 @@ def logprobs(completion):
 def assert_same_answer(completion, expected, tolerance=1e-3):
     """Bit for bit, unless both are from float32."""
     assert completion.tokens == expected.tokens
-    assert completion.numerics == expected.numerics
     if expected.numerics == FLOAT32.name():
         assert logprobs(completion) == pytest.approx(logprobs(expected), abs=tolerance)
     else:
         assert completion.logprobs == expected.logprobs
+    assert completion.numerics == expected.numerics
 
 
 def rounding_error(path, requests, answers):

@@ -10,6 +10,7 @@ from safetensors import safe_open
 from prefixq_engine.checkpoints import transfer
 from prefixq_engine.request import Miss
 from tests.support.engines import complete, random_prompts, request
+from tests.support.seeds import seeds
 from tests.support.stores import Site, text, with_endings
 from tests.support.tiny_models import VOCABULARY, gguf_parts, hf_model, write_gguf
 
@@ -63,7 +64,7 @@ def test_an_identical_prompt_computes_its_last_token_afresh(model, tmp_path, len
     assert site.restart().run(twice[:1], check=True) == 1
 
 
-@pytest.mark.parametrize("seed", range(6))
+@seeds(6, quick=1)
 def test_restored_equals_cold_for_any_tree_and_memory(model, tmp_path, seed):
     rng, site = random.Random(seed), Site(model, tmp_path, least_tokens=40)
     prompts = random_prompts(rng, 14, VOCABULARY, longest_branch=400)

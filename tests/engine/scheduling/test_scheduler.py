@@ -9,9 +9,10 @@ from prefixq_engine.scheduling.sequence import Sequence
 from prefixq_engine.tokens import as_tokens
 from tests.support.engines import assert_no_leak, random_prompts, trie_size
 from tests.support.planning import Simulation, sampled
+from tests.support.seeds import seeds
 
 
-@pytest.mark.parametrize("seed", range(70))
+@seeds(70, quick=20)
 def test_everything_that_fits_alone_finishes_reading_only_its_own_prefix(kind, seed):
     rng = random.Random(seed)
     # Three tokens only, so that answers and prompts often run into each other in the tree.

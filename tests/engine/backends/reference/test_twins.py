@@ -14,6 +14,7 @@ from prefixq_engine.scheduling.sequence import Sequence
 from prefixq_engine.tokens import as_tokens
 from tests.support.engines import random_prompts
 from tests.support.planning import Simulation, sampled
+from tests.support.seeds import seeds
 
 
 @pytest.mark.parametrize("rows", [1, 5, 300])
@@ -30,7 +31,7 @@ def test_linear(rows, biased):
     torch.testing.assert_close(tuned.plus(x, other), plain.plus(x, other))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@seeds(8, quick=2)
 @pytest.mark.parametrize("window", [None, 7, 300])
 def test_attention(seed, window):
     rng, slots = random.Random(seed), 8000
