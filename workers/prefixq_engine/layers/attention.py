@@ -111,7 +111,7 @@ class Attention:
         if self._qk_norm:
             qk = self._qk_norm(qk)
         if self._rope:
-            self._rope.rotate_(qk, step.positions)
+            self._rope.rotate_(qk, step)
         if self._writes_kv:
             if self._value_norm:
                 values = self._value_norm(values)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from prefixq_engine.backends.interface import Backend
+from prefixq_engine.backends.step import Step
 from prefixq_engine.errors import ModelError
 from prefixq_engine.layers.weights import Weights
 from prefixq_engine.weights.gguf_file import GGUFFile
@@ -23,9 +24,6 @@ class Rope:
         self._backend = backend
         self._halves = halves
         self._magnitude = magnitude
-        # The layers of a step all ask for the same positions, so the last positions' rotations are kept.
-        self._positions = torch.empty(0)
-        self._rotations = torch.empty(0)
 
     def order(self, head_size: int) -> Tensor:
         """A head's dimensions with each pair side by side. Reordering queries and keys alike changes no score."""
@@ -35,13 +33,13 @@ class Rope:
             order[:rotated] = torch.arange(rotated).view(2, -1).T.flatten()  # 0, pairs, 1, pairs + 1, ...
         return order
 
-    def rotate_(self, heads: Tensor, positions: Tensor) -> None:
-        """Rotates `heads`, [rows, heads, size], in place. Their dimensions must be laid out by `order`."""
-        if positions is not self._positions:
-            angles = positions[:, None].float() * self._frequencies  # [rows, pairs]
-            self._positions = positions
-            self._rotations = self._backend.cos_sin(angles).mul_(self._magnitude)  # [rows, pairs, 2]
-        self._backend.rotate_(heads, self._rotations)
+    def rotate_(self, heads: Tensor, step: Step) -> None:
+        """Rotates the step's `heads`, [rows, heads, size], in place. Their dimensions must be laid out by `order`."""
+        self._backend.rotate_(heads, step.once(self, lambda: self._rotations(step.positions)))
+
+    def _rotations(self, positions: Tensor) -> Tensor:
+        angles = positions[:, None].float() * self._frequencies  # [rows, pairs]
+        return self._backend.cos_sin(angles).mul_(self._magnitude)  # [rows, pairs, 2]
 
 
 def read_rope(weights: Weights, head_size: int, *, halves: bool) -> Rope:

@@ -62,6 +62,7 @@ class QuantisedLinear:
         return out
 
     def twin(self) -> ExpandedLinear:
+        """The same product, with the weights expanded by plain torch."""
         weight = self._empty(*self.shape)
         for part, own in zip(self.parts, torch.split(weight, self._widths), strict=True):
             part.expand_into(own)
@@ -79,6 +80,7 @@ class QuantisedLinear:
         return len(x) <= FEW_ROWS and "products" not in self._failed
 
     def _expanded(self) -> ExpandedLinear:
+        """A copy with expanded weights, which lives for one product."""
         if "products" in self._failed:
             return self.twin()
         weight = self._empty(*self.shape)
@@ -91,9 +93,8 @@ class QuantisedLinear:
     ) -> Tensor:
         x = rows_of(x)
         out = self._empty(len(x), self.shape[0])
-        outs, others = (
-            torch.split(each, self._widths, 1) for each in (out, out if other is None else other.contiguous())
-        )
+        outs = torch.split(out, self._widths, 1)
+        others = outs if other is None else torch.split(other.contiguous(), self._widths, 1)
         for part, bias, own, beside in zip(self.parts, self._biases, outs, others, strict=True):
             matmul.multiply(self._gpu, part, x, own, bias, activation, combine, beside)
         return out
@@ -123,7 +124,9 @@ class GroupedExperts:
         x = rows_of(x)
         gates, ups, downs = self._stacked
         routes = matmul.Routes.of(experts, self.count)
-        gated, inner, out = (x.new_empty(experts.numel(), size) for size in (downs.inputs, downs.inputs, self.width))
+        gated = x.new_empty(experts.numel(), downs.inputs)  # A row for each pair of a row and an expert.
+        inner = torch.empty_like(gated)
+        out = x.new_empty(experts.numel(), self.width)
         matmul.multiply(self._gpu, gates, x, gated, activation=self._activation, routes=routes)
         matmul.multiply(self._gpu, ups, x, inner, combine=matmul.TIMES, other=gated, routes=routes)
         matmul.multiply(self._gpu, downs, inner, out, routes=routes)
@@ -133,8 +136,9 @@ class GroupedExperts:
         return GroupedByExpert([partial(self._one, expert) for expert in range(self.count)])(x, experts, shares)
 
     def _one(self, expert: int, x: Tensor) -> Tensor:
-        gate, up, down = (
-            part.expand(slice(expert * len(part) // self.count, (expert + 1) * len(part) // self.count), x.dtype)
-            for part in self._stacked
-        )
+        def expanded(stacked: Planes) -> Tensor:
+            rows = len(stacked) // self.count
+            return stacked.expand(slice(expert * rows, (expert + 1) * rows), x.dtype)
+
+        gate, up, down = map(expanded, self._stacked)
         return F.linear(PlainLinear(gate, None).activated(x, self._activation) * F.linear(x, up), down)

@@ -30,17 +30,23 @@ class Routes:
 
     @classmethod
     def of(cls, chosen: Tensor, experts: int) -> "Routes":
+        """`chosen` is [rows, used]: each row's experts."""
         count = chosen.numel()
         device = chosen.device
         height = LOW_TILE if count <= LOW_TILE * experts else HIGH_TILE
-        in_order, pairs = chosen.flatten().sort(stable=True)
-        starts = torch.searchsorted(in_order, torch.arange(experts + 1, device=device))
-        own = (starts.diff() + height - 1) // height
-        ends = own.cumsum(0)
+        sorted_experts, pairs = chosen.flatten().sort(stable=True)
+
+        # For each expert: where its pairs start, and which tiles it has.
+        pair_starts = torch.searchsorted(sorted_experts, torch.arange(experts + 1, device=device))
+        tile_counts = (pair_starts.diff() + height - 1) // height
+        tile_stops = tile_counts.cumsum(0)
+        tile_starts = tile_stops - tile_counts
+
+        # For each tile, of as many as any choice could need: its expert and its first pair.
         tile = torch.arange(min(count, count // height + experts), device=device)
-        expert = torch.searchsorted(ends, tile, right=True).clamp_(max=experts - 1)
-        first = starts[expert] + (tile - (ends - own)[expert]) * height
-        return cls(height, experts, pairs, torch.stack([expert, first, starts[expert + 1]], 1))
+        expert = torch.searchsorted(tile_stops, tile, right=True).clamp_(max=experts - 1)
+        first_pair = pair_starts[expert] + (tile - tile_starts[expert]) * height
+        return cls(height, experts, pairs, torch.stack([expert, first_pair, pair_starts[expert + 1]], 1))
 
 
 def multiply(
@@ -62,16 +68,24 @@ def multiply(
     if routes:
         height = routes.height
         width = 64
+        row_tiles = len(routes.tiles)
+        pairs_per_input = len(out) // max(1, len(x))
     else:
         height = LOW_TILE if len(x) <= LOW_TILE else HIGH_TILE
         width = 32  # A dense layer needs narrow tiles to fill the GPU.
-    grid = (len(routes.tiles) if routes else cover(len(x), height), cover(outputs, width))
-    routing = (routes.tiles, routes.pairs, len(out) // max(1, len(x))) if routes else (None, None, 1)
-    given = (x, x.stride(0), len(x), *routing, out, out.stride(0), outputs, bias)
-    ending = (ACTIVATIONS[activation], combine, out if other is None else other)
-    depth = _depth(planes, 128 if x.dtype == torch.bfloat16 else 32)
+        row_tiles = cover(len(x), height)
     gpu.launch(
-        _multiply, grid, *given, *ending, *_tensors(planes), **_form(planes), DEPTH=depth, HEIGHT=height, WIDTH=width
+        _multiply,
+        (row_tiles, cover(outputs, width)),
+        *(x, x.stride(0), len(x)),
+        *((routes.tiles, routes.pairs, pairs_per_input) if routes else (None, None, 1)),
+        *(out, out.stride(0), outputs, bias),
+        *(ACTIVATIONS[activation], combine, out if other is None else other),
+        *_tensors(planes),
+        **_form(planes),
+        DEPTH=_depth(planes, 128 if x.dtype == torch.bfloat16 else 32),
+        HEIGHT=height,
+        WIDTH=width,
     )
 
 
@@ -95,15 +109,24 @@ def _tensors(planes: Planes) -> tuple[Tensor | None, ...]:
 
 
 def _form(planes: Planes) -> dict[str, int]:
+    """The kernels' constants for the matrix's type. With LOW at 0, the weights are plain floats."""
     form = planes.form
-    numbers = (form.low_bits, form.high_bits, form.group, form.zero) if form else (0, 0, 0, 0)
-    return dict(zip(("INPUTS", "LOW", "HIGH", "GROUP", "ZERO"), (planes.inputs, *numbers), strict=True))
+    if form is None:
+        return {"INPUTS": planes.inputs, "LOW": 0, "HIGH": 0, "GROUP": 0, "ZERO": 0}
+    return {
+        "INPUTS": planes.inputs,
+        "LOW": form.low_bits,
+        "HIGH": form.high_bits,
+        "GROUP": form.group,
+        "ZERO": form.zero,
+    }
 
 
 @triton.jit
 def _fields(
     words: tl.tensor, row: tl.tensor, tile: tl.tensor, INPUTS: tl.constexpr, BITS: tl.constexpr, DEPTH: tl.constexpr
 ) -> tl.tensor:
+    """[rows, DEPTH]: one plane's part of the codes."""
     word = tile * (DEPTH * BITS // 32) + tl.arange(0, DEPTH * BITS // 32)
     packed = tl.load(words + row[:, None] * (INPUTS * BITS // 32) + word[None, :])
     fields = packed[:, :, None] >> (tl.arange(0, 32 // BITS) * BITS)[None, None, :] & ((1 << BITS) - 1)
@@ -114,6 +137,7 @@ def _fields(
 def _by_group(
     values: tl.tensor, row: tl.tensor, tile: tl.tensor, INPUTS: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr
 ) -> tl.tensor:
+    """[rows, groups, 1]: the scales or the offsets."""
     group = tile * (DEPTH // GROUP) + tl.arange(0, DEPTH // GROUP)
     return tl.load(values + row[:, None] * (INPUTS // GROUP) + group[None, :]).to(tl.float32)[:, :, None]
 
@@ -125,7 +149,7 @@ def _weights(
     INPUTS: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr, GROUP: tl.constexpr, ZERO: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[rows, DEPTH]"""
+    """[rows, DEPTH]: the weights of those rows of the matrix for one tile of inputs, in the type of `like`."""
     if LOW == 0:
         k = (tile * DEPTH + tl.arange(0, DEPTH))[None, :]
         weights = tl.load(low + row[:, None] * INPUTS + k, k < INPUTS, 0.0)
@@ -154,8 +178,9 @@ def _multiply(
     INPUTS: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr, GROUP: tl.constexpr, ZERO: tl.constexpr,
     DEPTH: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A program computes HEIGHT rows by WIDTH outputs, taking DEPTH inputs at a time."""
     column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
-    own = tl.minimum(column, outputs - 1).to(tl.int64)
+    matrix_row = tl.minimum(column, outputs - 1).to(tl.int64)
     if tiles is not None:
         line = tiles + 3 * tl.program_id(0)
         first = tl.load(line + 1)
@@ -164,7 +189,7 @@ def _multiply(
             return
         member = first + tl.arange(0, HEIGHT) < stop
         row = tl.load(pairs + first + tl.arange(0, HEIGHT), member, 0)
-        own += tl.load(line) * outputs
+        matrix_row += tl.load(line) * outputs
     else:
         row = (tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT)).to(tl.int64)
         member = row < rows
@@ -172,12 +197,14 @@ def _multiply(
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)
     for tile in range((INPUTS + DEPTH - 1) // DEPTH):
         k = (tile * DEPTH + tl.arange(0, DEPTH))[None, :]
-        weights = _weights(x, own, tile, low, high, scales, offsets, table, INPUTS, LOW, HIGH, GROUP, ZERO, DEPTH)
+        weights = _weights(
+            x, matrix_row, tile, low, high, scales, offsets, table, INPUTS, LOW, HIGH, GROUP, ZERO, DEPTH
+        )
         total = dot(tl.load(sources + k, member[:, None] & (k < INPUTS), 0.0), tl.trans(weights), total)
 
     if bias is not None:
-        total += tl.load(bias + own).to(tl.float32)[None, :]
-    if activation != 0:
+        total += tl.load(bias + matrix_row).to(tl.float32)[None, :]
+    if activation != 0:  # SiLU and GELU are both x * sigmoid of something.
         total /= 1 + tl.exp(-tl.where(activation == 1, total, total * (1.5957691 + 0.07135482 * total * total)))
     at = row[:, None] * out_stride + column[None, :]
     mask = member[:, None] & (column < outputs)[None, :]
@@ -194,6 +221,7 @@ def _expand(
     INPUTS: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr, GROUP: tl.constexpr, ZERO: tl.constexpr,
     DEPTH: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A program expands WIDTH rows by DEPTH inputs."""
     line = (tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)).to(tl.int64)
     tile = tl.program_id(1)
     row = line
