@@ -1,8 +1,11 @@
+import gc
 import os
 from functools import cache
 
 # No test takes a GPU: `make gpu-check` does. Triton must know before anything imports it.
 os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+# The tests run side by side, and threads that spin while they wait would slow them all.
+os.environ.update(GOMP_SPINCOUNT="0", OPENBLAS_NUM_THREADS="1")
 
 import hypothesis
 import pytest
@@ -10,10 +13,21 @@ import torch
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import processes, servers, tiny_models  # noqa: E402
+from tests.support import engines, processes, servers, tiny_models  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk all of torch and transformers.
+
+
+@pytest.fixture(params=["auto", pytest.param("float32", marks=pytest.mark.slow)])
+def precision(request, monkeypatch):
+    """Runs a test with each --dtype as the default of `engines.load`."""
+    monkeypatch.setattr(engines, "DTYPE", request.param)
+    return request.param
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -27,7 +41,6 @@ def _own_folders(tmp_path_factory):
             patch.setenv(name, str(tmp_path_factory.mktemp(name.lower())))
         for name in [name for name in os.environ if name.startswith("PREFIXQ_")]:
             patch.delenv(name)
-        # The tests run side by side, and threads that spin while they wait would slow them all.
         patch.setenv("PREFIXQ_THREADS", "1")
         torch.set_num_threads(1)
         # Hundreds of processes are started, which should not each compile the project.

@@ -59,18 +59,19 @@ def test_failed_lines_keep_their_places_and_name_the_limit(arguments, tmp_path):
     assert (chat["error"], fits["response"]["body"]["usage"]["total_tokens"]) == (None, 256)
 
 
-def test_an_interrupted_run_resumes_without_redoing_what_had_finished(arguments, tmp_path):
+@pytest.mark.parametrize(
+    ("how", "status"), [(signal.SIGKILL, -signal.SIGKILL), pytest.param(signal.SIGINT, 130, marks=pytest.mark.slow)]
+)
+def test_an_interrupted_run_resumes_without_redoing_what_had_finished(arguments, tmp_path, how, status):
     command = arguments([line(str(at), f"Question {at}", max_tokens=1 + 12 * at) for at in range(40)])
-    finished = set()
-    for how, status in ((signal.SIGKILL, -signal.SIGKILL), (signal.SIGINT, 130)):
-        with subprocess.Popen(
-            [PREFIXQ, *command], preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-        ) as process:
-            finished |= until(lambda earlier=finished: completed_ids(tmp_path) - earlier)
-            process.send_signal(how)
-        assert process.returncode == status
-        assert not (tmp_path / "out.jsonl").exists()
-        finished |= completed_ids(tmp_path)
+    with subprocess.Popen(
+        [PREFIXQ, *command], preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    ) as process:
+        until(lambda: completed_ids(tmp_path))
+        process.send_signal(how)
+    assert process.returncode == status
+    assert not (tmp_path / "out.jsonl").exists()
+    finished = completed_ids(tmp_path)
 
     result = invoke(*command, "--lease-seconds", "3600")
     assert (result.exit_code, "Resuming" in result.stderr) == (0, True)

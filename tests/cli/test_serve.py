@@ -24,19 +24,18 @@ def assert_whole(server, batch, earlier):
     assert all(each in outputs for each in earlier)
 
 
-def test_a_stopped_server_resumes_its_batch_and_keeps_what_had_finished(llama, tmp_path):
-    interrupted = None
-    for how, status in ((signal.SIGKILL, -signal.SIGKILL), (signal.SIGTERM, 0)):
-        with serve(llama, tmp_path / "data", "--lease-seconds", "3600") as server:
-            if interrupted:
-                assert_whole(server, *interrupted)
-            batch, worker = server.submit(LINES), server.worker()
-            interrupted = (batch, in_mid_run(server, batch))
-            server.process.send_signal(how)
-            assert server.process.wait(30) == status
-            until(lambda worker=worker: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
-    with serve(llama, tmp_path / "data") as server:
-        assert_whole(server, *interrupted)
+@pytest.mark.parametrize(
+    ("how", "status"), [(signal.SIGTERM, 0), pytest.param(signal.SIGKILL, -signal.SIGKILL, marks=pytest.mark.slow)]
+)
+def test_a_stopped_server_resumes_its_batch_and_keeps_what_had_finished(llama, tmp_path, how, status):
+    with serve(llama, tmp_path / "data", "--lease-seconds", "3600") as server:
+        batch, worker = server.submit(LINES), server.worker()
+        finished = in_mid_run(server, batch)
+        server.process.send_signal(how)
+        assert server.process.wait(30) == status
+        until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+    with serve(llama, tmp_path / "data", "--lease-seconds", "3600") as server:
+        assert_whole(server, batch, finished)
 
 
 @pytest.mark.slow

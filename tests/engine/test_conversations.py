@@ -7,7 +7,9 @@ import sys
 import pytest
 
 from tests.support.engines import assert_same_answer, complete, computed, least_memory, load, request
-from tests.support.tiny_models import IM_END, IM_START, VOCABULARY
+from tests.support.tiny_models import IM_END, IM_START, STATE_KINDS, VOCABULARY
+
+pytestmark = pytest.mark.usefixtures("precision")
 
 
 class Client:
@@ -123,16 +125,20 @@ def test_the_cache_is_divided_anew_only_for_an_answer_that_does_grow_so_long(mod
 PEAK = """
 import pathlib, sys
 from tests.support.engines import complete, load, request
-engine = load(pathlib.Path(sys.argv[1]), 64 << 20)
+dtype, *paths = sys.argv[1:]
+engines = [load(pathlib.Path(path), 64 << 20, dtype=dtype) for path in paths]
 for length in (2_000, 30_000):
-    complete(engine, [request(0, [length % 7] * length, 1)])
+    for engine in engines:
+        complete(engine, [request(0, [length % 7] * length, 1)])
+        engine.reset()
     print(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
-def test_a_long_prefills_working_memory_is_far_from_quadratic(model, pytestconfig):
-    output = subprocess.check_output([sys.executable, "-c", PEAK, model], text=True, cwd=pytestconfig.rootpath)
+def test_a_long_prefills_working_memory_is_far_from_quadratic(tiny, precision, pytestconfig):
+    command = [sys.executable, "-c", PEAK, precision, *map(tiny, STATE_KINDS.values())]
+    output = subprocess.check_output(command, text=True, cwd=pytestconfig.rootpath)
     short, long = (int(peak) * 1024 for peak in output.split())
     # The scores of one head would take 3.6 GB, and those of one chunk 245 MB.
     assert long - short < 100 << 20

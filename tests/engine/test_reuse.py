@@ -1,4 +1,4 @@
-"""Reuse computes each prefix once, and in float32 changes an answer only by rounding."""
+"""Reuse computes each prefix once, and changes no answer."""
 
 import random
 from datetime import UTC, datetime
@@ -21,15 +21,17 @@ from tests.support.engines import (
 )
 from tests.support.tiny_models import CHATML, VOCABULARY, WINDOW
 
+pytestmark = pytest.mark.usefixtures("precision")
+
 
 @cache
-def cold_engine(path):
-    return load(path, reuse=False, prefill_tokens=4096)
+def cold_engine(path, dtype):
+    return load(path, dtype=dtype, reuse=False, prefill_tokens=4096)
 
 
 @pytest.fixture
-def cold(model):
-    return lambda each: complete(cold_engine(model), [each])[0]
+def cold(model, precision):
+    return lambda each: complete(cold_engine(model, precision), [each])[0]
 
 
 @pytest.fixture

@@ -127,8 +127,9 @@ def restart_postgres(stack):
     yield
 
 
-FAULTS = [kill_worker, stop_worker, kill_api, kill_dispatcher, freeze_worker, freeze_worker_in_a_commit]
-FAULTS += [flush_redis, restart_redis, restart_postgres]
+QUICK_FAULTS = [kill_worker, freeze_worker_in_a_commit, flush_redis, restart_postgres]
+OTHER_FAULTS = [stop_worker, freeze_worker, kill_api, kill_dispatcher, restart_redis]
+FAULTS = [*QUICK_FAULTS, *(pytest.param(fault, marks=pytest.mark.slow) for fault in OTHER_FAULTS)]
 
 
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)

@@ -20,14 +20,16 @@ from prefixq_engine.tokens import as_tokens
 from prefixq_engine.weights.gguf_file import read_gguf
 
 SHARED = Path(__file__).parents[3] / "shared"
+DTYPE = "float32"
 SIXTEEN_BITS = 0.003
 """What keys and values of 16 bits add to `rounding_error`, at most."""
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="no reference files beside the checkout")
 
 
-def load(path, cache_memory=64 << 20, reuse=True, pools=None, dtype="float32", device="auto", threads=1, **limits):
+def load(path, cache_memory=64 << 20, reuse=True, pools=None, dtype=None, device="auto", threads=1, **limits):
     """`pools` overrules the budget, with room for so many tokens and so many snapshots or running sequences."""
-    engine = Engine(read_gguf(path), EngineSettings(cache_memory, threads, reuse, StepLimits(**limits), dtype, device))
+    settings = EngineSettings(cache_memory, threads, reuse, StepLimits(**limits), dtype or DTYPE, device)
+    engine = Engine(read_gguf(path), settings)
     if pools:
         needs = needs_of(path)
         sizes = PoolSizes(pools[0], pools[1] * needs.reach if needs.rolling_bytes else 0)
@@ -67,7 +69,7 @@ def rounding_error(path, requests, answers):
         request(key, [*each.prompt, *answer.tokens], 0, score_prompt=True)
         for key, (each, answer) in enumerate(zip(requests, answers, strict=True))
     ]
-    exact = complete(load(path, reuse=False, device="cpu"), whole)
+    exact = complete(load(path, reuse=False, dtype="float32", device="cpu"), whole)
     pairs = (zip(a.logprobs[::-1], b.prompt_logprobs[::-1], strict=False) for a, b in zip(answers, exact, strict=True))
     return np.mean([abs(ours.chosen - theirs.chosen) for pair in pairs for ours, theirs in pair])
 
@@ -102,9 +104,9 @@ def needs_of(path, key_bytes=4):
     return total_needs(load_model(read_gguf(path), ReferenceBackend()).state_kinds.values(), key_bytes)
 
 
-def least_memory(path, enough, dtype="float32"):
+def least_memory(path, enough, dtype=None):
     """The smallest `--cache-memory` whose budget is `enough`."""
-    needs = needs_of(path, 4 if dtype == "float32" else 2)
+    needs = needs_of(path, 4 if (dtype or DTYPE) == "float32" else 2)
     return bisect_left(range(1 << 40), True, key=lambda memory: enough(Budget(memory, needs, 1 << 20)))
 
 

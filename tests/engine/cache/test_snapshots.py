@@ -17,7 +17,7 @@ def text(rng, length):
     return rng.choices(range(3, 50_000), k=length)
 
 
-@pytest.mark.parametrize("together", [1, 250])
+@pytest.mark.parametrize("together", [1, pytest.param(250, marks=pytest.mark.slow)])
 def test_ten_thousand_texts_never_evict_their_instructions_and_take_no_snapshot_each(kind, together):
     rng = random.Random(0)
     rubric, openings = text(rng, 600), [text(rng, 2) for _ in range(20)]

@@ -14,11 +14,12 @@ from tests.support.seeds import seeds
 from tests.support.stores import Site, text, with_endings
 from tests.support.tiny_models import VOCABULARY, gguf_parts, hf_model, write_gguf
 
+pytestmark = pytest.mark.usefixtures("precision")
 PREFIX = text("prefix", 900)
 
 
 @pytest.fixture
-def site(model, tmp_path):
+def site(model, precision, tmp_path):
     """With one checkpoint, and a fresh engine."""
     site = Site(model, tmp_path)
     site.restart().run(with_endings(PREFIX, 0, 1))

@@ -14,7 +14,12 @@ from tests.support.engines import complete, request
 from tests.support.stores import Site, text, with_endings
 from tests.support.tiny_models import IM_END, IM_START, hf_tokenizer
 
-BLOCK_BYTES = 256 * 512
+pytestmark = pytest.mark.usefixtures("precision")
+
+
+@pytest.fixture
+def block_bytes(precision):
+    return 256 * (512 if precision == "float32" else 256)
 
 
 def chat(*texts):
@@ -22,7 +27,7 @@ def chat(*texts):
     return [token for each in texts for token in (*header, *each, IM_END)] + header
 
 
-def test_tickets_with_common_openings_write_one_checkpoint_at_their_rubric(model, tmp_path):
+def test_texts_with_common_openings_write_one_checkpoint_at_their_instructions(model, tmp_path):
     site, rubric = Site(model, tmp_path).restart(), text(0, 600)
     openings = [[first, *text(first, 5)] for first in range(9, 14)]
     for claim in range(4):
@@ -66,8 +71,8 @@ def test_a_slow_store_never_holds_the_engine_and_never_gets_memory_that_was_reus
     assert site.restart().run(with_endings(text(0, 900), 2) + with_endings(text(1, 900), 3), check=True) == 940
 
 
-def test_eviction_takes_the_least_recently_used_and_spares_shared_blocks(llama, tmp_path):
-    site, system = Site(llama, tmp_path, budget=9 * BLOCK_BYTES), text(0, 300)
+def test_eviction_takes_the_least_recently_used_and_spares_shared_blocks(llama, block_bytes, tmp_path):
+    site, system = Site(llama, tmp_path, budget=9 * block_bytes), text(0, 300)
     documents = [system + text(seed, 500) for seed in (1, 2, 3, 4)]
     for document in (*documents[:3], documents[0], documents[3]):
         site.restart().run(with_endings(document, 0, 1))
@@ -78,8 +83,8 @@ def test_eviction_takes_the_least_recently_used_and_spares_shared_blocks(llama, 
     assert 20 < costs[1] <= 820 - 256
 
 
-def test_what_was_just_used_is_not_evicted_so_a_full_store_refuses_the_write(llama, tmp_path, caplog):
-    site = Site(llama, tmp_path, budget=4 * BLOCK_BYTES).restart()
+def test_what_was_just_used_is_not_evicted_so_a_full_store_refuses_the_write(llama, block_bytes, tmp_path, caplog):
+    site = Site(llama, tmp_path, budget=4 * block_bytes).restart()
     for seed in (0, 1):
         site.run(with_endings(text(seed, 800 + seed), 0, 1))
     assert (site.lengths(), site.counted("write", "full")) == ([800], 1)
@@ -123,9 +128,9 @@ def test_the_sweep_removes_the_old_and_orphans_and_nothing_else(llama, tmp_path)
     assert other.restart().run(with_endings(text(2, 600), 2)) == 20
 
 
-def test_two_workers_write_read_and_evict_the_same_prefixes_at_once(model, tmp_path, monkeypatch):
+def test_two_workers_write_read_and_evict_the_same_prefixes_at_once(model, block_bytes, tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoints, "GRACE_SECONDS", 0.05)
-    sites = [Site(model, tmp_path, budget=6 * BLOCK_BYTES) for _ in range(2)]
+    sites = [Site(model, tmp_path, budget=6 * block_bytes) for _ in range(2)]
 
     def work(site):
         restored = 0
@@ -137,4 +142,4 @@ def test_two_workers_write_read_and_evict_the_same_prefixes_at_once(model, tmp_p
 
     with ThreadPoolExecutor(2) as pool:
         assert all(pool.map(work, sites))
-    assert sum(path.stat().st_size for path in sites[0].files()) <= 6 * BLOCK_BYTES
+    assert sum(path.stat().st_size for path in sites[0].files()) <= 6 * block_bytes

@@ -11,7 +11,7 @@ from tests.support.tiny_models import gguf_parts, hf_model, write_gguf
 PROBABILITIES = {3: 0.4, 300: 0.3, 301: 0.15, 999: 0.1, 0: 0.05}
 
 
-@pytest.fixture(scope="module", params=["auto", "float32"])
+@pytest.fixture(scope="module", params=["auto", pytest.param("float32", marks=pytest.mark.slow)])
 def backend(request, llama):
     return load(llama, dtype=request.param).backend
 
