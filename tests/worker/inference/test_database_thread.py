@@ -2,7 +2,8 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import pytest
 
@@ -79,6 +80,28 @@ def test_steps_go_on_while_the_database_is_frozen_and_all_results_commit_when_it
         assert batch_ended.is_set()
         assert generated_tokens(worker) == sum(lengths)
     assert queue.do(leases.of_scope, "") == []
+
+
+def test_the_lease_is_renewed_while_a_commit_waits_for_a_lock(postgres, llama):
+    database = Database(postgres.new_database())
+    database.migrate()
+    queue = Queue(database)
+    queue.add_batch([[5, 6]], max_tokens=2)
+    worker = start_worker(database, load(llama), queue.model_pk, replace(SETTINGS, lease_seconds=2), lambda: None)
+
+    def scalar(sql):
+        return queue.do(lambda connection: connection.exec_driver_sql(sql).scalar())
+
+    with ExitStack() as running:
+        with database.write() as connection:
+            connection.exec_driver_sql("SELECT 1 FROM batches FOR NO KEY UPDATE")
+            run = running.enter_context(running_until_idle(worker))
+            until(lambda: scalar("SELECT count(*) FROM pg_locks WHERE NOT granted"), 30)
+            expiry = scalar("SELECT expires_at FROM leases")
+            until(lambda: scalar("SELECT expires_at FROM leases") > expiry, 10)
+        run.result(60)
+    assert (queue.column("status"), queue.column("crashes")) == (["completed"], [0])
+    database.close()
 
 
 def test_whoever_has_seen_a_result_finds_it_in_the_counters(queue, llama):

@@ -1,6 +1,5 @@
 """The worker's two threads, taken round by round in one thread, so that each race happens on purpose."""
 
-import time
 from collections import Counter
 from contextlib import contextmanager
 
@@ -9,7 +8,7 @@ from sqlalchemy import select, update
 from sqlalchemy.exc import OperationalError
 
 from prefixq.store import claims, jobs, leases, models, schema
-from prefixq_worker.inference import database_thread, lease
+from prefixq_worker.inference import database_thread
 from prefixq_worker.inference.database_thread import DatabaseThread
 from prefixq_worker.inference.messages import Stop
 from prefixq_worker.inference.metrics import WorkerMetrics
@@ -143,8 +142,8 @@ def test_a_result_never_commits_under_a_later_lease_that_holds_the_same_job(queu
     pipeline.database_round()
     expire_lease(queue)  # Between the claim and its arrival in the engine.
     pipeline.engine_round()
-    with replaced(time, "monotonic", lambda real=time.monotonic: real() + 20):  # The renewal is due.
-        pipeline.database_round()
+    pipeline.database.lease.renew()
+    pipeline.database_round()
     (new_lease,) = queue.do(leases.of_scope, "")
     assert len(queue.claim(new_lease)) == 1
     with replaced(pipeline.database, "replies", lambda _: []):  # The news of the lease is slow to arrive.
@@ -160,8 +159,8 @@ def test_the_jobs_of_an_expired_lease_leave_the_engine_and_run_once_under_the_ne
     add_jobs(queue, 2, max_tokens=20)
     pipeline.rounds(3)
     queue.execute(update(schema.leases).values(expires_at=0))
-    with replaced(time, "monotonic", lambda real=time.monotonic: real() + 20):
-        pipeline.database_round()
+    pipeline.database.lease.renew()
+    pipeline.database_round()
     pipeline.engine_round()
     assert (len(pipeline.engine), queue.column("status")) == (0, ["queued"] * 2)
     pipeline.finish()
@@ -291,16 +290,12 @@ def test_a_renewal_that_fails_is_tried_again_after_a_second(queue, pipeline):
     def expiry():
         return queue.do(lambda connection: connection.scalar(select(schema.leases.c.expires_at)))
 
-    due = time.monotonic() + 60 / lease.RENEWALS_PER_TERM
     queue.execute(update(schema.leases).values(expires_at=schema.leases.c.expires_at - 15))
     before = expiry()
-    with replaced(time, "monotonic", lambda: due), replaced(leases, "renew", raising(OUTAGE)):
-        pipeline.database_round()
-    with replaced(time, "monotonic", lambda: due + 0.9):
-        pipeline.database_round()
-    assert expiry() == before
-    with replaced(time, "monotonic", lambda: due + 1):
-        pipeline.database_round()
+    with replaced(leases, "renew", raising(OUTAGE)):
+        assert pipeline.database.lease.renew() == 1
+    assert (expiry(), pipeline.database.lease.expired) == (before, False)
+    assert pipeline.database.lease.renew() == 15
     assert expiry() > before + 14
 
 

@@ -16,7 +16,18 @@ from prefixq.store.claims import Claim, ClaimedJob, QueueHead
 from prefixq.store.database import Database, failure_reason
 from prefixq.store.results import Result
 from prefixq_worker.inference.lease import Lease
-from prefixq_worker.inference.messages import Command, Crashed, Failed, Finished, NewLease, Poll, Polled, Reply, Stop
+from prefixq_worker.inference.messages import (
+    Command,
+    Crashed,
+    Failed,
+    Finished,
+    LeaseExpired,
+    NewLease,
+    Poll,
+    Polled,
+    Reply,
+    Stop,
+)
 from prefixq_worker.inference.metrics import ResultCounters
 
 log = logging.getLogger(__name__)
@@ -27,16 +38,17 @@ CONTENDED_CLAIM_JOBS = 32
 LOW_WATER = 1 / 4
 """The next claim is made when less than this part of one waits in the engine, so that the engine never runs dry."""
 RETRY_SECONDS = 1.0
+IDLE_SECONDS = 3600.0
 OUTAGE_ERRORS = (OperationalError, InterfaceError, InternalError, IntegrityError)
 
 MessageT = TypeVar("MessageT")
 
 
 class DatabaseThread:
-    """Commits results, answers polls with claims, renews the lease, and waits out outages.
+    """Commits results, answers polls with claims, holds the lease, and waits out outages.
 
     The engine's thread calls only `send`, `replies` and `stop`. Everything else runs in the database thread, as does
-    `on_batch_ended`. The thread sleeps until a message comes or the lease is due, and never polls by itself.
+    `on_batch_ended`. The thread sleeps until a message comes, and never polls by itself.
     """
 
     def __init__(
@@ -54,7 +66,7 @@ class DatabaseThread:
         self._commands: SimpleQueue[Command] = SimpleQueue()
         self._replies: SimpleQueue[Reply] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="database", daemon=True)
-        self._lease = Lease(database, model_pk, lease_seconds)
+        self.lease = Lease(database, model_pk, lease_seconds)
 
         # What has been received, and is not yet done.
         self._uncommitted: dict[int, list[tuple[ClaimedJob, Result]]] = defaultdict(list)
@@ -66,6 +78,7 @@ class DatabaseThread:
 
     def start(self) -> None:
         self._thread.start()
+        self.lease.keep_renewing(on_expired=lambda: self.send(LeaseExpired()))
 
     def send(self, command: Command) -> None:
         """Returns at once, however the database fares."""
@@ -85,7 +98,6 @@ class DatabaseThread:
         for command in _receive(self._commands, wait_seconds):
             self._note(command)
         if not self._stopping and self._retry_at is not None and time.monotonic() < self._retry_at:
-            self._lease.renew_if_due()
             return
         try:
             self._work()
@@ -102,10 +114,7 @@ class DatabaseThread:
 
     def _run(self) -> None:
         while not self._stopping:
-            wake_at = self._lease.renewal_due_at
-            if self._retry_at is not None:
-                wake_at = min(wake_at, self._retry_at)
-            self.advance(wake_at - time.monotonic())
+            self.advance(IDLE_SECONDS if self._retry_at is None else self._retry_at - time.monotonic())
 
     def _note(self, command: Command) -> None:
         match command:
@@ -113,8 +122,10 @@ class DatabaseThread:
                 for job, result in command.results:
                     self._uncommitted[job.lease_pk].append((job, result))
             case Crashed():
-                if command.lease_pk == self._lease.pk:  # Otherwise the lease had expired, and its jobs are gone.
+                if command.lease_pk == self.lease.pk:  # Otherwise the lease had expired, and its jobs are gone.
                     self._crashed_job_pks = command.job_pks
+            case LeaseExpired():
+                pass  # It only wakes the thread.
             case Poll():
                 self._poll = command
             case Stop():
@@ -125,18 +136,16 @@ class DatabaseThread:
 
         Results go first: once their lease has ended they would be refused, and a poll would give their jobs back.
         """
-        self._lease.renew_if_due()
         for lease_pk in list(self._uncommitted):
             self._commit(lease_pk)
         if self._stopping:
-            self._lease.end(self._crashed_job_pks)
+            self.lease.end(self._crashed_job_pks)
             return
 
-        self._lease.renew_if_due()  # A commit may have waited long for a lock.
-        if self._lease.expired:
+        if self.lease.expired:
             log.warning("the lease expired while this worker was paused or cut off; taking a new one")
-        if self._lease.expired or self._crashed_job_pks is not None:
-            self._lease.replace(self._crashed_job_pks)
+        if self.lease.expired or self._crashed_job_pks is not None:
+            self.lease.replace(self._crashed_job_pks)
             self._crashed_job_pks = None
         if self._poll is not None:
             self._replies.put(self._answer(self._poll))
@@ -158,10 +167,10 @@ class DatabaseThread:
             self._on_batch_ended()
 
     def _answer(self, poll: Poll) -> Polled | NewLease:
-        if poll.lease_pk != self._lease.pk:
-            return NewLease(self._lease.pk)
+        if poll.lease_pk != self.lease.pk:
+            return NewLease(self.lease.pk)
         with self._database.read() as connection:
-            held_pks = leases.held_jobs(connection, self._lease.pk)
+            held_pks = leases.held_jobs(connection, self.lease.pk)
             head = claims.queue_head(connection, self._model_pk)
         engine_pks = {job.pk for job in poll.jobs}
 
@@ -169,7 +178,7 @@ class DatabaseThread:
         unwanted_pks = held_pks - engine_pks
         if unwanted_pks:
             with self._database.write() as connection:
-                leases.give_back(connection, self._lease.pk, unwanted_pks)
+                leases.give_back(connection, self.lease.pk, unwanted_pks)
 
         contended_priority = None
         claim = Claim()
@@ -192,7 +201,7 @@ class DatabaseThread:
 
     def _claim(self, size: int, *, take_suspects: bool) -> Claim:
         with self._database.write() as connection:
-            return claims.claim(connection, self._lease.pk, self._model_pk, size, idle=take_suspects)
+            return claims.claim(connection, self.lease.pk, self._model_pk, size, idle=take_suspects)
 
 
 def _tenants_compete(head: QueueHead, own_jobs: list[ClaimedJob]) -> bool:

@@ -42,6 +42,11 @@ class Poll:
 
 
 @dataclass(frozen=True)
+class LeaseExpired:
+    """From the thread that renews the lease: take a new one, even if the engine's thread sends nothing."""
+
+
+@dataclass(frozen=True)
 class Stop:
     """Commit what can be committed, give all other jobs back, and end the thread."""
 
@@ -74,5 +79,5 @@ class Failed:
     error: Exception
 
 
-Command = Finished | Crashed | Poll | Stop
+Command = Finished | Crashed | Poll | LeaseExpired | Stop
 Reply = Polled | NewLease | Failed
