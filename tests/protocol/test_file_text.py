@@ -1,10 +1,11 @@
-"""A table's text is read right or refused, whatever its encoding. It is never garbled without a word."""
+"""A table's text is read right in UTF-8, UTF-16 and Windows-1252, and in any encoding that is named."""
 
 # ruff: noqa: RUF001
 
 import codecs
 import gzip
 import io
+import random
 import tracemalloc
 
 import pytest
@@ -75,12 +76,16 @@ def test_a_utf8_line_that_is_longer_than_the_sample_is_read_right():
 
 
 @pytest.mark.parametrize(("texts", "encoding"), [(RUSSIAN, "cp1251"), (RUSSIAN, "koi8-r"), (GREEK, "cp1253")])
-def test_another_alphabet_is_refused_until_its_encoding_is_given(texts, encoding):
-    for rows in (texts, ASCII_ROWS + texts):
-        content = table(rows).encode(encoding)
-        with pytest.raises(TableError, match="--encoding"):
-            read(content)
-        assert read(content, encoding) == rows
+def test_another_alphabet_is_read_in_the_encoding_that_is_given(texts, encoding):
+    assert read(table(texts).encode(encoding), encoding) == texts
+
+
+def test_valid_utf8_is_never_taken_for_windows_1252_however_odd_its_characters():
+    rng = random.Random(0)
+    alphabet = [*"ab ,1", *map(chr, range(0xA0, 0x180)), *"€™…→😊中я"]
+    for _ in range(1000):
+        text = "".join(rng.choices(alphabet, k=rng.choice([1, 2, 5, 40])))
+        assert detect_encoding(io.BytesIO(text.encode())) == "utf-8" or text.isascii()
 
 
 @pytest.mark.parametrize("encoding", ["shift_jis", "utf-16-le", "utf-32"])

@@ -207,9 +207,12 @@ def _csv_encoding(file: IO[bytes], given: str | None) -> str:
     # The mark of UTF-32 starts with that of UTF-16.
     stated = given if given == "utf-32" else file_text.marked_encoding(file) or given
     encoding = stated or file_text.detect_encoding(file)
-    if encoding and _is_valid(file, encoding):
+    # UTF-8 with one damaged byte is mostly valid Windows-1252, in which all its other text would be garbled.
+    has_utf8 = stated in (None, UTF_8, UTF_8_WITH_BOM) and file_text.holds_utf8_text(file)
+    garbles = has_utf8 and encoding == file_text.WESTERN
+    if encoding and not garbles and _is_valid(file, encoding):
         return encoding
-    if encoding in (UTF_8, UTF_8_WITH_BOM) and file_text.holds_utf8_text(file):
+    if has_utf8:
         message = "This line is not valid UTF-8, though other text in the file is. Repair it, or give --encoding."
         raise TableError(message, _first_invalid_utf8_line(file))
     expected = stated or "UTF-8, UTF-16 or Windows-1252"
