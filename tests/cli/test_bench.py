@@ -40,7 +40,16 @@ def test_verify_finds_greedy_and_sampled_answers_identical_in_all_three_modes(qu
 def test_verify_reports_state_that_comes_back_slightly_wrong(llama, monkeypatch):
     decode = transfer.decode
     monkeypatch.setattr(transfer, "decode", lambda *given: {name: x * 1.001 for name, x in decode(*given).items()})
-    assert "0 of 8 answers are identical" in bench(llama, "--verify", status=1)
+    output = bench(llama, "--verify", status=1)
+    assert "0 of 8 answers are identical" in output
+    assert "That is a bug" in output
+
+
+def test_verify_gives_its_verdict_even_if_checkpoints_are_dropped(llama, monkeypatch):
+    monkeypatch.setattr(transfer.PrefixSlots, "intact", lambda *_, **__: False)
+    output = bench(llama, "--verify")
+    assert "8 of 8 answers are identical" in output
+    assert "Nothing was restored" in output
 
 
 def test_shared_runs_each_start_empty_and_say_so_if_they_do_not(model):

@@ -42,6 +42,8 @@ class Iteration:
 @dataclass(frozen=True)
 class Verification:
     numerics: str
+    repeatable: bool
+    """Whether these numerics promise identical answers."""
     answers: int
     identical: int
     """The answers whose tokens and logprobs are the same in all modes, bit for bit."""
@@ -65,7 +67,8 @@ def iterations(
     """Times `count` runs. Raises BenchError if the token counts don't fit the mode: cold, shared or restored."""
     optimum = optimum_tokens((None if mode == "cold" else request.salt, request.prompt) for request in requests)
     prefills = set()
-    for iteration, _ in _runs(engine, requests, mode, count, fingerprint, store):
+    for iteration, _ in _runs(engine, requests, mode, count, fingerprint, store, timed=True):
+        _check_store(engine)
         prefills.add(iteration.prefill_tokens)
         if mode == "restored" and not iteration.restored_tokens:
             raise BenchError("nothing was restored; give prompts of 64 tokens or more, and a store that works")
@@ -80,7 +83,7 @@ def verify(engine: Engine, requests: list[Request], fingerprint: str, store: Che
     runs = {}
     versions = defaultdict(list)
     for mode in ("cold", "shared", "restored"):
-        [(runs[mode], completions)] = _runs(engine, requests, mode, 1, fingerprint, store)
+        [(runs[mode], completions)] = _runs(engine, requests, mode, 1, fingerprint, store, timed=False)
         for completion in completions:
             versions[completion.key].append(completion)
 
@@ -89,6 +92,7 @@ def verify(engine: Engine, requests: list[Request], fingerprint: str, store: Che
 
     return Verification(
         numerics=engine.backend.numerics.name(),
+        repeatable=engine.backend.numerics.repeatable,
         answers=len(versions),
         identical=agreeing(lambda each: (each.tokens, each.logprobs, each.prompt_logprobs)),
         same_tokens=agreeing(lambda each: each.tokens),
@@ -97,7 +101,14 @@ def verify(engine: Engine, requests: list[Request], fingerprint: str, store: Che
 
 
 def _runs(
-    engine: Engine, requests: list[Request], mode: str, count: int, fingerprint: str, store: CheckpointSettings | None
+    engine: Engine,
+    requests: list[Request],
+    mode: str,
+    count: int,
+    fingerprint: str,
+    store: CheckpointSettings | None,
+    *,
+    timed: bool,
 ) -> Iterator[tuple[Iteration, list[Completion]]]:
     """Each starts with nothing in memory. Without a URL, the `store` is in a temporary folder."""
     store = store or CheckpointSettings("")
@@ -106,12 +117,11 @@ def _runs(
     with ExitStack() as stack:
         if mode == "restored":
             engine.reset()
-            _fill(stack.enter_context(_own_store(store)), engine, requests, fingerprint, store.least_tokens)
+            own_store = stack.enter_context(_own_store(store))
+            _fill(own_store, engine, requests, fingerprint, store.least_tokens, complete=timed)
         for _ in range(count):
             engine.reset()
-            run = _timed(engine, requests)
-            _check_store(engine)
-            yield run
+            yield _timed(engine, requests)
 
 
 @contextmanager
@@ -127,15 +137,18 @@ def _own_store(settings: CheckpointSettings) -> Iterator[CheckpointStore]:
             store.destroy()
 
 
-def _fill(store: CheckpointStore, engine: Engine, requests: list[Request], fingerprint: str, least: int) -> None:
-    """With what a worker would persist. If that is nothing, with the whole prompts."""
+def _fill(
+    store: CheckpointStore, engine: Engine, requests: list[Request], fingerprint: str, least: int, *, complete: bool
+) -> None:
+    """With what a worker would persist or, if that is nothing, the whole prompts. If `complete`, no write may fail."""
     twice = [replace(request, key=key, n=1) for key, request in enumerate(requests * 2)]
     for batch, least_tokens in ((requests, least), (twice, 32)):
         if not store.rows():
             engine.use_store(store, fingerprint, least_tokens)
             _timed(engine, [replace(request, max_tokens=1) for request in batch])
             engine.flush()
-            _check_store(engine)
+            if complete:
+                _check_store(engine)
     engine.use_store(store, fingerprint, NEVER)
 
 

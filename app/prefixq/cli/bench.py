@@ -67,20 +67,20 @@ def bench(
     if working.no_cache and mode != Mode.cold:
         fail(f"--mode {mode} needs the cache; leave out --no-cache, or give --mode cold")
     with reporting_failures():
-        path, card = working.describe(model)
+        path, info = working.describe(model)
         engine = Engine(read_gguf(path), working.engine_settings())
         requests = (
-            _read(input_file, engine, card) if input_file else timing.sample_requests(engine, card.context_length)
+            _read(input_file, engine, info) if input_file else timing.sample_requests(engine, info.context_length)
         )
         store = working.checkpoint_settings(storage)
         store = store and replace(store, url=working.checkpoint_url or "")
         prompt_tokens = sum(len(request.prompt) for request in requests)
-        facts = {"model": card.name, "requests": len(requests), "prompt_tokens": prompt_tokens}
+        facts = {"model": info.name, "requests": len(requests), "prompt_tokens": prompt_tokens}
         try:
             if verify:
-                _report_verification(facts, timing.verify(engine, requests, card.fingerprint, store), as_json)
+                _report_verification(facts, timing.verify(engine, requests, info.fingerprint, store), as_json)
             else:
-                runs = list(timing.iterations(engine, requests, mode, warmup + iterations, card.fingerprint, store))
+                runs = list(timing.iterations(engine, requests, mode, warmup + iterations, info.fingerprint, store))
                 _report_times(facts | {"mode": mode, "warmup": warmup}, runs[warmup:], as_json)
         except (timing.BenchError, ValueError) as error:
             fail(str(error))
@@ -109,15 +109,16 @@ def _report_verification(facts: dict[str, Any], found: "Verification", as_json: 
         _print({mode: asdict(run) for mode, run in found.runs.items()})
         typer.echo(f"{found.identical:,} of {found.answers:,} answers are identical in tokens and logprobs.")
         if found.identical < found.answers:
-            typer.echo(f"{found.same_tokens:,} have the same tokens. Only the CPU's default precision is repeatable.")
+            why = "That is a bug; please report it." if found.repeatable else "These numerics are not repeatable."
+            typer.echo(f"{found.same_tokens:,} have the same tokens. {why}")
         if not found.runs["restored"].restored_tokens:
-            typer.echo("Nothing was restored, so checkpoints were not tried. Give prompts of 64 tokens or more.")
+            typer.echo("Nothing was restored, so checkpoints were not tried. They need prompts of 64 tokens or more.")
         typer.echo(f"numerics: {found.numerics}")
     if found.identical < found.answers:
         raise typer.Exit(1)
 
 
-def _read(path: Path, engine: "Engine", card: "ModelInfo") -> "list[Request]":
+def _read(path: Path, engine: "Engine", info: "ModelInfo") -> "list[Request]":
     from prefixq.batches.input import open_input
     from prefixq.protocol.endpoints.registry import ENDPOINTS
     from prefixq.protocol.errors import RequestError, quoted
@@ -125,12 +126,14 @@ def _read(path: Path, engine: "Engine", card: "ModelInfo") -> "list[Request]":
     from prefixq_worker.inference.requests import RequestBuilder
 
     builder = RequestBuilder(
-        context_length=card.context_length, cache_capacity=engine.capacity, default_max_tokens=card.default_max_tokens
+        context_length=info.context_length,
+        cache_capacity=engine.capacity,
+        default_max_tokens=info.default_max_tokens,
     )
     requests: list[Request] = []
     failed: dict[str, str] = {}
     with open_input(path) as source:
-        for line, request, tokens in Prompter(card.tokenizer, card.context_length).read_file(source.file, failed):
+        for line, request, tokens in Prompter(info.tokenizer, info.context_length).read_file(source.file, failed):
             try:  # A seed makes every iteration generate the same.
                 seeded = request.model_copy(update={"seed": line.number}) if request.seed is None else request
                 requests += builder.build(ENDPOINTS[line.url], seeded, tokens, "")

@@ -133,7 +133,7 @@ class CheckpointWriter:
             write.run()
         except Overwritten:
             outcome = "dropped"
-            cause = "its memory was needed first; a larger --cache-memory would help"
+            cause = "its memory was needed first; if that is common, raise --cache-memory"
         except Exception as error:  # A store may fail in the ways of any library behind it.
             outcome = "full" if isinstance(error, StoreFull) else "failed"
             cause = str(error) or repr(error)

@@ -18,23 +18,25 @@ from prefixq_engine.backends.cpu.linear import CpuExperts
 from prefixq_engine.backends.operations import Function
 from prefixq_engine.backends.reference.checks import Disagreement
 from prefixq_engine.backends.step import Step
+from prefixq_engine.request import Sampling
+from prefixq_engine.sampling.sampler import Sampler
 from prefixq_engine.scheduling.dry_run import DryRun
 from prefixq_engine.state.kinds import KeyValues, Recurrent, StateKind, total_needs
 from prefixq_engine.state.pools import ModelState
 from prefixq_engine.weights.gguf_file import StoredTensor
-from prefixq_engine.weights.matrix import Matrix
+from prefixq_engine.weights.matrix import KEPT_TYPES, Matrix
 
 DIGESTS = {
-    "avx512_vnni": "105afc0e",
-    "avx_vnni": "105afc0e",
-    "avx512": "6935afaa",
-    "avx2": "6935afaa",
-    "portable_x86_64": "c052d95f",
-    "portable_aarch64": "a7058817",
+    "avx512_vnni": "8e9e5121",
+    "avx_vnni": "8e9e5121",
+    "avx512": "972302ee",
+    "avx2": "972302ee",
+    "portable_x86_64": "03085e88",
+    "portable_aarch64": "8dc0834d",
 }
 """What `kernel_digest` gives for this version of the kernels. Change them only together with that version."""
 
-ROWS = 11
+ROWS = 9
 WIDTH = 256
 PROMPTS = [[1] * 130 + [token] * length for token, length in ((2, 1), (3, 2), (4, 19))]
 LAYERS: tuple[StateKind, ...] = (KeyValues(6, 2, 20), KeyValues(2, 1, 32, window=100), Recurrent(70, 4, 2, 24, 70))
@@ -84,8 +86,21 @@ def _row_operations(backend: CpuBackend, library: Library) -> Iterator[tuple[str
         scores, experts = backend.top_k(x[:, :6], 3)
         return CpuExperts(library, [torch.clone, torch.neg, torch.abs] * 2)(x, experts, backend.softmax(scores))
 
-    for kind in (Type.Q8_0, Type.Q4_0, Type.Q4_K, Type.Q6_K, Type.F16):
+    def sampled(x: Tensor) -> Tensor:
+        """It also shows a NumPy whose seeded numbers are others."""
+        sampling = Sampling(temperature=2.0, top_k=150, top_p=0.9, seed=0)
+        samplers = [Sampler(sampling) for _ in x]
+        draws = [[sampler.draw(backend, row) for _ in range(2)] for sampler, row in zip(samplers, x, strict=True)]
+        return torch.tensor(draws)
+
+    for kind in sorted(KEPT_TYPES):
         yield f"{kind.name} product", backend.linear(_matrix(kind), _numbers(21))
+    gate = backend.linear(_matrix(Type.Q8_0))
+    up = backend.linear(_matrix(Type.Q4_0))
+    yield "gated product", lambda x: gate.gating(x, "gelu", up)
+    yield "product with a last step", lambda x: up.plus(x, gate.times(x, x[:, :21]))
+    yield "embedding", lambda x: gate.rows(x[:, 0].abs() * 5)
+    yield "sampling", sampled
     yield "RMS norm", backend.rms_norm(_numbers(WIDTH), 0.1)
     yield "layer norm", backend.layer_norm(_numbers(WIDTH), 0.1)
     yield "RoPE", rotated
