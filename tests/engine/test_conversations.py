@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.engines import assert_same_answer, complete, computed, least_memory, load, request
 from tests.support.tiny_models import IM_END, IM_START, STATE_KINDS, VOCABULARY
+from tests.support.variants import kinds
 
 pytestmark = pytest.mark.usefixtures("precision")
 
@@ -37,6 +38,7 @@ class Client:
         assert_same_answer(self.answer, complete(load(self._path, reuse=False), [self._request])[0])
 
 
+@kinds(quick="window")
 def test_regenerate(model):
     client = Client(model)
     long, short = client.text(13_000), client.text(12)
@@ -82,6 +84,7 @@ def test_a_turn_whose_template_drops_the_thinking_block_reuses_up_to_the_differe
     client.assert_as_cold()
 
 
+@kinds(quick="recurrent")
 def test_deep_edit_with_room_for_32_snapshots(model):
     client = Client(model, pools=(60_000, 32))
     history = []
@@ -96,6 +99,7 @@ def test_deep_edit_with_room_for_32_snapshots(model):
     client.assert_as_cold()
 
 
+@kinds(quick="recurrent")
 def test_a_long_system_prompt_is_computed_once(model):
     client = Client(model)
     system = client.message("system", client.text(22_000)) + client.header("user")
@@ -135,6 +139,7 @@ for length in (2_000, 30_000):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_a_long_prefills_working_memory_is_far_from_quadratic(tiny, precision, pytestconfig):
     command = [sys.executable, "-c", PEAK, precision, *map(tiny, STATE_KINDS.values())]

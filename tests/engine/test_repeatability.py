@@ -18,9 +18,9 @@ from tests.support.engines import (
     random_prompts,
     request,
 )
-from tests.support.seeds import seeds
 from tests.support.stores import Site, text, with_endings
 from tests.support.tiny_models import EVERY_ARCHITECTURE, STATE_KINDS, VOCABULARY, WINDOW
+from tests.support.variants import seeds, slow_except
 
 SAMPLINGS = [
     Sampling(),
@@ -44,7 +44,7 @@ def cold_engine(path, dtype):
     The two give the same bits only because that maximum is a whole number.
     """
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loading, "find_library", lambda name: library.find_library(name, ["-DHEADROOM=0"]))
+        patch.setattr(loading, "find_library", lambda name: library.find_library(name, ["-DHEADROOM=0", "-O1"]))
         patch.setattr(loading, "_check_library", lambda _, name: loading.arithmetic_name(name))
         return load(path, reuse=False, dtype=dtype, prefill_tokens=4096)
 
@@ -122,7 +122,7 @@ def test_reuse_equals_cold_for_any_tree_step_size_memory_and_threads(quantised, 
         assert_no_leak(engine.cache)
 
 
-@pytest.mark.parametrize("model_type", EVERY_ARCHITECTURE)
+@pytest.mark.parametrize("model_type", slow_except(EVERY_ARCHITECTURE, ["llama", "gemma4_text", "qwen3_next"]))
 def test_forks_at_edges_preemption_restoring_and_scoring_all_happen_and_change_no_bit(quantised, model_type, tmp_path):
     path, prompt = quantised(model_type), text(0, 300)
     site = Site(path, tmp_path, least_tokens=250)

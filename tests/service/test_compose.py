@@ -44,6 +44,7 @@ def test_services_are_checked_unprivileged_and_on_localhost(services, pytestconf
     assert "\nUSER prefixq\n" in (pytestconfig.rootpath / "Dockerfile").read_text()
 
 
+@pytest.mark.slow
 def test_its_commands_and_environment_make_a_working_service(services, postgres, tmp_path):
     with ExitStack() as stack:
         redis = stack.enter_context(Redis())

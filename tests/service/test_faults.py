@@ -8,6 +8,7 @@ import pytest
 from tests.support.cluster import Cluster
 from tests.support.processes import COMPLETIONS, line, until
 from tests.support.servers import Postgres, Redis
+from tests.support.variants import slow_except
 
 LINES = [line(str(at), [5] * 70 + [9 + at], max_tokens=1 + 4 * at) for at in range(60)]
 FEW = [line(str(at), [5, 9 + at]) for at in range(12)]
@@ -127,12 +128,12 @@ def restart_postgres(stack):
     yield
 
 
-QUICK_FAULTS = [kill_worker, freeze_worker_in_a_commit, flush_redis, restart_postgres]
-OTHER_FAULTS = [stop_worker, freeze_worker, kill_api, kill_dispatcher, restart_redis]
-FAULTS = [*QUICK_FAULTS, *(pytest.param(fault, marks=pytest.mark.slow) for fault in OTHER_FAULTS)]
+FAULTS = [kill_worker, stop_worker, kill_api, kill_dispatcher, freeze_worker, freeze_worker_in_a_commit]
+FAULTS += [flush_redis, restart_redis, restart_postgres]
+QUICK_FAULTS = [kill_worker, freeze_worker_in_a_commit, flush_redis]
 
 
-@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)
+@pytest.mark.parametrize("fault", slow_except(FAULTS, QUICK_FAULTS), ids=lambda fault: fault.__name__)
 def test_a_batch_survives(stack, fault):
     client = stack.client()
     until(lambda: stack.sql("SELECT count(*) FROM leases") == [(2,)])

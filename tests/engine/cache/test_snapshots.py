@@ -9,6 +9,7 @@ from prefixq_engine.scheduling.sequence import Sequence
 from prefixq_engine.tokens import as_tokens
 from tests.support.engines import trie_size
 from tests.support.planning import Simulation
+from tests.support.variants import kinds
 
 rolling = pytest.mark.parametrize("kind", ["window", "recurrent"], scope="function")
 
@@ -18,6 +19,7 @@ def text(rng, length):
 
 
 @pytest.mark.parametrize("together", [1, pytest.param(250, marks=pytest.mark.slow)])
+@kinds(quick="recurrent")
 def test_ten_thousand_texts_never_evict_their_instructions_and_take_no_snapshot_each(kind, together):
     rng = random.Random(0)
     rubric, openings = text(rng, 600), [text(rng, 2) for _ in range(20)]

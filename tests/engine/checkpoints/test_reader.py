@@ -10,9 +10,9 @@ from safetensors import safe_open
 from prefixq_engine.checkpoints import transfer
 from prefixq_engine.request import Miss
 from tests.support.engines import complete, random_prompts, request
-from tests.support.seeds import seeds
 from tests.support.stores import Site, text, with_endings
 from tests.support.tiny_models import VOCABULARY, gguf_parts, hf_model, write_gguf
+from tests.support.variants import kinds, seeds
 
 pytestmark = pytest.mark.usefixtures("precision")
 PREFIX = text("prefix", 900)
@@ -26,6 +26,7 @@ def site(model, precision, tmp_path):
     return site.restart()
 
 
+@kinds(quick="window")
 def test_new_endings_behind_six_thousand_tokens_compute_only_themselves(model, tmp_path):
     site, prefix = Site(model, tmp_path), text(0, 6000)
     assert site.restart().run(with_endings(prefix, 0, 1, 2, 3)) == 6080

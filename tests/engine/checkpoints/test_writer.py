@@ -13,6 +13,7 @@ from prefixq.store.schema import checkpoint_parts
 from tests.support.engines import complete, request
 from tests.support.stores import Site, text, with_endings
 from tests.support.tiny_models import IM_END, IM_START, hf_tokenizer
+from tests.support.variants import kinds
 
 pytestmark = pytest.mark.usefixtures("precision")
 
@@ -128,6 +129,7 @@ def test_the_sweep_removes_the_old_and_orphans_and_nothing_else(llama, tmp_path)
     assert other.restart().run(with_endings(text(2, 600), 2)) == 20
 
 
+@kinds(quick="recurrent")
 def test_two_workers_write_read_and_evict_the_same_prefixes_at_once(model, block_bytes, tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoints, "GRACE_SECONDS", 0.05)
     sites = [Site(model, tmp_path, budget=6 * block_bytes) for _ in range(2)]

@@ -9,7 +9,7 @@ from prefixq_engine.scheduling.sequence import Sequence
 from prefixq_engine.tokens import as_tokens
 from tests.support.engines import assert_no_leak, random_prompts, trie_size
 from tests.support.planning import Simulation, sampled
-from tests.support.seeds import seeds
+from tests.support.variants import seeds
 
 
 @seeds(70, quick=20)

@@ -188,6 +188,7 @@ def test_without_a_compiler_the_model_runs_in_float32_and_says_so(llama, tmp_pat
     assert_same_answer(*complete(engine, [request(0, [5, 6])]), *complete(load(llama), [request(0, [5, 6])]))
 
 
+@pytest.mark.slow
 def test_kernels_that_disagree_give_way_to_the_next(llama, monkeypatch, caplog):
     best, rounded = BEST, CpuBackend.linear
 

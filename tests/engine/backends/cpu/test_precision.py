@@ -18,6 +18,7 @@ from tests.support.engines import (
 )
 from tests.support.stores import text, with_endings
 from tests.support.tiny_models import EVERY_ARCHITECTURE, VOCABULARY
+from tests.support.variants import slow_except
 
 
 class RoundingLinear(PlainLinear):
@@ -35,7 +36,9 @@ class RoundingBackend(ReferenceBackend):
         return (RoundingLinear if rounds else PlainLinear)(torch.from_numpy(matrix.dequantize()), bias)
 
 
-@pytest.mark.parametrize("model_type", EVERY_ARCHITECTURE)
+@pytest.mark.parametrize(
+    "model_type", slow_except(EVERY_ARCHITECTURE, ["llama", "cohere2", "gemma4_text", "qwen3_next"])
+)
 def test_a_quantised_model_is_off_by_no_more_than_8_bits_explain(model_type, quantised, monkeypatch):
     """These models magnify any slip, each by another factor, so each brings its own yardstick."""
     path = quantised(model_type)

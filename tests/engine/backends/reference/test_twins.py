@@ -14,7 +14,7 @@ from prefixq_engine.scheduling.sequence import Sequence
 from prefixq_engine.tokens import as_tokens
 from tests.support.engines import random_prompts
 from tests.support.planning import Simulation, sampled
-from tests.support.seeds import seeds
+from tests.support.variants import seeds
 
 
 @pytest.mark.parametrize("rows", [1, 5, 300])
