@@ -76,7 +76,7 @@ def test_kernels_that_are_a_fifth_off_give_way(gpu, hybrid, wrong, names, caplog
 
 
 def test_graphs_that_replay_nothing_and_a_wrong_sampler_give_way(gpu, llama, monkeypatch, caplog):
-    monkeypatch.setattr(sampling, "_best", lambda weights, *_: weights)
+    monkeypatch.setattr(sampling, "_keep_top", lambda weights, *_: weights)
     gpu.capture = lambda run: run().clone
     assert_replaced(llama, {"graphs", "sampling"}, caplog)
 
