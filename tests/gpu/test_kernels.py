@@ -6,36 +6,15 @@ import numpy as np
 import pytest
 import torch
 
-from prefixq_engine.backends.cuda import attention, planes
-from prefixq_engine.backends.cuda import checks as gpu_checks
-from prefixq_engine.backends.cuda.backend import CudaBackend
+from prefixq_engine.backends.cuda import planes
 from prefixq_engine.backends.cuda.levels import in_levels
 from prefixq_engine.backends.reference import checks
-from prefixq_engine.backends.reference.attention import PlainAttention
 from prefixq_engine.backends.reference.backend import ReferenceBackend
-from prefixq_engine.request import Sampling
-from prefixq_engine.sampling.sampler import Sampler, choose
-from prefixq_engine.scheduling.piece import RecurrentStage, in_tree_order
-from prefixq_engine.scheduling.sequence import Sequence
-from prefixq_engine.state.kinds import KeyValues, Recurrent
-from prefixq_engine.state.pools import KeyValuePool
-from prefixq_engine.tokens import as_tokens
+from prefixq_engine.scheduling.piece import RecurrentStage
+from prefixq_engine.state.kinds import Recurrent
 from prefixq_engine.weights.matrix import KEPT_TYPES, Matrix
-from tests.support.engines import random_prompts
-from tests.support.planning import Simulation, sampled
+from tests.support.gpus import ROUNDING
 from tests.support.quantised import random_matrix
-
-ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 0.01}
-
-
-@pytest.fixture
-def usual(gpu):
-    return CudaBackend(gpu, torch.bfloat16, expands=False)
-
-
-@pytest.fixture(params=ROUNDING, ids=str)
-def backend(gpu, request):
-    return CudaBackend(gpu, request.param, expands=request.param == torch.float32)
 
 
 @pytest.mark.parametrize("name", sorted(kind.name for kind in KEPT_TYPES))
@@ -82,38 +61,6 @@ def test_grouped_experts(backend, rows, crowded, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "window"),
-    [(1, 1, 8, None), (9, 3, 64, None), (14, 2, 20, 7), (32, 1, 16, 150), (2, 1, 256, 150), (2, 1, 512, None)],
-)
-def test_attention_on_random_trees(usual, heads, kv_heads, size, window, monkeypatch):
-    monkeypatch.setattr(attention, "WORTH_SHARING", 20)
-    rng, slots, kind = random.Random(heads), 3000, KeyValues(heads, kv_heads, size, window)
-    torch.manual_seed(heads)
-    scheduler = Simulation(slots, "window" if window else "full", slots // (window or 9) - 1, window).scheduler
-    prompts = [[1] * 270 + prompt for prompt in random_prompts(rng, 6, vocabulary=100, longest_branch=40)] + [[2]]
-    scheduler.add([Sequence(key, as_tokens(prompt), 50) for key, prompt in enumerate(prompts)])
-    pool, by_position = KeyValuePool(kind, slots, usual.memory), torch.randn(400, 2, kv_heads, size).bfloat16()
-    pool.keys.fill_(torch.nan), pool.values.fill_(torch.nan)
-    for _ in range(3):
-        pieces = in_tree_order(scheduler.plan())
-        new = torch.cat([by_position[p.start : p.stop] + by_position[p.tokens] for p in pieces])
-        step, queries = (
-            usual.attention_step(kind, slots, pieces, usual.staging),
-            torch.randn(len(new), heads, size).bfloat16(),
-        )
-        step.write(pool, *new.unbind(1))
-        expected = PlainAttention(pieces, window)(queries.float(), pool.keys, pool.values, size**-0.5)
-        checks.agree(step.attend(pool, queries, size**-0.5), expected, 0.005)
-        for sequence in sampled(scheduler, pieces):
-            sequence.append(rng.randrange(100))
-
-
-def test_attention_writes_and_reads_as_its_twin_does(backend):
-    for window in (None, 120):
-        checks.check_attention(backend, KeyValues(4, 2, 24, window), ROUNDING[backend.dtype])
-
-
-@pytest.mark.parametrize(
     "kind", [Recurrent(8, 4, 3, 16, 16), Recurrent(530, 2, 1, 24, 70), Recurrent(9, 5, 1, 128, 32)]
 )
 def test_the_convolution_and_the_delta_rule(backend, kind):
@@ -138,18 +85,3 @@ def test_norms_and_rotations(backend):
         checks.check_norm(backend, *shape)
     for heads, size, pairs in ((3, 20, 7), (40, 512, 256)):
         checks.check_rotation(backend, heads, size, pairs)
-
-
-def test_sampling_draws_what_the_cpu_draws(usual):
-    gpu_checks.check_sampling(usual)
-    logits = torch.randn(60, 700, generator=torch.Generator().manual_seed(0)) * 2
-    logits[:, ::3], logits[0, 5], logits[1, 7], logits[2] = -torch.inf, torch.nan, torch.inf, -torch.inf
-    rng = random.Random(0)
-    options = [
-        Sampling(*map(rng.choice, ([0, 0.3, 2], [0, -1, 1, 40, 10**9], [1, 1e-9, 0.9], [0, 0.1, 1])), seed=row)
-        for row in range(60)
-    ]
-    given, same = ([Sampler(each) for each in options] for _ in range(2))
-    for rows in (range(60), [row for row, each in enumerate(options) if each.top_k in (1, 40)], range(60)):
-        drawn = usual.choose(logits[rows], [given[row] for row in rows])
-        assert drawn == choose(ReferenceBackend(), logits[rows], [same[row] for row in rows])

@@ -12,6 +12,8 @@ from triton.runtime import interpreter
 
 from prefixq_engine.backends.cuda.gpu import Gpu
 
+ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 0.01}
+
 
 def _patching_once():
     """The interpreter patches its whole language anew at each call of a function, which takes most of its time."""
