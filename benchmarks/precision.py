@@ -63,7 +63,7 @@ def prefixq_logits(file: GGUFFile, settings: EngineSettings, chunks: list[Tokens
     for tokens in chunks:
         run = DryRun(model.needs, [tokens.tolist()], step_tokens=CHUNK, scored=True)
         state = ModelState(model.state_kinds, run.sizes, backend.memory)
-        hidden = torch.cat([model.hidden(Step(backend, state, pieces)) for pieces in run])
+        hidden = torch.cat([model.hidden(Step(backend, state, layout)) for layout in run])
         logits.append(model.logits(hidden[POSITIONS.start : POSITIONS.stop]).float().cpu().clone())
     return backend.name, logits
 

@@ -8,7 +8,7 @@ import torch
 from prefixq_engine.backends.cuda import attention
 from prefixq_engine.backends.reference import checks
 from prefixq_engine.backends.reference.attention import PlainAttention
-from prefixq_engine.scheduling.piece import in_tree_order
+from prefixq_engine.scheduling.layout import Layout
 from prefixq_engine.scheduling.sequence import Sequence
 from prefixq_engine.state.kinds import KeyValues
 from prefixq_engine.state.pools import KeyValuePool
@@ -23,7 +23,7 @@ from tests.support.planning import Simulation, sampled
     [(1, 1, 8, None), (9, 3, 64, None), (14, 2, 20, 7), (32, 1, 16, 150), (2, 1, 256, 150), (2, 1, 512, None)],
 )
 def test_attention_on_random_trees(usual, heads, kv_heads, size, window, monkeypatch):
-    monkeypatch.setattr(attention, "WORTH_SHARING", 20)
+    monkeypatch.setattr(attention, "SHARING", attention.SHARING._replace(worth=20))
     rng, slots, kind = random.Random(heads), 3000, KeyValues(heads, kv_heads, size, window)
     torch.manual_seed(heads)
     scheduler = Simulation(slots, "window" if window else "full", slots // (window or 9) - 1, window).scheduler
@@ -32,10 +32,11 @@ def test_attention_on_random_trees(usual, heads, kv_heads, size, window, monkeyp
     pool, by_position = KeyValuePool(kind, slots, usual.memory), torch.randn(400, 2, kv_heads, size).bfloat16()
     pool.keys.fill_(torch.nan), pool.values.fill_(torch.nan)
     for _ in range(3):
-        pieces = in_tree_order(scheduler.plan())
+        layout = Layout(scheduler.plan())
+        pieces = layout.pieces
         new = torch.cat([by_position[p.start : p.stop] + by_position[p.tokens] for p in pieces])
         step, queries = (
-            usual.attention_step(kind, slots, pieces, usual.staging),
+            usual.attention_step(kind, slots, layout, usual.staging),
             torch.randn(len(new), heads, size).bfloat16(),
         )
         step.write(pool, *new.unbind(1))

@@ -90,9 +90,9 @@ def test_no_layer_waits_for_the_gpu_or_uses_a_tensor_of_the_host(model_type, tmp
         )
         run = DryRun(model.needs, [[1] * 300, [2] * 5], max_tokens=2)
         state = ModelState(model.state_kinds, run.sizes, model.backend.memory)
-        for pieces in run:
-            step = Step(model.backend, state, pieces)
-            step.narrowed = [step.narrowed()].pop  # Its tables are copied up between two layers.
+        for layout in run:
+            step = Step(model.backend, state, layout)
+            assert step.narrowed  # Its tables are copied up between two layers.
             with OnlyOn("meta"):
                 assert len(model(step)) == 2
 

@@ -106,7 +106,7 @@ def new_variants(path):
     CudaBackend.verify = lambda *both: verify(*both) or checked.update(gpu.variants)
     engine = load(Path(path), dtype="auto", sequences=20)
     assert not engine.backend.fallbacks
-    engine.backend.choose = lambda logits, _: [5] * len(logits)
+    engine.backend.choose = lambda logits, _: torch.full((len(logits),), 5)
     for count, length in ((1, 1), (1, 16), (1, 700), (16, 2), (20, 40)):
         complete(
             engine, [request(key, [length % 9] * length + [key][: count > 1], logprobs=None) for key in range(count)]

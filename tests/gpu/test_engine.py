@@ -42,7 +42,7 @@ BFLOAT16 = 0.1
 def trusted(gpu, monkeypatch):
     """Skips the check at start-up, which takes most of a test's time, and lets short prefixes be shared."""
     monkeypatch.setattr(CudaBackend, "verify", lambda *_: None)
-    monkeypatch.setattr(attention, "WORTH_SHARING", 16)
+    monkeypatch.setattr(attention, "SHARING", attention.SHARING._replace(worth=16))
     return gpu
 
 
@@ -119,8 +119,7 @@ def test_each_answer_of_a_padded_step_stops_for_its_own_reason(trusted, dtype, t
 
 
 def test_a_step_that_outgrows_its_graph_runs_without_it(trusted, llama, monkeypatch):
-    monkeypatch.setattr(attention, "PARTS_A_ROW", 0)
-    trusted.processors = 1
+    monkeypatch.setattr(attention, "MOST_KEYS", 50)
     requests = [request(key, [*text(0, 20 + 20 * key), 3]) for key in range(4)]
     for answer, expected in zip(complete(load(llama, sequences=4), requests), cold(llama, requests), strict=True):
         assert_same_answer(answer, expected)

@@ -22,4 +22,4 @@ def test_sampling_draws_what_the_cpu_draws(usual):
     given, same = ([Sampler(each) for each in options] for _ in range(2))
     for rows in (range(60), [row for row, each in enumerate(options) if each.top_k in (1, 40)], range(60)):
         drawn = usual.choose(logits[rows], [given[row] for row in rows])
-        assert drawn == choose(ReferenceBackend(), logits[rows], [same[row] for row in rows])
+        assert torch.equal(drawn, choose(ReferenceBackend(), logits[rows], [same[row] for row in rows]))

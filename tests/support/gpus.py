@@ -68,7 +68,8 @@ class InterpretedGpu(Gpu):
         return 0
 
     def capture(self, run):
-        calls = self._recording = []
+        """Records at the first replay, since most of an engine's graphs are never used."""
+        calls, results = [], []
 
         class Recorder(TorchDispatchMode):
             def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
@@ -76,19 +77,24 @@ class InterpretedGpu(Gpu):
                 calls.append((function, arguments, keywords or {}, result))
                 return result
 
-        try:
-            with Recorder():
-                result = run()
-        finally:
-            self._recording = None
+        def record():
+            self._recording = calls
+            try:
+                with Recorder():
+                    results.append(run())
+            finally:
+                self._recording = None
 
-        def replay():
-            self.replays += 1
+        def repeat():
             for function, arguments, keywords, then in calls:
                 for old, new in zip(tree_leaves(then), tree_leaves(function(*arguments, **keywords)), strict=True):
                     if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
                         old.copy_(new)
-            return result
+
+        def replay():
+            self.replays += 1
+            (repeat if results else record)()
+            return results[0]
 
         return replay
 

@@ -5,15 +5,17 @@ from dataclasses import replace
 
 import torch
 
+from prefixq_engine.backends.interface import Backend
 from prefixq_engine.backends.selection import choose_backend
 from prefixq_engine.checkpoints.checkpoints import Checkpoints
 from prefixq_engine.checkpoints.store import Store
 from prefixq_engine.health import Probe, rehearsal_requests
 from prefixq_engine.models.registry import check_supported
 from prefixq_engine.request import Completion, Failure, Request
-from prefixq_engine.runner import LaunchedStep, Runner
+from prefixq_engine.runner import Runner
 from prefixq_engine.sampling.open_answers import OpenAnswers
 from prefixq_engine.settings import EngineSettings
+from prefixq_engine.steps import Steps
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from prefixq_engine.tokens import Tokens
 from prefixq_engine.weights.gguf_file import GGUFFile
@@ -22,10 +24,13 @@ from prefixq_engine.weights.gguf_file import GGUFFile
 class Engine:
     """Not thread-safe. After `step` raises, the cache may name state that was never written: call `reset`."""
 
-    def __init__(self, file: GGUFFile, settings: EngineSettings) -> None:
-        """Loads the model. Raises ModelError if it is not supported or does not fit."""
+    def __init__(self, file: GGUFFile, settings: EngineSettings, *, backend: Backend | None = None) -> None:
+        """Loads the model. Raises ModelError if it is not supported or does not fit.
+
+        `backend` is for simulations. It replaces the one that the settings choose.
+        """
         check_supported(file)
-        self.backend = choose_backend(file, settings)
+        self.backend = backend or choose_backend(file, settings)
         self.tokenizer = Tokenizer(file.metadata)
         self._reuse = settings.reuse
         self._runner = Runner(file, self.backend, settings)
@@ -34,6 +39,7 @@ class Engine:
         self.cache = self._runner.scheduler.cache
         self._scheduler = self._runner.scheduler
         self._answers = OpenAnswers(self.tokenizer, self.backend, self._scheduler, self._runner.limits.sequences)
+        self._steps = Steps(self._runner, self._answers, ahead=self.backend.asynchronous)
         self._probe = Probe(self._runner.model)
 
     def submit(self, requests: Sequence[Request], queued: Iterable[tuple[str, Tokens]] = ()) -> None:
@@ -69,28 +75,12 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[Completion | Failure]:
-        """Runs one step, and returns the answers that ended in it."""
-        launched = self._launch()
-        return self._finish(launched) if launched else []
-
-    def _launch(self) -> LaunchedStep | None:
-        """Plans a step and starts it on the device, without waiting for it."""
-        pieces = self._runner.plan()
-        for piece in pieces:
-            self._answers.by_key[piece.key].start()
-        return self._runner.launch(pieces) if pieces else None
-
-    def _finish(self, launched: LaunchedStep) -> list[Completion | Failure]:
-        """Waits for a step's results, and turns them into tokens."""
-        for key, logprobs in launched.prompt_logprobs:
-            self._answers.by_key[key].add_prompt_logprobs(logprobs.read())
-        ended = self._answers.sample(launched.sampled_keys, launched.logits)
-        if self.checkpoints:
-            self.checkpoints.remove(outcome.key for outcome in ended)
-        return ended
+        """Runs one step, and returns the answers that ended in it. On a GPU, the next is then under way already."""
+        return self._steps.advance()
 
     def reset(self) -> None:
         """Forgets all requests, and all that is cached."""
+        self._steps.abandon()
         self._scheduler.rewind()
         self.cancel(self._answers.by_key)
         self._scheduler.forget_history()
@@ -99,7 +89,7 @@ class Engine:
     def check(self, request: Request) -> None:
         """Raises PromptError if the request's grammar cannot be enforced."""
         if request.grammar:
-            self._answers.constraints.check(request.grammar)
+            self._answers.check(request.grammar)
 
     def discard(self, request: Request, completion: Completion) -> None:
         """Counts an answer that nobody will get as work in vain."""
@@ -182,5 +172,15 @@ class Engine:
 
     @property
     def discarded_tokens(self) -> int:
-        """Those that no completion accounts for: redone after a preemption, or cancelled."""
+        """Those that no completion accounts for: redone, cancelled, or launched behind an answer's end."""
         return self._answers.discarded_tokens
+
+    @property
+    def steps(self) -> int:
+        """The steps that were launched."""
+        return self._runner.steps
+
+    @property
+    def graph_steps(self) -> int:
+        """Those of them that ran as a CUDA graph."""
+        return self._runner.graph_steps

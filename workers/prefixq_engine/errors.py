@@ -1,5 +1,7 @@
 """Errors whose message is meant for the user: one line, with the cause and the fix."""
 
+import re
+
 
 class ModelError(Exception):
     """The model cannot be found, read or run."""
@@ -11,3 +13,13 @@ class PromptError(Exception):
     def __init__(self, message: str, code: str = "invalid_prompt") -> None:
         super().__init__(message)
         self.code = code
+
+
+OUT_OF_MEMORY = re.compile(r"out of memory|allocate memory|ALLOC_FAILED|OUT_OF_MEMORY|MemoryAllocation")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch on a CPU, oneDNN, cuBLAS, the driver and Triton each say so with a RuntimeError in their own words."""
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and bool(OUT_OF_MEMORY.search(str(error)))
+    )

@@ -53,7 +53,7 @@ class Probe:
         model = self._model
         run = DryRun(model.needs, [list(range(PROBE_TOKENS))], step_tokens=step_tokens)
         state = ModelState(model.state_kinds, run.sizes, model.backend.memory)
-        *_, last = (model(Step(model.backend, state, pieces)) for pieces in run)
+        *_, last = (model(Step(model.backend, state, layout)) for layout in run)
         return last
 
 

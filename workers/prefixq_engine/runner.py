@@ -2,22 +2,24 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from prefixq_engine.backends.interface import Backend
-from prefixq_engine.backends.step import Step
+from prefixq_engine.backends.step import LastTokens, Step
 from prefixq_engine.cache.budget import Budget, MemoryNeeds
 from prefixq_engine.cache.prefix_cache import PrefixCache
 from prefixq_engine.cache.snapshots import MOST_SNAPSHOTS
 from prefixq_engine.checkpoints.checkpoints import Checkpoints
-from prefixq_engine.errors import ModelError
+from prefixq_engine.errors import ModelError, is_out_of_memory
 from prefixq_engine.machine import format_bytes
 from prefixq_engine.models.loading import load_model
 from prefixq_engine.sampling.logprobs import RowLogprobs
+from prefixq_engine.scheduling.layout import Layout
 from prefixq_engine.scheduling.piece import Piece
 from prefixq_engine.scheduling.scheduler import Scheduler
 from prefixq_engine.scheduling.sequence import Sequence
@@ -33,6 +35,9 @@ LIKELY_ANSWER = 256
 """Clients often allow far longer answers than they get, so the pools are sized for answers of this length."""
 REMEMBERED_LENGTHS = 1024
 """The pools stay sized for a very long request until so many others have come."""
+
+
+ResultT = TypeVar("ResultT")
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,9 @@ class Runner:
         try:
             self.model = load_model(file, backend)
             usual_bytes, most_bytes = backend.cache_room(self.model, self.limits)
-        except torch.OutOfMemoryError:
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
             problem = f"{file.paths[0]} leaves no memory for a step on {backend.name}"
             raise ModelError(f"{problem}; use a smaller model") from None
         memory = settings.cache_memory or max(0, usual_bytes)
@@ -66,11 +73,14 @@ class Runner:
 
         self._wanted_sizes = self.budget.divide()
         self._recent_lengths: deque[int] = deque(maxlen=REMEMBERED_LENGTHS)
-        self._allocate()
         self.scheduler = Scheduler(PrefixCache(self.model.needs, self._wanted_sizes), self.limits)
+        self._allocate()
+        self._last_layout: Layout | None = None
         self.checkpoints: Checkpoints | None = None
         self.computed_tokens = 0
         self.decoded_tokens = 0
+        self.steps = 0
+        self.graph_steps = 0
 
     def attach(self, checkpoints: Checkpoints) -> None:
         """From now on, steps wait for checkpoints that are being restored, and offer their prompts to be written."""
@@ -95,74 +105,75 @@ class Runner:
             self.empty_cache()
         if self.checkpoints is None:
             return scheduler.plan()
-        pieces = scheduler.plan(may_start=self.checkpoints.restore(self.state))
-        if not pieces:
-            self.checkpoints.wait_for_store()
-        return pieces
+        return scheduler.plan(may_start=self.checkpoints.restore(self.state))
 
-    def launch(self, pieces: tuple[Piece, ...]) -> LaunchedStep | None:
-        """Starts a planned step. If memory runs out, it returns None, and all sequences start over in smaller steps."""
-        self.computed_tokens += sum(piece.rows for piece in pieces)
-        self.decoded_tokens += sum(piece.decodes for piece in pieces)
-        launched = self._try_to_run(pieces)
+    def launch(self, pieces: tuple[Piece, ...], last: LastTokens | None) -> LaunchedStep | None:
+        """Starts a planned step, or returns None if memory ran out. `last` has the tokens that are pending in it."""
+        layout = self._last_layout = Layout(pieces, self._last_layout)
+        self.computed_tokens += layout.rows
+        self.decoded_tokens += sum([piece.decodes for piece in pieces])
+        launched = self.within_memory(lambda: self._run(layout, last))
         if launched is None:
-            log.warning("a step ran out of memory; going on with smaller steps. A smaller --cache-memory may help")
-            self.scheduler.rewind()
-            self.empty_cache()
-        elif self.checkpoints:
-            self.checkpoints.persist(self.state, launched.sampled_keys)
+            return None
+        self.steps += 1
+        self.scheduler.step_size.count_step()
+        if self.checkpoints:
+            self.checkpoints.persist(self.state, [piece.key for piece in pieces if piece.samples and not piece.decodes])
         return launched
+
+    def within_memory(self, work: Callable[[], ResultT]) -> ResultT | None:
+        """Does a part of a step. If memory runs out, it returns None, and all sequences start over in smaller steps."""
+        try:
+            return work()
+        except (MemoryError, RuntimeError) as error:
+            if not (is_out_of_memory(error) and self.scheduler.step_size.shrink()):
+                raise
+        # Only here is the error dropped, and with it the memory that the step held.
+        log.warning("a step ran out of memory; the next ones are smaller. A smaller --cache-memory may help")
+        self.scheduler.rewind()
+        self.empty_cache()
+        return None
 
     def empty_cache(self) -> None:
         """Replaces the pools by empty ones of the wanted sizes. Nothing may be running."""
         if self.checkpoints:
             self.checkpoints.abandon_read()
         self.state.release()
-        del self.state, self._replay
+        del self.state, self._graphs
         self._backend.memory.tidy()
         self._allocate()
         self.scheduler.cache.reset(self._wanted_sizes)
 
     def _allocate(self) -> None:
         self.state = ModelState(self.model.state_kinds, self._wanted_sizes, self._backend.memory)
-        self._replay = self._backend.capture_decode_steps(self.model, self.state, self.limits)
+        self._graphs = self._backend.capture_steps(self.model, self.state, self.limits)
+        self.scheduler.step_size.pad_to(self._graphs.sizes if self._graphs else ())
 
-    def _try_to_run(self, pieces: tuple[Piece, ...]) -> LaunchedStep | None:
-        """Returns None if memory ran out. The error is dropped here, and with it the memory that the step holds."""
-        try:
-            return self._run(pieces)
-        except (MemoryError, RuntimeError) as error:
-            if _is_out_of_memory(error) and self.scheduler.shrink():
-                return None
-            raise
-
-    def _run(self, pieces: tuple[Piece, ...]) -> LaunchedStep:
-        if self._replay and (replayed := self._replay(pieces)):
-            step, logits = replayed
-            return LaunchedStep(step.sampled_keys, logits, [])
-        step = Step(self._backend, self.state, pieces)
-        if not step.scored:
-            return LaunchedStep(step.sampled_keys, self.model(step), [])
+    def _run(self, layout: Layout, last: LastTokens | None) -> LaunchedStep:
+        hidden = self._graphs.run(layout, last) if self._graphs else None
+        if hidden is not None:
+            self.graph_steps += 1
+            return LaunchedStep(layout.sampled_keys, self.model.logits(hidden), [])
+        step = Step(self._backend, self.state, layout, last)
+        if not layout.scored:
+            return LaunchedStep(layout.sampled_keys, self.model(step), [])
         hidden = self.model.hidden(step)
-        scores = list(self._score(step, hidden))
-        return LaunchedStep(step.sampled_keys, self.model.logits(hidden[step.sampled_rows]), scores)
+        scores = list(self._score(layout, hidden))
+        sampled = hidden.index_select(0, self._backend.upload(layout.sampled_rows))
+        return LaunchedStep(layout.sampled_keys, self.model.logits(sampled), scores)
 
-    def _score(self, step: Step, hidden: Tensor) -> Iterator[tuple[int, RowLogprobs]]:
-        for key, scoring, first_row in step.scored:
+    def _score(self, layout: Layout, hidden: Tensor) -> Iterator[tuple[int, RowLogprobs]]:
+        for key, scoring, first_row in layout.scored:
             rows = hidden[first_row : first_row + len(scoring.positions)]
+            next_tokens = self._backend.upload(scoring.next_tokens.astype(np.int64))
             for start in range(0, len(rows), SCORED_ROWS):
                 some = slice(start, start + SCORED_ROWS)
                 logits = self.model.logits(rows[some])
-                yield key, RowLogprobs.of(self._backend, logits, scoring.next_tokens[some], scoring.alternatives)
+                yield key, RowLogprobs.of(self._backend, logits, next_tokens[some], scoring.alternatives)
 
 
 def _likely_length(sequence: Sequence) -> int:
     return min(sequence.most_slots, len(sequence.tokens) + LIKELY_ANSWER)
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    """On the CPU, torch and oneDNN raise plain RuntimeErrors."""
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)
 
 
 def _no_cache_fits(memory: int, needs: MemoryNeeds, most_bytes: int) -> ModelError:

@@ -55,7 +55,7 @@ def test_top_k_keeps_the_lower_of_equally_likely_tokens(backend):
 
 
 def test_greedy_takes_the_best_token(backend):
-    assert choose(backend, logits()[None], [Sampler(Sampling(0.0, top_k=3))]) == [3]
+    assert choose(backend, logits()[None], [Sampler(Sampling(0.0, top_k=3))]).tolist() == [3]
 
 
 def test_a_seeded_answer_depends_on_its_seed_and_not_on_its_neighbours(llama):

@@ -21,19 +21,27 @@ from prefixq_engine.backends.operations import (
     RecurrentStep,
 )
 from prefixq_engine.backends.staging import Staging
-from prefixq_engine.backends.step import Step
+from prefixq_engine.backends.step import LastTokens, Step
 from prefixq_engine.cache.budget import MemoryNeeds
 from prefixq_engine.numerics import Numerics
 from prefixq_engine.sampling.sampler import Sampler, choose
-from prefixq_engine.scheduling.piece import Piece, RecurrentStage
+from prefixq_engine.scheduling.layout import Layout
+from prefixq_engine.scheduling.piece import RecurrentStage
 from prefixq_engine.settings import StepLimits
 from prefixq_engine.state.kinds import KeyValues, Recurrent, StateKind
 from prefixq_engine.state.memory import Memory
 from prefixq_engine.state.pools import ModelState
 from prefixq_engine.weights.matrix import Matrix
 
-Replay = Callable[[Sequence[Piece]], tuple[Step, Tensor] | None]
-"""Runs a plan in a faster way, and gives its step and logits. Or it does nothing, and gives None."""
+
+class Graphs(Protocol):
+    """Recorded steps of some sizes, which run without the host's work for each layer."""
+
+    sizes: Sequence[int]
+    """A step is padded to the next of these rows."""
+
+    def run(self, layout: Layout, last: LastTokens | None) -> Tensor | None:
+        """Starts a step, and gives the `hidden` of its sampled rows. If none fits it, does nothing and gives None."""
 
 
 class Model(Protocol):
@@ -41,6 +49,7 @@ class Model(Protocol):
 
     state_kinds: Mapping[int, StateKind]
     needs: MemoryNeeds
+    narrows: bool
 
     def __call__(self, step: Step) -> Tensor: ...
 
@@ -60,6 +69,8 @@ class Backend(ABC):
     """Of activations."""
     limits = StepLimits()
     """The size of its steps, unless the settings give another."""
+    asynchronous = False
+    """Whether the device works while the host goes on. The engine then launches a step before it finishes the last."""
 
     def __init__(self, memory: Memory, staging: Staging, weight_bytes: int) -> None:
         self.memory = memory
@@ -80,6 +91,10 @@ class Backend(ABC):
 
     @abstractmethod
     def linear(self, matrix: Matrix, bias: Tensor | None = None) -> Linear: ...
+
+    def output_layer(self, matrix: Matrix, bias: Tensor | None = None) -> Linear:
+        """The product that gives the logits."""
+        return self.linear(matrix, bias)
 
     @abstractmethod
     def embedding(self, matrix: Matrix) -> Lookup: ...
@@ -118,8 +133,8 @@ class Backend(ABC):
         """The cache's bytes by default, and at most."""
         return (machine.memory_bytes() - self.weight_bytes) // 4, machine.memory_bytes()
 
-    def capture_decode_steps(self, model: Model, state: ModelState, limits: StepLimits) -> Replay | None:
-        """A faster way through the decoding steps on this state, if the backend has one."""
+    def capture_steps(self, model: Model, state: ModelState, limits: StepLimits) -> Graphs | None:
+        """A faster way through the steps on this state, if the backend has one."""
         return None
 
     # Running a step.
@@ -128,9 +143,17 @@ class Backend(ABC):
         """Gives the array as a tensor on the device, without waiting for that."""
         return self.staging(array)
 
+    def download(self, tensor: Tensor) -> Tensor:
+        """Starts copying a tensor to the host. The copy may be read after waiting for a later `mark`."""
+        return tensor
+
+    def mark(self) -> Callable[[], None]:
+        """Gives a way to wait for all that the device has been asked to do so far."""
+        return self.memory.mark()
+
     @abstractmethod
-    def attention_step(self, kind: KeyValues, slots: int, pieces: Sequence[Piece], staging: Staging) -> AttentionStep:
-        """Takes the pieces in the order of the step's rows. The pools have so many `slots`."""
+    def attention_step(self, kind: KeyValues, slots: int, layout: Layout, staging: Staging) -> AttentionStep:
+        """The pools have so many `slots`."""
 
     @abstractmethod
     def recurrent_step(self, kind: Recurrent, stages: list[RecurrentStage], staging: Staging) -> RecurrentStep:
@@ -163,6 +186,6 @@ class Backend(ABC):
     def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """Each row's k largest numbers and their indices, largest first."""
 
-    def choose(self, logits: Tensor, samplers: Sequence[Sampler]) -> list[int | None]:
-        """A token for each row, or None where the logits are not numbers. It waits for the device."""
+    def choose(self, logits: Tensor, samplers: Sequence[Sampler]) -> Tensor:
+        """A token for each row, on the device, or -1 where the logits are not numbers."""
         return choose(self, logits, samplers)

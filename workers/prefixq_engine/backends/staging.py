@@ -10,6 +10,8 @@ from torch import Tensor
 class Staging:
     rows = 0
     """The size to which a step is padded, if it is."""
+    sampled_rows = 0
+    """Likewise for the rows that are sampled."""
 
     def __call__(self, array: NDArray[Any], room: int | None = None, padding: int | None = 0) -> Tensor:
         """Returns the array as a tensor on the device.
@@ -18,3 +20,8 @@ class Staging:
         `padding`, unless that is None.
         """
         return torch.from_numpy(array)
+
+    @property
+    def narrowed(self) -> "Staging":
+        """The staging of the step's sampled rows alone."""
+        return self

@@ -1,7 +1,7 @@
 """One forward pass's input, and the layers' only way to their state."""
 
-from collections.abc import Callable, Hashable, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Hashable, Mapping
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -9,14 +9,8 @@ from torch import Tensor
 
 from prefixq_engine.backends.operations import AttentionStep, RecurrentStep
 from prefixq_engine.backends.staging import Staging
-from prefixq_engine.scheduling.piece import (
-    Piece,
-    RecurrentStage,
-    Scoring,
-    in_tree_order,
-    positions_of,
-    recurrent_stages,
-)
+from prefixq_engine.scheduling.layout import Layout
+from prefixq_engine.scheduling.piece import RecurrentStage
 from prefixq_engine.state.kinds import KeyValues, Recurrent, StateKind
 from prefixq_engine.state.pools import ModelState
 
@@ -26,64 +20,56 @@ class StepBackend(Protocol):
 
     staging: Staging
 
-    def attention_step(
-        self, kind: KeyValues, slots: int, pieces: Sequence[Piece], staging: Staging
-    ) -> AttentionStep: ...
+    def attention_step(self, kind: KeyValues, slots: int, layout: Layout, staging: Staging) -> AttentionStep: ...
 
     def recurrent_step(self, kind: Recurrent, stages: list[RecurrentStage], staging: Staging) -> RecurrentStep: ...
 
 
-class ScoredRows(NamedTuple):
-    key: int
-    scoring: Scoring
-    first_row: int
+class LastTokens(NamedTuple):
+    """Those that the step before has chosen, on the device."""
+
+    tokens: Tensor
+    """Negative where the logits were not numbers."""
+    index_by_key: Mapping[int, int]
 
 
 class Step:
-    """A plan's pieces, laid end to end with a row for each token."""
+    """A layout's tables, on one device."""
 
     def __init__(
         self,
         backend: StepBackend,
         state: ModelState,
-        plan: Sequence[Piece],
+        layout: Layout,
+        last: LastTokens | None = None,
         *,
-        keep_order: bool = False,
         staging: Staging | None = None,
     ) -> None:
-        """The rows are in tree order, unless `keep_order`. `staging` replaces the backend's."""
+        """`last` is needed if the layout has pending tokens. `staging` replaces the backend's."""
         self._backend = backend
         self._state = state
-        staging = staging or backend.staging
-        pieces = self._pieces = plan if keep_order else in_tree_order(plan)
-        starts = accumulate((piece.rows for piece in pieces), initial=0)
-        first_rows = dict(zip((piece.key for piece in pieces), starts, strict=False))
-
-        self.tokens = staging(np.concatenate([np.empty(0, np.int64), *(piece.tokens for piece in pieces)]))
-        self.positions = staging(positions_of(pieces))
-        sampled = [piece for piece in pieces if piece.samples]
-        self.sampled_keys = [piece.key for piece in sampled]
-        self.sampled_rows = staging(np.array([first_rows[piece.key] + piece.rows - 1 for piece in sampled], np.int64))
-        self.scored = [
-            ScoredRows(piece.key, piece.scoring, first_rows[piece.key] + piece.scoring.positions.start - piece.start)
-            for piece in pieces
-            if piece.scoring
-        ]
+        self._staging = staging = staging or backend.staging
+        self.layout = layout
+        self.tokens = staging(np.maximum(layout.tokens, 0))
+        if last is not None:
+            self._fill_pending(last)
+        self.positions = staging(layout.positions)
+        self.sampled_rows = staging(layout.sampled_rows, staging.sampled_rows)
 
         self._attention: dict[StateKind, AttentionStep] = {}
         self._recurrence: dict[StateKind, RecurrentStep] = {}
         for kind in dict.fromkeys(state.kinds.values()):
+            slots = state.slots(kind)
             if isinstance(kind, KeyValues):
-                self._attention[kind] = backend.attention_step(kind, state.slots(kind), pieces, staging)
+                self._attention[kind] = backend.attention_step(kind, slots, layout, staging)
             else:
-                stages = recurrent_stages(((piece, first_rows[piece.key]) for piece in plan), state.slots(kind))
-                self._recurrence[kind] = backend.recurrent_step(kind, stages, staging)
+                self._recurrence[kind] = backend.recurrent_step(kind, layout.recurrent_stages(slots), staging)
         self._shared: dict[Hashable, Tensor] = {}
 
+    @cached_property
     def narrowed(self) -> "Step":
         """A step of the sampled rows alone, in their order, for layers that read state and write none."""
-        last_rows = [piece.last_row() for piece in self._pieces if piece.samples]
-        return Step(self._backend, self._state, last_rows, keep_order=True)
+        return Step(self._backend, self._state, self.layout.narrowed, staging=self._staging.narrowed)
 
     def once(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
         """Computes what several layers need, such as RoPE's rotations, for the first that asks."""
@@ -113,3 +99,11 @@ class Step:
         """See `RecurrentStep`."""
         recurrence = self._recurrence[self._state.kinds[layer]]
         return recurrence.delta_rule(self._state.recurrent[layer], queries, keys, values, decay, strength)
+
+    def _fill_pending(self, last: LastTokens) -> None:
+        """Copies the pending tokens on the device, so that the host need not wait for them."""
+        rows, keys = self.layout.pending()
+        if keys:
+            targets, sources = self._backend.staging(np.array([rows, [last.index_by_key[key] for key in keys]]))
+            tokens = last.tokens.to(self.tokens.device, non_blocking=True).index_select(0, sources)
+            self.tokens.index_copy_(0, targets, tokens.clamp_(min=0))

@@ -110,7 +110,7 @@ class Cursor:
         return self._extent(start, stored, stages) if self.position > start else None
 
     def decode(self, tokens: Tokens) -> Extent | None:
-        """Moves over the newest token, or returns None if there is no memory for it."""
+        """Moves over the newest token, which `tokens` may still lack. Returns None if there is no memory for it."""
         start = self.position
         if self._planner and self._planner.interval_has_passed(start):
             self._publish(tokens, self._rolling)

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from itertools import takewhile
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,15 +11,24 @@ from prefixq_engine.cache.slots import NO_SLOTS, NO_TAG, SlotPool, Slots, Tags
 from prefixq_engine.tokens import Tokens, as_tokens, common_length
 
 
+class Ancestor(NamedTuple):
+    """A node, as it was at some time. Plans hold these in place of the nodes themselves."""
+
+    identity: int
+    """Equal for two sequences at one time if they pass through the same node."""
+    stop: int
+
+
 class Node:
     """The tokens at positions `start` to `stop` of every prefix that passes through here, and their slots."""
 
-    __slots__ = "children has_snapshot lost_snapshot parent pins salt slots start tags tokens".split()
+    __slots__ = "children has_snapshot lost_snapshot mark parent pins salt slots start stop tags tokens".split()
 
     def __init__(self, parent: "Node | None", salt: Hashable, start: int, tokens: Tokens, slots: Slots) -> None:
         self.parent = parent
         self.salt = salt
         self.start = start
+        self._set_stop(start + len(tokens))
         self.tokens = tokens
         self.slots = slots
         self.tags: Tags = np.full(len(tokens), NO_TAG)
@@ -30,9 +40,14 @@ class Node:
         self.pins = 0
         """How many running sequences stand at this node or below it."""
 
-    @property
-    def stop(self) -> int:
-        return self.start + len(self.tokens)
+    def ancestors(self) -> tuple[Ancestor, ...]:
+        """From the root to this node."""
+        marks = [self.mark]
+        node = self.parent
+        while node is not None:
+            marks.append(node.mark)
+            node = node.parent
+        return tuple(marks[::-1])
 
     def upwards(self) -> Iterator["Node"]:
         """This node, then its ancestors up to the root."""
@@ -58,11 +73,13 @@ class Node:
                 node.tags[first - node.start : stop - node.start] = tags[first - start : stop - start]
 
     def append(self, tokens: Tokens, slots: Slots) -> None:
+        self._set_stop(self.stop + len(tokens))
         self.tokens = np.concatenate([self.tokens, tokens])
         self.slots = np.concatenate([self.slots, slots])
         self.tags = np.concatenate([self.tags, np.full(len(tokens), NO_TAG)])
 
     def truncate(self, length: int) -> None:
+        self._set_stop(self.start + length)
         self.tokens = self.tokens[:length]
         self.slots = self.slots[:length]
         self.tags = self.tags[:length]
@@ -90,6 +107,10 @@ class Node:
     def note_snapshot_dropped(self, *, for_memory: bool) -> None:
         self.has_snapshot = False
         self.lost_snapshot = for_memory
+
+    def _set_stop(self, stop: int) -> None:
+        self.stop = stop
+        self.mark = Ancestor(id(self), stop)
 
     def _back_to(self, position: int) -> Iterator["Node"]:
         return takewhile(lambda node: node.stop > position, self.upwards())

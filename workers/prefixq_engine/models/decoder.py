@@ -64,6 +64,8 @@ class Decoder:
         self.backend = weights.backend
         self.needs = total_needs(state_kinds.values(), self.backend.memory.key_dtype.itemsize)
         """The memory that their state takes."""
+        self.narrows = max(state_kinds) < len(blocks) - 1
+        """Whether its last layers only read state, and so run on `Step.narrowed`."""
         self._blocks = blocks
         self._output_norm = output_norm
         self._input_scale = input_scale
@@ -71,7 +73,8 @@ class Decoder:
         table = weights.matrix("token_embd.weight", -1, weights.width)
         if "output.weight" in weights:
             self._embedding = self.backend.embedding(table)
-            self._output = weights.linear("output", -1, weights.width)
+            matrix = weights.matrix("output.weight", -1, weights.width)
+            self._output = self.backend.output_layer(matrix, weights.optional("output.bias", matrix.outputs))
         else:
             self._embedding, self._output = self.backend.tied_embedding(table)
         self._logit_scale = weights.file.get("logit_scale")
@@ -80,7 +83,7 @@ class Decoder:
     def __call__(self, step: Step) -> Tensor:
         """The logits of `step.sampled_rows`."""
         x = self.hidden(step)
-        return self.logits(x[step.sampled_rows] if step.scored else x)
+        return self.logits(x[step.sampled_rows] if step.layout.scored else x)
 
     def hidden(self, step: Step) -> Tensor:
         """The last block's result: for all rows if the step scores any, and otherwise for the sampled ones."""
@@ -89,12 +92,12 @@ class Decoder:
         last_writer = max(self.state_kinds)
         for layer, block in enumerate(self._blocks):
             mixed = block.mixer(block.norm(x), step)
-            if layer == last_writer and not step.scored:  # All state is written: only sampled rows matter now.
+            if layer == last_writer and not step.layout.scored:  # All state is written: only sampled rows matter now.
                 x, mixed, extras = (tensor[step.sampled_rows] for tensor in (x, mixed, extras))
                 if not len(x):
                     return x
-                if block is not self._blocks[-1] and len(x) < len(step.tokens):
-                    step = step.narrowed()
+                if self.narrows:
+                    step = step.narrowed
             x = block.finish(x, mixed, extras[:, layer])
         return x
 

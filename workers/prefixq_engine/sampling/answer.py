@@ -4,9 +4,6 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
-
 from prefixq_engine.errors import PromptError
 from prefixq_engine.numerics import Numerics
 from prefixq_engine.request import Completion, Failure, Request, TokenLogprobs
@@ -28,13 +25,15 @@ class Answer:
         self.request = request
         self.index = index
         self.sequence = sequence
+        self.parent: Answer | None = None
+        """The request's first answer, if this is another."""
         self._tokenizer = tokenizer
         self._constraints = constraints
         sampling = request.sampling
         self.sampler = Sampler(sampling if sampling.seed is None else replace(sampling, seed=sampling.seed + index))
-        self._penalties = Penalties(sampling, request.prompt)
+        self.penalties = Penalties(sampling, request.prompt)
         self._text = AnswerText(tokenizer, request.max_tokens, request.stop, request.ignore_eos, request.thinking)
-        self._constraint = constraints.start(request.grammar, self._text) if constraints and request.grammar else None
+        self.constraint = constraints.start(request.grammar, self._text) if constraints and request.grammar else None
         self._logprobs: list[TokenLogprobs] = []
         self._prompt_logprobs: list[TokenLogprobs] = []
         self.started_at = 0.0
@@ -42,8 +41,10 @@ class Answer:
         self._first_token_at = 0.0
 
     @property
-    def changes_logits(self) -> bool:
-        return self._penalties.active or self._constraint is not None
+    def unused_rows(self) -> int:
+        """The rows that were computed for it and serve nothing: redone, or launched before its end was known."""
+        usage = self.sequence.usage
+        return usage.recomputed + max(0, usage.decoded - max(0, len(self._text.tokens) - 1))
 
     def start(self) -> None:
         """Call for each step that it is in."""
@@ -57,6 +58,7 @@ class Answer:
         for index in range(1, self.request.n):
             sequence = self.sequence.fork(self.request.keys[index])
             fork = Answer(self.request, index, sequence, self._tokenizer, self._constraints)
+            fork.parent = self
             fork.started_at = self.started_at
             fork._prompt_logprobs = self._prompt_logprobs
             forks.append(fork)
@@ -67,13 +69,9 @@ class Answer:
         self._prompt_logprobs += logprobs
         self.sequence.note_scored(len(self._prompt_logprobs))
 
-    def change_logits_(self, logits: Tensor) -> None:
-        """Applies bias, penalties and grammar to its row, in place. Raises PromptError if the grammar cannot go on."""
-        self._penalties.apply_(logits)
-        if self._constraint:
-            allowed = self._constraint.allowed()[: len(logits)]
-            logits[: len(allowed)].masked_fill_(torch.from_numpy(~allowed).to(logits.device), -torch.inf)
-            logits[len(allowed) :] = -torch.inf
+    def take_back_draw(self) -> None:
+        """Call if the token that was being chosen is lost, so that a seeded answer stays the same."""
+        self.sampler.rewind(len(self._text.tokens))
 
     def append(self, token: int, logprobs: TokenLogprobs | None) -> FinishReason | None:
         """Returns why the answer ends with this token, if it does. Raises PromptError if the grammar cannot go on."""
@@ -82,12 +80,11 @@ class Answer:
             return "length"
         if logprobs:
             self._logprobs.append(TokenLogprobs(logprobs.chosen, logprobs.top[: self.request.logprobs]))
-        self._penalties.count(token)
+        self.penalties.count(token)
         reason = self._text.append(token)
-        if self._constraint and self._constraint.advance():
+        self.sequence.append(token)
+        if self.constraint and self.constraint.advance():
             return "stop"
-        if reason is None:
-            self.sequence.append(token)
         return reason
 
     def completion(self, reason: FinishReason, numerics: Numerics) -> Completion:

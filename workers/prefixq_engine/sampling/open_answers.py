@@ -1,29 +1,46 @@
 """The answers that an engine has yet to finish, and their way from a step's logits to their ends."""
 
 import secrets
-from collections.abc import Iterable
-from functools import cached_property
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from prefixq_engine.errors import PromptError
-from prefixq_engine.request import Completion, Failure, Request, TokenLogprobs
+from prefixq_engine.request import Completion, Failure, Request
 from prefixq_engine.sampling.answer import Answer
+from prefixq_engine.sampling.chooser import Choice, Chooser, NextToken
 from prefixq_engine.sampling.logprobs import RowLogprobs
 from prefixq_engine.sampling.sampler import SamplingBackend
 from prefixq_engine.scheduling.scheduler import Scheduler
 from prefixq_engine.scheduling.sequence import Sequence
 from prefixq_engine.text.chat.messages import MessageStarts
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
-from prefixq_engine.tokens import as_tokens
 
-if TYPE_CHECKING:
-    from prefixq_engine.text.grammars.constraint import Constraints
 
-NOT_NUMBERS = "The model's logits are not numbers. Its file may be damaged."
+@dataclass(frozen=True)
+class StepOutput:
+    """A step's results, as tensors that the device may still be computing."""
+
+    answers: list[Answer]
+    """Those that sample."""
+    logits: Tensor
+    """A row for each of `answers`."""
+    prompt_logprobs: list[tuple[Answer, RowLogprobs]]
+    """In the order of their positions."""
+
+
+@dataclass(frozen=True)
+class SampledStep:
+    """What a step adds to the answers, on its way from the device."""
+
+    choice: Choice | None
+    """None if no answer samples."""
+    forks: list[Choice]
+    """The first tokens of requests' further answers."""
+    prompt_logprobs: list[tuple[Answer, RowLogprobs]]
+    wait: Callable[[], None]
 
 
 class OpenAnswers:
@@ -36,16 +53,14 @@ class OpenAnswers:
         self._scheduler = scheduler
         self._most_rows = most_rows
         self._message_starts = MessageStarts(tokenizer)
-        self._suppressed = backend.upload(np.array(tokenizer.suppressed, np.int64))
+        self._chooser = Chooser(tokenizer, backend)
         self.by_key: dict[int, Answer] = {}
         self.discarded_tokens = 0
-        """Computed tokens that no completion accounts for: redone after a preemption, or cancelled."""
+        """Computed tokens that no completion accounts for: redone, cancelled, or launched behind an answer's end."""
 
-    @cached_property
-    def constraints(self) -> "Constraints":
-        from prefixq_engine.text.grammars.constraint import Constraints  # Needs llguidance, which a host may lack.
-
-        return Constraints(self._tokenizer)
+    def check(self, grammar: str) -> None:
+        """Raises PromptError if the grammar cannot be enforced."""
+        self._chooser.constraints.check(grammar)
 
     def add(self, requests: Iterable[Request]) -> list[Sequence]:
         """Opens each request's first answer, and returns their sequences. Raises PromptError for a bad grammar."""
@@ -58,36 +73,57 @@ class OpenAnswers:
     def cancel(self, keys: Iterable[int]) -> None:
         """Ignores keys that are not open."""
         for key in self.by_key.keys() & keys:
-            usage = self.by_key[key].sequence.usage
-            self.discarded_tokens += usage.prefilled + usage.decoded
-            self._remove(key)
+            usage = self._remove(key).usage
+            self.discarded_tokens += usage.prefilled + usage.decoded + usage.recomputed
 
     def discard(self, request: Request, completion: Completion) -> None:
         """Counts a finished answer's tokens as computed in vain."""
         prefilled = len(request.prompt) - completion.cached_tokens
         self.discarded_tokens += prefilled + max(0, len(completion.tokens) - 1)
 
-    def sample(self, keys: list[int], logits: Tensor) -> list[Completion | Failure]:
-        """Gives each of these answers a token from its row of `logits`, and returns those that end.
+    def sample(self, output: StepOutput) -> SampledStep:
+        """Starts choosing the step's tokens. Call it after the step before is finished, and before the next is planned.
 
         A request with several answers forks here, and they all draw their first token from its row.
         """
-        answers = [self.by_key[key] for key in keys]
         forks: list[Answer] = []
         fork_rows: list[int] = []
-        for row, answer in enumerate(answers):
-            if own_forks := answer.forks():
+        for row, answer in enumerate(output.answers):
+            if answer.request.n > 1 and self._is_open(answer) and (own_forks := answer.forks()):
                 self._scheduler.running[answer.sequence].snapshot()
                 forks += own_forks
                 fork_rows += [row] * len(own_forks)
-        self.by_key |= {fork.sequence.key: fork for fork in forks}
 
-        ended = self._advance(answers, logits) if answers else []
+        choice = self._chooser.choose(output.answers, output.logits) if output.answers else None
+        fork_choices = []
         for first in range(0, len(forks), self._most_rows):
             some = slice(first, first + self._most_rows)
-            ended += self._advance(forks[some], logits[fork_rows[some]])
-        self._scheduler.add_forks([fork.sequence for fork in forks if fork.sequence.key in self.by_key])
+            logits = output.logits.index_select(0, self._backend.upload(np.array(fork_rows[some])))
+            fork_choices.append(self._chooser.choose(forks[some], logits))
+        return SampledStep(choice, fork_choices, output.prompt_logprobs, self._backend.mark())
+
+    def finish(self, step: SampledStep) -> list[Completion | Failure]:
+        """Gives the answers their tokens, and returns those that end. The step's `wait` must have returned.
+
+        Answers that have ended or were cancelled since the step's launch are passed over.
+        """
+        for answer, logprobs in step.prompt_logprobs:
+            answer.add_prompt_logprobs(logprobs.read())
+        forks = [fork for choice in step.forks for fork in choice.answers if fork.parent and self._is_open(fork.parent)]
+        self.by_key |= {fork.sequence.key: fork for fork in forks}
+
+        ended = []
+        for choice in filter(None, [step.choice, *step.forks]):
+            for answer, token in zip(choice.answers, choice.read(), strict=True):
+                if self._is_open(answer) and (outcome := self._append(answer, token)):
+                    ended.append(outcome)
+        if forks:
+            self._scheduler.add_forks([fork.sequence for fork in forks if self._is_open(fork)])
         return ended
+
+    def _is_open(self, answer: Answer) -> bool:
+        """Its key alone does not tell, since a later request may have it."""
+        return self.by_key.get(answer.sequence.key) is answer
 
     def _first_answer(self, request: Request) -> Answer:
         salt = request.salt if request.shares_prefixes else None
@@ -102,58 +138,26 @@ class OpenAnswers:
             message_starts=self._message_starts(request.prompt),
             scored_alternatives=(request.logprobs or 0) if request.score_prompt else None,
         )
-        return Answer(request, 0, sequence, self._tokenizer, self.constraints if request.grammar else None)
+        return Answer(request, 0, sequence, self._tokenizer, self._chooser.constraints if request.grammar else None)
 
-    def _advance(self, answers: list[Answer], logits: Tensor) -> list[Completion | Failure]:
-        changed, errors = self._changed_logits(answers, logits)
-        tokens = self._backend.choose(changed, [answer.sampler for answer in answers])
-        logprobs = self._logprobs(answers, logits, tokens)
-        ended: list[Completion | Failure] = []
-        for row, (answer, token) in enumerate(zip(answers, tokens, strict=True)):
-            if row in errors or token is None:
-                ended.append(self._fail(answer, errors.get(row) or PromptError(NOT_NUMBERS, "model_error")))
-            elif outcome := self._append(answer, token, logprobs.get(row)):
-                ended.append(outcome)
-        return ended
-
-    def _changed_logits(self, answers: list[Answer], logits: Tensor) -> tuple[Tensor, dict[int, PromptError]]:
-        """The logits to choose from, and by row the grammars that cannot go on. `logits` stay as they are."""
-        if len(self._suppressed) == 0 and not any(answer.changes_logits for answer in answers):
-            return logits, {}
-        changed = logits.index_fill(1, self._suppressed, -torch.inf)
-        errors = {}
-        for row, answer in enumerate(answers):
-            try:
-                answer.change_logits_(changed[row])
-            except PromptError as error:
-                errors[row] = error
-        return changed, errors
-
-    def _logprobs(self, answers: list[Answer], logits: Tensor, tokens: list[int | None]) -> dict[int, TokenLogprobs]:
-        """By row, for the answers that report them."""
-        rows = [row for row, answer in enumerate(answers) if answer.request.logprobs is not None]
-        if not rows:
-            return {}
-        chosen = as_tokens(tokens[row] or 0 for row in rows)
-        alternatives = max(answers[row].request.logprobs or 0 for row in rows)
-        found = RowLogprobs.of(self._backend, logits[rows], chosen, alternatives).read()
-        return dict(zip(rows, found, strict=True))
-
-    def _append(self, answer: Answer, token: int, logprobs: TokenLogprobs | None) -> Completion | Failure | None:
+    def _append(self, answer: Answer, token: NextToken) -> Completion | Failure | None:
+        if isinstance(token, PromptError):
+            return self._fail(answer, token)
         try:
-            reason = answer.append(token, logprobs)
+            reason = answer.append(*token)
         except PromptError as error:
             return self._fail(answer, error)
         if reason is None:
             return None
         self._remove(answer.sequence.key)
+        self.discarded_tokens += answer.unused_rows
         return answer.completion(reason, self._backend.numerics)
 
     def _fail(self, answer: Answer, error: PromptError) -> Failure:
         self.cancel([answer.sequence.key])
         return answer.failure(error)
 
-    def _remove(self, key: int) -> None:
+    def _remove(self, key: int) -> Sequence:
         sequence = self.by_key.pop(key).sequence
         self._scheduler.remove(sequence)
-        self.discarded_tokens += sequence.usage.recomputed
+        return sequence

@@ -1,14 +1,15 @@
 """One answer's logit bias, and its repetition, presence and frequency penalties."""
 
 from collections import Counter
-from collections.abc import Mapping
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from prefixq_engine.request import Sampling
 from prefixq_engine.tokens import Tokens
+
+TOKEN, BIAS, REPETITION, AMOUNT = range(4)
+"""The columns of a table of penalties. float32 holds any token exactly."""
 
 
 class Penalties:
@@ -16,32 +17,31 @@ class Penalties:
         self._sampling = sampling
         self._counts: Counter[int] = Counter()
         """Of the answer's tokens."""
-        self._seen = np.unique(prompt) if sampling.repetition_penalty != 1 else None
-        """The tokens of prompt and answer."""
-        self._penalises_counts = bool(sampling.presence_penalty or sampling.frequency_penalty)
-        self.active = bool(sampling.logit_bias) or self._penalises_counts or self._seen is not None
-        """Whether `apply_` does anything."""
+        repeats = sampling.repetition_penalty != 1
+        self._follows_answer = repeats or bool(sampling.presence_penalty or sampling.frequency_penalty)
+        self.table: NDArray[np.float32] | None = None
+        """A line for each token whose logit changes, sorted by token. None if no logit ever does.
 
-    def apply_(self, logits: Tensor) -> None:
-        """Changes one row of logits in place."""
-        sampling = self._sampling
-        if sampling.logit_bias:
-            _add_(logits, sampling.logit_bias)
-        if self._seen is not None:
-            seen = torch.from_numpy(self._seen).to(logits.device, torch.long)
-            penalty = sampling.repetition_penalty
-            logits[seen] = torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-        if self._penalises_counts:
-            presence, frequency = sampling.presence_penalty, sampling.frequency_penalty
-            _add_(logits, {token: -presence - frequency * count for token, count in self._counts.items()})
+        A logit gets the bias, then is lowered by the factor for repetition, and then gets the amount.
+        """
+        if self._follows_answer or sampling.logit_bias:
+            seen = prompt if repeats else prompt[:0]
+            biased = np.array(list(sampling.logit_bias), np.int32)
+            tokens = np.union1d(seen, biased)
+            self.table = np.zeros((len(tokens), 4), np.float32)
+            self.table[:, TOKEN] = tokens
+            self.table[tokens.searchsorted(biased), BIAS] = list(sampling.logit_bias.values())
+            self.table[:, REPETITION] = np.where(np.isin(tokens, seen), sampling.repetition_penalty, 1)
 
     def count(self, token: int) -> None:
         """Call for each token of the answer."""
-        if self._seen is not None and token not in self._counts:
-            self._seen = np.union1d(self._seen, np.int32(token))
+        if self.table is None or not self._follows_answer:
+            return
+        sampling = self._sampling
         self._counts[token] += 1
-
-
-def _add_(logits: Tensor, amounts: Mapping[int, float]) -> None:
-    tokens = torch.tensor(list(amounts), dtype=torch.long, device=logits.device)
-    logits[tokens] += torch.tensor(list(amounts.values()), dtype=logits.dtype, device=logits.device)
+        line = int(self.table[:, TOKEN].searchsorted(np.float32(token)))
+        if line == len(self.table) or self.table[line, TOKEN] != token:
+            new = np.array([[token, 0, 1, 0]], np.float32)
+            self.table = np.concatenate([self.table[:line], new, self.table[line:]])
+        self.table[line, REPETITION] = sampling.repetition_penalty
+        self.table[line, AMOUNT] = -sampling.presence_penalty - sampling.frequency_penalty * self._counts[token]

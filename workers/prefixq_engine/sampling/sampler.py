@@ -1,9 +1,11 @@
 """Chooses the next token of each sequence from its logits."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, Literal, Protocol
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
@@ -23,6 +25,10 @@ class SamplingBackend(Protocol):
 
     def upload(self, array: NDArray[Any]) -> Tensor: ...
 
+    def download(self, tensor: Tensor) -> Tensor: ...
+
+    def mark(self) -> Callable[[], None]: ...
+
     def activate(self, x: Tensor, function: Literal["exp"]) -> Tensor: ...
 
     def sum_rows(self, x: Tensor) -> Tensor: ...
@@ -31,7 +37,7 @@ class SamplingBackend(Protocol):
 
     def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]: ...
 
-    def choose(self, logits: Tensor, samplers: Sequence["Sampler"]) -> list[int | None]: ...
+    def choose(self, logits: Tensor, samplers: Sequence["Sampler"]) -> Tensor: ...
 
 
 class Sampler:
@@ -40,7 +46,9 @@ class Sampler:
     def __init__(self, sampling: Sampling) -> None:
         self.sampling = sampling
         self.greedy = sampling.temperature < GREEDY_BELOW
-        self._random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
+        self._draws = 0
+        self._last_times = np.empty(0)
+        self._repeats = False
 
     def weights(self, backend: SamplingBackend, logits: Tensor) -> Tensor:
         """Proportional to each token's probability, after the filters. The likeliest token has the weight 1."""
@@ -63,29 +71,44 @@ class Sampler:
         """
         weights = self.weights(backend, logits)
         buckets = F.pad(weights, (0, -len(weights) % BUCKET)).view(-1, BUCKET)
-        bucket = self._race(backend.sum_rows(buckets))
-        return bucket * BUCKET + self._race(buckets[bucket])
+        times = self.race_times(len(buckets) + BUCKET)
+        bucket = _race(backend.sum_rows(buckets), times[:-BUCKET])
+        return bucket * BUCKET + _race(buckets[bucket], times[-BUCKET:])
 
     def race_times(self, count: int) -> NDArray[np.float64]:
-        return self._random.standard_exponential(count) + 1e-300
+        """The random numbers of the next draw."""
+        if not self._repeats:
+            self._last_times = self._random.standard_exponential(count) + 1e-300
+        self._repeats = False
+        self._draws += 1
+        return self._last_times
 
-    def _race(self, weights: Tensor) -> int:
-        return int((weights.numpy() / self.race_times(len(weights))).argmax())
+    def rewind(self, draws: int) -> None:
+        """Takes the last draw back if there were more than `draws`, so that the next gets its numbers again."""
+        if self._draws > draws:
+            self._draws = draws
+            self._repeats = True
+
+    @cached_property
+    def _random(self) -> np.random.Generator:
+        seed = self.sampling.seed
+        return np.random.default_rng(None if seed is None else seed % 2**64)
 
 
-def choose(backend: SamplingBackend, logits: Tensor, samplers: Sequence[Sampler]) -> list[int | None]:
-    """A token for each row, or None where the logits are not numbers."""
-    best = logits.numpy().argmax(1)  # Several times faster than torch's. A NaN wins.
-    finite = np.isfinite(logits.numpy()[np.arange(len(best)), best])
-    tokens: list[int | None] = []
+def choose(backend: SamplingBackend, logits: Tensor, samplers: Sequence[Sampler]) -> Tensor:
+    """A token for each row of logits on the host, or -1 where they are not numbers."""
+    tokens = logits.numpy().argmax(1)  # Several times faster than torch's. A NaN wins.
+    finite = np.isfinite(logits.numpy()[np.arange(len(tokens)), tokens])
     for row, sampler in enumerate(samplers):
         if not finite[row]:
-            tokens.append(None)
-        elif sampler.greedy:
-            tokens.append(int(best[row]))
-        else:
-            tokens.append(sampler.draw(backend, logits[row]))
-    return tokens
+            tokens[row] = -1
+        elif not sampler.greedy:
+            tokens[row] = sampler.draw(backend, logits[row])
+    return torch.from_numpy(tokens)
+
+
+def _race(weights: Tensor, times: NDArray[np.float64]) -> int:
+    return int((weights.numpy() / times).argmax())
 
 
 def _keep_largest(weights: NDArray[np.float32], count: int) -> None:

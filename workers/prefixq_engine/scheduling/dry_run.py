@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from prefixq_engine.cache.budget import MemoryNeeds, PoolSizes
 from prefixq_engine.cache.prefix_cache import PrefixCache
-from prefixq_engine.scheduling.piece import Piece
+from prefixq_engine.scheduling.layout import Layout
 from prefixq_engine.scheduling.scheduler import Scheduler
 from prefixq_engine.scheduling.sequence import Sequence
 from prefixq_engine.settings import StepLimits
@@ -12,7 +12,7 @@ from prefixq_engine.tokens import as_tokens
 
 
 class DryRun:
-    """Iterate over it for the steps. Each sampled token is made up too."""
+    """Iterate over it for the steps' layouts. Each sampled token is made up too."""
 
     def __init__(
         self,
@@ -43,9 +43,9 @@ class DryRun:
         self._scheduler = Scheduler(PrefixCache(needs, self.sizes), StepLimits(step_tokens))
         self._scheduler.add(self._sequences)
 
-    def __iter__(self) -> Iterator[tuple[Piece, ...]]:
+    def __iter__(self) -> Iterator[Layout]:
         while pieces := self._scheduler.plan():
-            yield pieces
+            yield Layout(pieces)
             for piece in pieces:
                 sequence = self._sequences[piece.key]
                 if piece.stop == sequence.most_slots:

@@ -4,23 +4,24 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-from prefixq_engine.scheduling.piece import Ancestor, Piece
+from prefixq_engine.cache.prefix_tree import Ancestor
+from prefixq_engine.scheduling.piece import Piece
 
 
 class PieceTree:
     """A group is a range of neighbouring pieces. In tree order, the pieces below any node are a group."""
 
     def __init__(self, pieces: Sequence[Piece]) -> None:
-        self._pieces = pieces
+        self._starts = [piece.start for piece in pieces]
         self._paths = [piece.shared_path() for piece in pieces]
         self._depths = [_common_depth(left, right) for left, right in pairwise(self._paths)]
         """How many ancestors each piece has in common with the next."""
-        self.first_rows = [0, *accumulate(piece.rows for piece in pieces)]
+        self.first_rows = [0, *accumulate(piece.stop - piece.start for piece in pieces)]
         """Each piece's, and then the number of rows."""
 
     def shared_stop(self, group: range) -> int:
         """The keys before this position are the same for the whole group, and precede all of its rows."""
-        stop = min(self._pieces[index].start for index in group)
+        stop = min(self._starts[group.start : group.stop])
         if len(group) == 1:
             return stop
         depth = self._depth(group)

@@ -6,8 +6,9 @@ from prefixq_engine.cache.cursor import Cursor, Extent
 from prefixq_engine.cache.prefix_cache import PrefixCache
 from prefixq_engine.cache.prompt_trie import Entry
 from prefixq_engine.scheduling.history import History
-from prefixq_engine.scheduling.piece import Ancestor, Piece, Scoring
+from prefixq_engine.scheduling.piece import PENDING, Piece, Scoring
 from prefixq_engine.scheduling.sequence import Sequence
+from prefixq_engine.scheduling.step_size import StepSize
 from prefixq_engine.settings import StepLimits
 from prefixq_engine.tokens import Tokens
 
@@ -21,7 +22,7 @@ class Scheduler:
 
     def __init__(self, cache: PrefixCache, limits: StepLimits) -> None:
         self.cache = cache
-        self._limits = limits
+        self.step_size = StepSize(limits)
         self.waiting: list[Sequence] = []
         """In the order in which they will start."""
         self.running: dict[Sequence, Cursor] = {}
@@ -64,12 +65,6 @@ class Scheduler:
                 self.cache.expected.remove(entries.pop())
         self._announced = [(entries, sequences) for entries, sequences in self._announced if entries]
 
-    def shrink(self) -> bool:
-        """Halves the steps from now on. Returns False if they cannot be smaller."""
-        before = self._limits
-        self._limits = StepLimits(max(1, before.prefill_tokens // 2), max(1, before.sequences // 2))
-        return self._limits != before
-
     def rewind(self) -> None:
         """Call after a step that was planned and did not run. All sequences wait again, and publish nothing."""
         for sequence, cursor in self.running.items():
@@ -83,23 +78,24 @@ class Scheduler:
         self._history = History()
 
     def plan(self, may_start: Callable[[Sequence], bool] = lambda _: True) -> tuple[Piece, ...]:
-        """The caller must run the pieces, and append a token to each sequence that samples, before it plans again.
+        """The pieces must be launched before the next plan. Waiting sequences that may not start let others pass.
 
-        Waiting sequences that may not start let others pass.
+        A sequence that sampled in the last plan need not have its token yet. Its piece is then `PENDING`, and it must
+        get that token, or be removed, before the next plan.
         """
         self.cache.settle()
         running_before = len(self.running)
-        prefilling = [sequence for sequence in self.running if not self._is_decoding(sequence)]
-        planned = self._plan_decode()
+        planned, prefilling = self._plan_decode()
         preempted = len(self.running) < running_before
-        prefilling = [sequence for sequence in prefilling if sequence in self.running]
 
-        budget = self._limits.prefill_tokens
+        seats = self.step_size.sequences - len(planned) - len(prefilling)
+        budget = self.step_size.prefill_tokens(decoding=len(planned))
         while budget > 0:
             if prefilling:
                 sequence = prefilling.pop(0)
-            elif not preempted and (admitted := self._admit(may_start)):
+            elif seats > 0 and not preempted and (admitted := self._admit(may_start)):
                 sequence = admitted
+                seats -= 1
             else:
                 break
             extent = self.running[sequence].prefill(sequence.tokens, budget, alone=len(self.running) == 1)
@@ -113,30 +109,32 @@ class Scheduler:
         for sequence, extent in planned.items():
             sequence.usage.count(extent.start, extent.stop)
         # Only now does the tree have its shape for this step.
-        return tuple(_piece(sequence, self.running[sequence], extent) for sequence, extent in planned.items())
+        return tuple([_piece(sequence, self.running[sequence], extent) for sequence, extent in planned.items()])
 
-    def _plan_decode(self) -> dict[Sequence, Extent]:
-        """Out of memory, the youngest sequence gives way. The oldest never does, so whatever fits alone finishes."""
+    def _plan_decode(self) -> tuple[dict[Sequence, Extent], list[Sequence]]:
+        """Gives each answer its next row. Also returns the sequences that still prefill.
+
+        Out of memory, the youngest sequence gives way. The oldest never does, so whatever fits alone finishes.
+        """
         planned = {}
+        prefilling = []
         for sequence, cursor in list(self.running.items()):
-            while sequence in self.running and self._is_decoding(sequence):
-                if extent := cursor.decode(sequence.tokens):
-                    planned[sequence] = extent
-                else:
-                    youngest = next(reversed(self.running))
-                    self._release(youngest)
-                    self._wait([youngest], first=True)
-        return planned
+            if cursor.position < sequence.prompt_length or cursor.position < len(sequence.tokens) - 1:
+                prefilling.append(sequence)
+            elif cursor.position < sequence.most_slots:  # Otherwise it only waits for its last token.
+                while sequence in self.running:
+                    if extent := cursor.decode(sequence.tokens):
+                        planned[sequence] = extent
+                        break
+                    self._preempt(next(reversed(self.running)))
+        return planned, [sequence for sequence in prefilling if sequence in self.running]
 
-    def _is_decoding(self, sequence: Sequence) -> bool:
-        """Whether all but its newest token is computed, and that one was generated."""
-        position = self.running[sequence].position
-        return position >= sequence.prompt_length and position == len(sequence.tokens) - 1
+    def _preempt(self, sequence: Sequence) -> None:
+        self._release(sequence)
+        self._wait([sequence], first=True)
 
     def _admit(self, may_start: Callable[[Sequence], bool]) -> Sequence | None:
-        """Starts the first waiting sequence that may start, if there is room for it."""
-        if len(self.running) >= self._limits.sequences:
-            return None
+        """Starts the first waiting sequence that may start, if there is memory for it."""
         sequence = next(filter(may_start, self.waiting), None)
         if sequence is None:
             return None
@@ -156,6 +154,9 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         cursor = self.running.pop(sequence)
+        if cursor.position > len(sequence.tokens):  # Its last row was computed from a token that it never got.
+            cursor.withdraw()
+            return
         cursor.release(sequence.tokens)
         if sequence.salt is not None:
             self._history.add(sequence.salt, sequence.tokens[: cursor.position])
@@ -177,22 +178,14 @@ class Scheduler:
 
 
 def _piece(sequence: Sequence, cursor: Cursor, extent: Extent) -> Piece:
-    start, stop = extent.start, extent.stop
+    start, stop, slots, stored, stages = extent
+    known = len(sequence.tokens)
+    tokens = sequence.tokens[start:stop] if start < known else PENDING
+    samples = stop >= known
+    decodes = stop - start == 1 and start >= sequence.prompt_length
     scoring = None
-    if positions := sequence.unscored(start, stop):
+    if not decodes and (positions := sequence.unscored(start, stop)):
         next_tokens = sequence.tokens[positions.start + 1 : positions.stop + 1]
         scoring = Scoring(positions, next_tokens, sequence.scored_alternatives or 0)
-    ancestors = [Ancestor(id(node), node.stop) for node in cursor.path.node.upwards()]
-    return Piece(
-        key=sequence.key,
-        tokens=sequence.tokens[start:stop],
-        start=start,
-        stop=stop,
-        slots=extent.slots,
-        stored=extent.stored,
-        stages=extent.stages,
-        ancestors=tuple(reversed(ancestors)),
-        samples=stop == len(sequence.tokens),
-        decodes=stop - start == 1 and start >= sequence.prompt_length,
-        scoring=scoring,
-    )
+    ancestors = cursor.path.node.ancestors()
+    return Piece(sequence.key, tokens, start, stop, slots, stored, stages, ancestors, samples, decodes, scoring)

@@ -7,6 +7,9 @@ import numpy as np
 from prefixq_engine.scheduling.usage import TokenUsage
 from prefixq_engine.tokens import Tokens
 
+ROOM_AHEAD = 64
+"""The tokens are copied only once for so many new ones."""
+
 
 class Sequence:
     def __init__(
@@ -37,10 +40,16 @@ class Sequence:
         self.inexact = False
         """Whether it may go on from a checkpoint of other numerics."""
         self.usage = TokenUsage(len(prompt))
+        self._buffer = prompt
+        """Its tokens, and room for more."""
         self._scored_until = 0
 
     def append(self, token: int) -> None:
-        self.tokens = np.append(self.tokens, np.int32(token))
+        length = len(self.tokens)
+        if length == len(self._buffer):
+            self._buffer = np.concatenate([self.tokens, np.empty(ROOM_AHEAD, np.int32)])
+        self._buffer[length] = token
+        self.tokens = self._buffer[: length + 1]
 
     def fork(self, key: int) -> "Sequence":
         """Another answer to the prompt that this one has just computed."""

@@ -32,6 +32,9 @@ class TokenUsage:
 
     def count(self, start: int, stop: int) -> None:
         """Counts these positions as computed."""
+        if start == self._furthest >= self._prompt_length:  # As for nearly every row of an answer.
+            self._furthest = stop
+            return
         first_new = min(stop, max(start, self._furthest))
         self.recomputed += first_new - start
         self.prefilled += max(0, min(stop, self._prompt_length) - first_new)

@@ -13,7 +13,7 @@ from prefixq_engine.backends.reference import checks
 from prefixq_engine.backends.reference.attention import PlainAttention
 from prefixq_engine.backends.reference.backend import ReferenceBackend
 from prefixq_engine.backends.reference.rows import FUNCTIONS
-from prefixq_engine.scheduling.piece import in_tree_order
+from prefixq_engine.scheduling.layout import Layout
 from prefixq_engine.scheduling.sequence import Sequence
 from prefixq_engine.state.kinds import KeyValues, Recurrent
 from prefixq_engine.state.pools import KeyValuePool
@@ -101,9 +101,10 @@ def test_attention_on_random_trees(backend, heads, kv_heads, size, window):
     pool, by_position = KeyValuePool(kind, slots, backend.memory), torch.randn(slots, 2, kv_heads, size)
     pool.keys.fill_(torch.nan)
     for _ in range(5):
-        pieces = in_tree_order(scheduler.plan())
+        layout = Layout(scheduler.plan())
+        pieces = layout.pieces
         new = torch.cat([by_position[p.start : p.stop] + by_position[p.tokens] for p in pieces])
-        step, queries = backend.attention_step(kind, slots, pieces, backend.staging), torch.randn(len(new), heads, size)
+        step, queries = backend.attention_step(kind, slots, layout, backend.staging), torch.randn(len(new), heads, size)
         step.write(pool, *new.unbind(1))
         expected = PlainAttention(pieces, window)(queries, pool.keys.float(), pool.values.float(), 0.2)
         torch.testing.assert_close(step.attend(pool, queries, 0.2), expected, atol=1e-4, rtol=1e-4)
@@ -151,7 +152,7 @@ def attend_in_steps(backend, kind, rows, step_tokens):
     simulation.scheduler.add([Sequence(0, as_tokens(range(len(rows))), 1)])
     pool, results = KeyValuePool(kind, 2000, backend.memory), []
     for own in rows.split(step_tokens):
-        step = backend.attention_step(kind, 2000, simulation.scheduler.plan(), backend.staging)
+        step = backend.attention_step(kind, 2000, Layout(simulation.scheduler.plan()), backend.staging)
         step.write(pool, own[:, -2:-1], own[:, -1:])
         results.append(step.attend(pool, own[:, :-2], 1.0))
     return torch.cat(results)

@@ -9,7 +9,7 @@ from prefixq_engine.backends.reference.attention import PlainAttention, SharedPr
 from prefixq_engine.backends.reference.attention_plan import plan_attention
 from prefixq_engine.backends.reference.delta_rule import DeltaInputs, SingleRows, chunked_delta_rule, plain_delta_rule
 from prefixq_engine.backends.reference.linear import PlainLinear, fastest_linear
-from prefixq_engine.scheduling.piece import in_tree_order
+from prefixq_engine.scheduling.layout import Layout
 from prefixq_engine.scheduling.sequence import Sequence
 from prefixq_engine.tokens import as_tokens
 from tests.support.engines import random_prompts
@@ -46,7 +46,7 @@ def test_attention(seed, window):
     keys, values = pool = torch.full((2, kv_heads, slots, 16), torch.nan)
     by_position, by_token = torch.randn(2, 2, kv_heads, slots, 16) * 0.7
     for _ in range(20):
-        pieces = in_tree_order(scheduler.plan())
+        pieces = Layout(scheduler.plan()).pieces
         for piece in pieces:  # Equal prefixes have equal keys and values, even in different slots.
             own, new = (piece.window_slots() if window else piece.slots)[-piece.rows :], slice(piece.start, piece.stop)
             pool[:, :, own] = by_position[:, :, new] + by_token[:, :, piece.tokens]
@@ -65,7 +65,7 @@ def test_sequences_under_one_long_prefix_attend_to_it_in_one_product(kind):
     for sequence in sampled(scheduler, scheduler.plan()):
         sequence.append(1)
     window, shared = (600, 597) if kind == "window" else (None, 1000)
-    plan = plan_attention(in_tree_order(scheduler.plan()), window)
+    plan = plan_attention(Layout(scheduler.plan()).pieces, window)
     assert [(span.rows.stop - span.rows.start, len(span.slots)) for span in plan.spans] == [(10, shared)] * 2
     assert [bundle.slots.shape for bundle in plan.bundles] == [(20, 3)]
 

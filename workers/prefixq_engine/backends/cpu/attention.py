@@ -1,29 +1,26 @@
 """One step's attention, by the C kernels."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from prefixq_engine.backends.cpu.library import Library, check_memory, dense_rows, ffi, pointer
-from prefixq_engine.backends.segments import plan_segments
-from prefixq_engine.scheduling.piece import Piece, kv_targets, positions_of
+from prefixq_engine.backends.segments import Sharing, plan_segments
+from prefixq_engine.scheduling.layout import Layout
 from prefixq_engine.state.kinds import KeyValues
 from prefixq_engine.state.pools import KeyValuePool
 
-WORTH_SHARING = 48
-"""Pieces share a segment if that spares reading so many keys."""
+SHARING = Sharing(worth=48)
 
 
 class CpuAttention:
     """An `AttentionStep`."""
 
-    def __init__(self, library: Library, kind: KeyValues, slots: int, pieces: Sequence[Piece]) -> None:
+    def __init__(self, library: Library, kind: KeyValues, slots: int, layout: Layout) -> None:
         self._library = library
-        self._targets = torch.from_numpy(kv_targets(pieces, kind.window, spare_slot=slots))
+        self._targets = torch.from_numpy(layout.kv_targets(kind.window, spare_slot=slots))
         # The plan points into these three arrays.
-        self._segments, self._slots = plan_segments(pieces, kind.window, WORTH_SHARING)
-        self._positions = positions_of(pieces)
+        self._segments, self._slots = plan_segments(layout, kind.window, SHARING)
+        self._positions = layout.positions
         fields = {
             "segments": ffi.from_buffer("Segment[]", self._segments),
             "segment_count": len(self._segments),

@@ -28,7 +28,8 @@ from prefixq_engine.backends.operations import (
 )
 from prefixq_engine.backends.staging import Staging
 from prefixq_engine.numerics import CPU_KERNELS_VERSION, Numerics
-from prefixq_engine.scheduling.piece import Piece, RecurrentStage
+from prefixq_engine.scheduling.layout import Layout
+from prefixq_engine.scheduling.piece import RecurrentStage
 from prefixq_engine.state.kinds import KeyValues, Recurrent
 from prefixq_engine.state.memory import Memory
 from prefixq_engine.weights.matrix import Matrix
@@ -118,8 +119,8 @@ class CpuBackend(Backend):
         self._kernels.top_k(pointer(x), *x.shape, k, pointer(values), pointer(indices), self._library.threads)
         return values, indices
 
-    def attention_step(self, kind: KeyValues, slots: int, pieces: Sequence[Piece], staging: Staging) -> AttentionStep:
-        return CpuAttention(self._library, kind, slots, pieces)
+    def attention_step(self, kind: KeyValues, slots: int, layout: Layout, staging: Staging) -> AttentionStep:
+        return CpuAttention(self._library, kind, slots, layout)
 
     def recurrent_step(self, kind: Recurrent, stages: list[RecurrentStage], staging: Staging) -> RecurrentStep:
         return CpuRecurrence(self._library, stages)

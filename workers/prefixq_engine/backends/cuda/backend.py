@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -12,21 +11,23 @@ from prefixq_engine.backends.cuda import checks as gpu_checks
 from prefixq_engine.backends.cuda import planes, rows, sampling
 from prefixq_engine.backends.cuda.attention import GpuAttention
 from prefixq_engine.backends.cuda.gpu import Gpu
-from prefixq_engine.backends.cuda.graphs import SIZES, DecodeGraphs
+from prefixq_engine.backends.cuda.graphs import StepGraphs, graph_sizes
 from prefixq_engine.backends.cuda.linear import ExpandedLinear, GroupedExperts, QuantisedLinear
 from prefixq_engine.backends.cuda.memory import GpuMemory
 from prefixq_engine.backends.cuda.recurrence import GpuRecurrence
 from prefixq_engine.backends.cuda.staging import PinnedStaging
-from prefixq_engine.backends.interface import Model, Replay
+from prefixq_engine.backends.interface import Graphs, Model
 from prefixq_engine.backends.operations import Activation, AttentionStep, Linear, Lookup, Mixture, Norm, RecurrentStep
 from prefixq_engine.backends.reference import checks
 from prefixq_engine.backends.reference.attention import PlainAttention, TorchAttentionStep
 from prefixq_engine.backends.reference.backend import ReferenceBackend
 from prefixq_engine.backends.reference.rows import RMSNorm
 from prefixq_engine.backends.staging import Staging
+from prefixq_engine.errors import is_out_of_memory
 from prefixq_engine.numerics import BFLOAT16, FLOAT32
 from prefixq_engine.sampling.sampler import Sampler
-from prefixq_engine.scheduling.piece import Piece, RecurrentStage
+from prefixq_engine.scheduling.layout import Layout
+from prefixq_engine.scheduling.piece import RecurrentStage
 from prefixq_engine.settings import StepLimits
 from prefixq_engine.state.kinds import KeyValues, Recurrent
 from prefixq_engine.state.pools import ModelState
@@ -35,7 +36,7 @@ from prefixq_engine.weights.matrix import Matrix
 
 log = logging.getLogger(__name__)
 
-LARGE_STEPS = StepLimits(prefill_tokens=4096, sequences=SIZES[-1])
+LARGE_STEPS = StepLimits(prefill_tokens=4096, sequences=256)
 SPARE = 0.04
 """Of the GPU's memory, for the graphs, checkpoints on their way and the allocator's fragments."""
 NEEDED_BY_GRAPHS = {"attention", "recurrence", "experts", "graphs"}
@@ -44,6 +45,8 @@ NEEDED_BY_GRAPHS = {"attention", "recurrence", "experts", "graphs"}
 
 class CudaBackend(ReferenceBackend):
     """It inherits the operations that torch does well, and the twins for kernels that fail their checks."""
+
+    asynchronous = True
 
     def __init__(
         self, gpu: Gpu, dtype: torch.dtype, *, expands: bool, weight_bytes: int = 0, limits: StepLimits = LARGE_STEPS
@@ -76,16 +79,14 @@ class CudaBackend(ReferenceBackend):
 
     def cache_room(self, model: Model, limits: StepLimits) -> tuple[int, int]:
         working = gpu_checks.warm_up(self.gpu, self, model, limits)
-        # Real steps have longer pasts than the warm-up's, and so more parts to merge.
-        free = self.gpu.free_bytes() - working
+        free = self.gpu.free_bytes() - working  # The graphs keep that much, and a step without one needs it again.
         return free - working - int(SPARE * self.gpu.total_bytes), free
 
-    def capture_decode_steps(self, model: Model, state: ModelState, limits: StepLimits) -> Replay | None:
+    def capture_steps(self, model: Model, state: ModelState, limits: StepLimits) -> Graphs | None:
         if NEEDED_BY_GRAPHS & self.fallbacks.keys():
             return None
-        sizes = [rows for below, rows in pairwise((0, *SIZES)) if below < limits.sequences]
         try:
-            return DecodeGraphs(self.gpu, self, model, state, sizes).run
+            return StepGraphs(self.gpu, self, model, state, graph_sizes(limits), limits.sequences)
         except Exception as error:
             self._give_up("graphs", error)
             return None
@@ -134,20 +135,23 @@ class CudaBackend(ReferenceBackend):
         else:
             rows.rotate_(self.gpu, heads, rotations)
 
-    def attention_step(self, kind: KeyValues, slots: int, pieces: Sequence[Piece], staging: Staging) -> AttentionStep:
+    def attention_step(self, kind: KeyValues, slots: int, layout: Layout, staging: Staging) -> AttentionStep:
         if "attention" in self.fallbacks:
-            return TorchAttentionStep(kind, slots, pieces, PlainAttention(pieces, kind.window), self.device)
-        return GpuAttention(self.gpu, self.dtype, kind, slots, pieces, staging)
+            return TorchAttentionStep(kind, slots, layout, PlainAttention(layout.pieces, kind.window), self.device)
+        return GpuAttention(self.gpu, self.dtype, kind, slots, layout, staging)
 
     def recurrent_step(self, kind: Recurrent, stages: list[RecurrentStage], staging: Staging) -> RecurrentStep:
         if "recurrence" in self.fallbacks:
             return super().recurrent_step(kind, stages, staging)
         return GpuRecurrence(self.gpu, stages, staging)
 
-    def choose(self, logits: Tensor, samplers: Sequence[Sampler]) -> list[int | None]:
+    def choose(self, logits: Tensor, samplers: Sequence[Sampler]) -> Tensor:
         if "sampling" in self.fallbacks:
-            return super().choose(logits.cpu(), samplers)
+            return super().choose(logits.cpu(), samplers).to(self.device)
         return sampling.choose(logits, samplers, self.staging)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        return self.gpu.download(tensor)
 
     def _rows(self, table: QuantisedLinear) -> Lookup:
         self._checks["embeddings", table.variant] = partial(gpu_checks.check_embedding, self, table)
@@ -158,9 +162,9 @@ class CudaBackend(ReferenceBackend):
         try:
             if kernel not in self.fallbacks:
                 check()
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # Triton fails in the ways of its compiler, its assembler and the driver.
+            if is_out_of_memory(error):
+                raise
             self._give_up(kernel, error)
 
     def _give_up(self, kernel: str, error: Exception) -> None:

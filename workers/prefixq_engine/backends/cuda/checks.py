@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from prefixq_engine.backends.cuda.gpu import Gpu
-from prefixq_engine.backends.cuda.graphs import DecodeGraphs
+from prefixq_engine.backends.cuda.graphs import StepGraphs
 from prefixq_engine.backends.cuda.linear import FEW_ROWS, GroupedExperts, QuantisedLinear
 from prefixq_engine.backends.cuda.matmul import LOW_TILE
 from prefixq_engine.backends.interface import Backend, Model
@@ -61,29 +61,28 @@ def check_sampling(backend: Backend) -> None:
     ]
     given = [Sampler(each) for each in options]
     same = [Sampler(each) for each in options]
-    if backend.choose(logits.to(backend.device), given) != choose(ReferenceBackend(), logits, same):
+    if not torch.equal(
+        backend.choose(logits.to(backend.device), given).cpu(), choose(ReferenceBackend(), logits, same)
+    ):
         raise Disagreement("it draws other tokens than its twin")
 
 
 def check_graphs(gpu: Gpu, backend: Backend, model: Model) -> None:
-    agree(_decoded_logits(backend, model, replay_on=gpu), _decoded_logits(backend, model, replay_on=None))
+    agree(_sampled_logits(backend, model, replay_on=gpu), _sampled_logits(backend, model, replay_on=None))
 
 
-def _decoded_logits(backend: Backend, model: Model, replay_on: Gpu | None) -> Tensor:
-    """Those of two decoding steps in a row, so that a graph that has kept anything of an earlier one shows."""
-    run = DryRun(model.needs, [[1] * 5 + [token] * token for token in range(2, 6)], max_tokens=3)
+def _sampled_logits(backend: Backend, model: Model, replay_on: Gpu | None) -> Tensor:
+    """Those of steps that prefill, do both and decode, so that a graph that keeps anything of an earlier one shows."""
+    prompts = [[1] * 5 + [token] * token for token in range(2, 6)]
+    run = DryRun(model.needs, prompts, step_tokens=20, max_tokens=3)
     state = ModelState(model.state_kinds, run.sizes, backend.memory)
-    graphs = DecodeGraphs(replay_on, backend, model, state, sizes=[4]) if replay_on else None
-    plans = iter(run)
-    model(Step(backend, state, next(plans)))
+    graphs = StepGraphs(replay_on, backend, model, state, sizes=[4, 32], sequences=4) if replay_on else None
     by_step = []
-    for pieces in plans:
-        if graphs and (replayed := graphs.run(pieces)):
-            step, logits = replayed
-        else:
-            step = Step(backend, state, pieces)
-            logits = model(step)
-        by_step.append(logits[np.argsort(step.sampled_keys).tolist()])
+    for layout in run:
+        hidden = graphs.run(layout, None) if graphs else None
+        if hidden is None:
+            hidden = model.hidden(Step(backend, state, layout))
+        by_step.append(model.logits(hidden)[np.argsort(layout.sampled_keys).tolist()])
     return torch.cat(by_step)
 
 

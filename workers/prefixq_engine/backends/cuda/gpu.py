@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -37,6 +37,10 @@ class Gpu:
         """torch hands this memory out again only when the copies that use it have ended."""
         return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
+    def download(self, tensor: Tensor) -> Tensor:
+        """Starts copying a tensor to the host. The copy may be read after waiting for a later `mark`."""
+        return self.pinned(*tensor.shape, dtype=tensor.dtype).copy_(tensor, non_blocking=True)
+
     def mark(self) -> Callable[[], None]:
         """Gives a way for any thread to wait for the steps that have been started so far."""
         event = torch.cuda.Event(blocking=True)
@@ -55,7 +59,7 @@ class Gpu:
     def forget_graphs(self) -> None:
         """When a graph is freed, so is cuBLAS's workspace for its stream. So later ones get another stream."""
         self._captures = torch.cuda.Stream(self.device)
-        self._graph_memory: Any = None
+        self._graph_memory = torch.cuda.graph_pool_handle()
 
     def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Graphs share their memory, so a result lasts only until the next replay of any."""
@@ -68,15 +72,23 @@ class Gpu:
                 # Checkpoint threads may call CUDA meanwhile.
                 with torch.cuda.graph(graph, self._graph_memory, self._captures, capture_error_mode="thread_local"):
                     result = run()
+            except Exception:
+                self._abandon_capture()
+                raise
             finally:
                 gc.enable()
-        self._graph_memory = graph.pool()
 
         def replay() -> Tensor:
             graph.replay()
             return result
 
         return replay
+
+    def _abandon_capture(self) -> None:
+        """If ending a capture fails, torch 2.11's allocator goes on capturing, and then never frees memory again."""
+        with suppress(RuntimeError):  # It has stopped already.
+            torch.cuda.memory._cuda_endAllocateToPool(self.device.index, self._graph_memory)  # type: ignore[attr-defined]
+        self.forget_graphs()
 
     def seconds(self, run: Callable[[], object], times: int = 5) -> float:
         """The mean time of `run` on the GPU, after one call to warm up."""

@@ -1,4 +1,4 @@
-"""`sampler.choose` for all rows at once, where the logits are. Only the tokens come back to the host."""
+"""`sampler.choose` for all rows at once, where the logits are. Nothing waits for the GPU."""
 
 from collections.abc import Sequence
 
@@ -11,16 +11,15 @@ from prefixq_engine.backends.staging import Staging
 from prefixq_engine.sampling.sampler import BUCKET, Sampler
 
 
-def choose(logits: Tensor, samplers: Sequence[Sampler], staging: Staging) -> list[int | None]:
-    """A token for each row of `logits`, or None where they are not numbers."""
+def choose(logits: Tensor, samplers: Sequence[Sampler], staging: Staging) -> Tensor:
+    """A token for each row of `logits`, or -1 where they are not numbers."""
     highest, tokens = logits.max(1)
     drawing = [row for row, sampler in enumerate(samplers) if not sampler.greedy]
     if drawing:
         rows = staging(np.array(drawing))
         shifted = logits.index_select(0, rows).sub_(highest[rows, None])
         tokens.index_copy_(0, rows, _draw(shifted, [samplers[row] for row in drawing], staging))
-    tokens.masked_fill_(~highest.isfinite(), -1)
-    return [None if token < 0 else token for token in tokens.tolist()]
+    return tokens.masked_fill_(~highest.isfinite(), -1)
 
 
 def _draw(shifted: Tensor, samplers: list[Sampler], staging: Staging) -> Tensor:

@@ -1,5 +1,6 @@
 """How a step's indices get to a GPU."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,45 +22,54 @@ class PinnedStaging(Staging):
 
     def _pinned(self, array: NDArray[Any], lines: int, padding: int | None) -> Tensor:
         pinned = self._gpu.pinned(lines, *array.shape[1:], dtype=_dtype(array))
-        pinned.numpy()[: len(array)] = array
-        pinned.numpy()[len(array) :] = padding or 0
+        filled = pinned.numpy()
+        filled[: len(array)] = array
+        filled[len(array) :] = padding or 0
         return pinned
 
 
 class DoesNotFit(Exception):
-    """A step is of another form than the one that was captured."""
+    """A step's table is longer than a graph has room for."""
 
 
 class StaticStaging(PinnedStaging):
-    """Gives each step the tensors that the first one got, in the same order, for a graph that has their addresses."""
+    """Gives each step the memory that the first one got, in the same order, for graphs that have its addresses.
 
-    def __init__(self, gpu: Gpu, rows: int) -> None:
+    The first step must be the largest. Steps of all sizes then share that memory.
+    """
+
+    def __init__(self, gpu: Gpu) -> None:
         super().__init__(gpu)
-        self.rows = rows
         self._buffers: list[Tensor] = []
-        self._next: int | None = None
-        """The buffer that the next array gets. None while the first step makes them."""
+        self._next = 0
 
-    def rewind(self) -> None:
-        """Call before each step but the first."""
+    def begin(self, rows: int, sampled_rows: int) -> None:
+        """Call before each step, with the sizes to which it is padded."""
+        self.rows = rows
+        self.sampled_rows = sampled_rows
         self._next = 0
 
     def __call__(self, array: NDArray[Any], room: int | None = None, padding: int | None = 0) -> Tensor:
-        shape = (self.rows if room is None else room, *array.shape[1:])
-        dtype = _dtype(array)
-        if self._next is None:
-            buffer = torch.zeros(shape, dtype=dtype, device=self._gpu.device)
-            self._buffers.append(buffer)
-        elif self._next < len(self._buffers):
-            buffer = self._buffers[self._next]
-            self._next += 1
-        else:
+        room = self.rows if room is None else room
+        if self._next == len(self._buffers):
+            self._buffers.append(torch.zeros(room, *array.shape[1:], dtype=_dtype(array), device=self._gpu.device))
+        buffer = self._buffers[self._next]
+        self._next += 1
+        assert room <= len(buffer)
+        if len(array) > room:
             raise DoesNotFit
-        if len(array) > len(buffer) or (buffer.shape, buffer.dtype) != (shape, dtype):
-            raise DoesNotFit
-        lines = len(array) if padding is None else len(buffer)
+        lines = len(array) if padding is None else room
         buffer[:lines].copy_(self._pinned(array, lines, padding), non_blocking=True)
-        return buffer
+        return buffer[:room]
+
+    @property
+    def narrowed(self) -> "StaticStaging":
+        self._narrowed.begin(self.sampled_rows, self.sampled_rows)
+        return self._narrowed
+
+    @cached_property
+    def _narrowed(self) -> "StaticStaging":
+        return StaticStaging(self._gpu)
 
 
 def _dtype(array: NDArray[Any]) -> torch.dtype:

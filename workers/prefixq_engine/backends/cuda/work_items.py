@@ -6,24 +6,29 @@ An item is a few rows and some keys. It leaves a *part* for each row, and a row'
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-Table = NDArray[np.int64]
-ROW, ROWS, SLOT, KEYS, POSITION = range(5)
-"""The columns of a segment, and the first ones of an item."""
+from prefixq_engine.backends.segments import KEYS, OWN_SEGMENTS, POSITION, ROW, ROWS, SLOT, Table
+
 KEYS_TOGETHER = 256
 """Keys are split only at multiples of this."""
+SHARED_A_ROW = 8
+"""A row is in at most so many shared segments on average. See `Sharing`."""
 
 
 @dataclass(frozen=True)
 class WorkItems:
     narrow: Table
     wide: Table
-    """A line for each item: first row, rows, first slot, keys, first position, first part."""
+    """A line for each item: the columns of a segment, and then its first part."""
     parts: Table
     """Sorted by row."""
     spans: Table
     """For each row: where its parts start in `parts`, and how many they are."""
+
+
+def most_parts(rows: int, wide_rows: int, wanted: int) -> int:
+    """The parts that `plan_items` makes of a step with so many rows, at most."""
+    return (SHARED_A_ROW + OWN_SEGMENTS) * rows + wanted * min(rows, wide_rows)
 
 
 def plan_items(segments: Table, narrow_rows: int, wide_rows: int, wanted: int) -> WorkItems:
@@ -31,7 +36,8 @@ def plan_items(segments: Table, narrow_rows: int, wide_rows: int, wanted: int) -
     work = int((-(-segments[:, ROWS] // wide_rows) * segments[:, KEYS]).sum())
     length = max(1, -(-work // (wanted * KEYS_TOGETHER))) * KEYS_TOGETHER
     items, skipped = _cut(segments, KEYS, length)
-    items[:, [SLOT, POSITION]] += skipped[:, None]
+    items[:, SLOT] += skipped
+    items[:, POSITION] += skipped
     items, skipped = _cut(items, ROWS, wide_rows)
     items[:, ROW] += skipped
     items = items[np.argsort(-items[:, KEYS], kind="stable")]  # The longest start first.

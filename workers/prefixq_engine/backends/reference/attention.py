@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from prefixq_engine.backends.reference.attention_plan import TILE_ROWS, Bundle, Span, plan_attention
-from prefixq_engine.scheduling.piece import Piece, kv_targets
+from prefixq_engine.scheduling.layout import Layout
+from prefixq_engine.scheduling.piece import Piece
 from prefixq_engine.state.kinds import KeyValues
 from prefixq_engine.state.pools import KeyValuePool
 
@@ -22,11 +23,11 @@ class TorchAttentionStep:
         self,
         kind: KeyValues,
         slots: int,
-        pieces: Sequence[Piece],
+        layout: Layout,
         attention: "PlainAttention | SharedPrefixAttention",
         device: torch.device | None = None,
     ) -> None:
-        self._targets = torch.from_numpy(kv_targets(pieces, kind.window, spare_slot=slots)).to(device)
+        self._targets = torch.from_numpy(layout.kv_targets(kind.window, spare_slot=slots)).to(device)
         self._attention = attention
 
     def write(self, pool: KeyValuePool, keys: Tensor, values: Tensor) -> None:

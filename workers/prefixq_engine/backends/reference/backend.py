@@ -25,7 +25,8 @@ from prefixq_engine.backends.reference.recurrence import TorchRecurrentStep
 from prefixq_engine.backends.reference.rows import FUNCTIONS, RMSNorm, rotate_
 from prefixq_engine.backends.staging import Staging
 from prefixq_engine.numerics import FLOAT32
-from prefixq_engine.scheduling.piece import Piece, RecurrentStage
+from prefixq_engine.scheduling.layout import Layout
+from prefixq_engine.scheduling.piece import RecurrentStage
 from prefixq_engine.state.kinds import KeyValues, Recurrent
 from prefixq_engine.state.memory import Memory
 from prefixq_engine.weights.matrix import Matrix
@@ -67,9 +68,9 @@ class ReferenceBackend(Backend):
         placed = self.place(weight)
         return lambda x: F.layer_norm(x, placed.shape, placed, None, epsilon)
 
-    def attention_step(self, kind: KeyValues, slots: int, pieces: Sequence[Piece], staging: Staging) -> AttentionStep:
-        attention = SharedPrefixAttention(pieces, kind.heads, kind.kv_heads, slots + 1, kind.window)
-        return TorchAttentionStep(kind, slots, pieces, attention)
+    def attention_step(self, kind: KeyValues, slots: int, layout: Layout, staging: Staging) -> AttentionStep:
+        attention = SharedPrefixAttention(layout.pieces, kind.heads, kind.kv_heads, slots + 1, kind.window)
+        return TorchAttentionStep(kind, slots, layout, attention)
 
     def recurrent_step(self, kind: Recurrent, stages: list[RecurrentStage], staging: Staging) -> RecurrentStep:
         return TorchRecurrentStep(kind, stages, self.device)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import accumulate, islice
+from itertools import islice
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from prefixq_engine.backends.reference.linear import PlainLinear
 from prefixq_engine.backends.reference.recurrence import TorchRecurrentStep
 from prefixq_engine.backends.reference.rows import FUNCTIONS, RMSNorm, rotate_
 from prefixq_engine.scheduling.dry_run import DryRun
-from prefixq_engine.scheduling.piece import Piece, in_tree_order, recurrent_stages
+from prefixq_engine.scheduling.layout import Layout
 from prefixq_engine.state.kinds import KeyValues, Recurrent, StateKind, total_needs
 from prefixq_engine.state.memory import Memory
 from prefixq_engine.state.pools import KeyValuePool, RecurrentPool
@@ -102,16 +102,15 @@ def check_attention(backend: Backend, kind: KeyValues, tolerance: float = TOLERA
     twin_pool = KeyValuePool(kind, slots, Memory())
     head_counts = [kind.heads, kind.kv_heads, kind.kv_heads]
     scale = 2 * kind.head_size**-0.5
-    for seed, plan in enumerate(plans):
-        pieces = in_tree_order(plan)
-        heads = made_up(sum(piece.rows for piece in pieces), sum(head_counts), kind.head_size, seed=seed)
+    for seed, layout in enumerate(plans):
+        heads = made_up(layout.rows, sum(head_counts), kind.head_size, seed=seed)
 
-        step = backend.attention_step(kind, slots, pieces, backend.staging)
+        step = backend.attention_step(kind, slots, layout, backend.staging)
         queries, keys, values = torch.split(backend.place(heads), head_counts, 1)
         step.write(pool, keys, values)
         result = step.attend(pool, queries, scale)
 
-        twin = TorchAttentionStep(kind, slots, pieces, PlainAttention(pieces, kind.window))
+        twin = TorchAttentionStep(kind, slots, layout, PlainAttention(layout.pieces, kind.window))
         queries, keys, values = torch.split(heads, head_counts, 1)
         twin.write(twin_pool, keys, values)
         agree(result, twin.attend(twin_pool, queries, scale), tolerance)
@@ -122,9 +121,9 @@ def check_recurrence(backend: Backend, kind: Recurrent, tolerance: float = TOLER
     pool = RecurrentPool(kind, slots, backend.memory)
     twin_pool = RecurrentPool(kind, slots, Memory())
     taps = made_up(kind.taps, kind.channels)
-    for seed, pieces in enumerate(plans):
-        *first_rows, rows = accumulate((piece.rows for piece in pieces), initial=0)
-        stages = recurrent_stages(zip(pieces, first_rows, strict=True), zero_slot=slots)
+    for seed, layout in enumerate(plans):
+        rows = layout.rows
+        stages = layout.recurrent_stages(zero_slot=slots)
         step = backend.recurrent_step(kind, stages, backend.staging)
         twin = TorchRecurrentStep(kind, stages)
 
@@ -142,7 +141,7 @@ def check_recurrence(backend: Backend, kind: Recurrent, tolerance: float = TOLER
         agree(step.delta_rule(pool, *inputs), expected, tolerance)
 
 
-def _plans(kind: StateKind) -> tuple[int, Iterator[tuple[Piece, ...]]]:
+def _plans(kind: StateKind) -> tuple[int, Iterator[Layout]]:
     """The slots of a layer's pool, and three steps: the prompts in two chunks, and then their answers."""
     run = DryRun(total_needs([kind]), PROMPTS, step_tokens=130, max_tokens=4, shared=True)
     return run.sizes.rolling if kind.rolls else run.sizes.tokens, islice(run, 3)

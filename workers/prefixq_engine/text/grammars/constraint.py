@@ -1,10 +1,12 @@
 """Keeps an answer inside its grammar, token by token, with llguidance."""
 
 import re
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance.numpy import fill_next_token_bitmask_par, get_bitmask_shape
 from numpy.typing import NDArray
 
 from prefixq_engine.errors import PromptError
@@ -19,6 +21,10 @@ EXCERPT_LINE = re.compile(r"\s*\d*\s*\||\s*$|<state>")
 ERROR_PREFIX = re.compile(r"^at \d+\(\d+\): |failed to compile JSON schema: ")
 LINE_BREAKS_AFTER_THINKING = 2
 """So many tokens of line breaks may stand between the thinking block and the constrained text."""
+MOST_THREADS = 8
+REMEMBERED_TEXTS = 4096
+LONGEST_REMEMBERED = 256
+"""In bytes. A grammar forces the same short texts in every answer, such as a schema's keys."""
 
 
 class Constraints:
@@ -27,18 +33,24 @@ class Constraints:
     It also serves llguidance as its tokenizer, through `tokens`, `eos_token_id`, `bos_token_id` and `__call__`.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, threads: int = 1) -> None:
         self._tokenizer = tokenizer
         self.tokens = [tokenizer.visible(token) or HIDDEN + b"<[%d]>" % token for token in range(len(tokenizer))]
         # One more token stands for all of the model's end tokens, of which there may be none.
         self.tokens.append(HIDDEN + b"<end>")
         self.eos_token_id = len(tokenizer)
         self.bos_token_id = None
+        self._remembered = lru_cache(REMEMBERED_TEXTS)(self._forced_tokens)
         self._vocabulary = LLTokenizer(TokenizerWrapper(self))
+        self._remembered.cache_clear()
         self._line_breaks = [token for token, text in enumerate(self.tokens) if text in (b"\n", b"\n\n")]
         self._compiled = lru_cache(maxsize=256)(self._compile)
+        self._threads = min(MOST_THREADS, threads)
 
     def __call__(self, text: bytes) -> list[int]:
+        return self._remembered(text) if len(text) <= LONGEST_REMEMBERED else self._forced_tokens(text)
+
+    def _forced_tokens(self, text: bytes) -> list[int]:
         """The tokens of text that a grammar forces: those that the model would write, if they spell it exactly."""
         tokens = self._tokenizer.encode_fragment(text.decode())
         is_exact = b"".join(self.tokens[token] for token in tokens) == text
@@ -52,13 +64,33 @@ class Constraints:
 
     def start(self, grammar: str, answer: AnswerText) -> "Constraint":
         """The constraint of an answer that has no tokens yet. Raises as `check` does."""
-        return Constraint(
-            matcher=self._matcher(grammar).deep_copy(),
-            answer=answer,
-            vocabulary_size=len(self._tokenizer),
-            end_tokens=list(self._tokenizer.end_tokens),
-            line_breaks=self._line_breaks,
-        )
+        return Constraint(self._matcher(grammar).deep_copy(), answer, self._tokenizer.end_tokens, self._line_breaks)
+
+    def masks(self, constraints: Sequence["Constraint"]) -> NDArray[np.uint8]:
+        """A line for each, with a bit for each token that may come next. They are computed side by side.
+
+        The line of a constraint that has an `error` afterwards means nothing, and nor do the bits beyond the tokens.
+        """
+        words = np.empty(get_bitmask_shape(len(constraints), len(self.tokens)), np.int32)
+        binding = [(constraint.matcher, line) for line, constraint in enumerate(constraints) if constraint.binds]
+        if binding:
+            fill_next_token_bitmask_par(self._executor, binding, words)
+        masks = words.view(np.uint8)
+        masks[[line for line, constraint in enumerate(constraints) if not constraint.binds]] = 255
+
+        may_end = masks[:, self.eos_token_id // 8] >> self.eos_token_id % 8 & 1
+        may_end &= np.array([constraint.binds for constraint in constraints])
+        for token in self._tokenizer.end_tokens:
+            masks[:, token // 8] &= ~np.uint8(1 << token % 8)
+            masks[:, token // 8] |= may_end << token % 8
+        for line, constraint in enumerate(constraints):
+            for token in constraint.also_allowed():
+                masks[line, token // 8] |= 1 << token % 8
+        return masks
+
+    @cached_property
+    def _executor(self) -> LLExecutor:
+        return LLExecutor(self._threads)
 
     def _matcher(self, grammar: str) -> LLMatcher:
         compiled = self._compiled(grammar)
@@ -81,41 +113,32 @@ class Constraint:
     """Follows one answer through its grammar, which begins after the thinking block and the line breaks after that."""
 
     def __init__(
-        self,
-        matcher: LLMatcher,
-        answer: AnswerText,
-        vocabulary_size: int,
-        end_tokens: list[int],
-        line_breaks: list[int],
+        self, matcher: LLMatcher, answer: AnswerText, end_tokens: frozenset[int], line_breaks: list[int]
     ) -> None:
-        self._matcher = matcher
+        self.matcher = matcher
         self._answer = answer
-        self._size = vocabulary_size
         self._end_tokens = end_tokens
         self._line_breaks = line_breaks
         self._begun = False
 
-    def allowed(self) -> NDArray[np.bool_]:
-        """Whether each token may come next. Raises PromptError if the grammar is too complex to go on."""
+    @property
+    def binds(self) -> bool:
+        """Whether the grammar decides the next token. In a thinking block, all but the end tokens are allowed."""
+        return self._answer.thinking is not Thinking.OPEN
+
+    def also_allowed(self) -> Sequence[int]:
+        """The tokens that may come next although the grammar does not know them."""
         answer = self._answer
-        if answer.thinking is Thinking.OPEN:
-            allowed = np.ones(self._size, np.bool_)
-            allowed[self._end_tokens] = False
-            return allowed
-        bitmask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        if self._matcher.is_error():
-            raise _refusal(self._matcher)
-        bits = np.unpackbits(bitmask, bitorder="little")
-        allowed = bits[: self._size].view(np.bool_)
-        allowed[self._end_tokens] = bits[self._size]  # The token that stands for them all.
         if answer.thinking and answer.markers:
-            allowed[answer.markers.start] = True
-        elif self._may_break_line(len(answer.tokens)):
-            allowed[self._line_breaks] = True
-        return allowed
+            return [answer.markers.start] if self.binds else ()
+        return self._line_breaks if self._may_break_line(len(answer.tokens)) else ()
+
+    def error(self) -> PromptError | None:
+        """Why it cannot go on, if computing its mask has found the grammar too complex."""
+        return _refusal(self.matcher) if self.matcher.is_error() else None
 
     def advance(self) -> bool:
-        """Takes the answer's newest token. Returns whether nothing more can follow. Raises as `allowed` does."""
+        """Takes the answer's newest token. Returns whether nothing more can follow, or raises PromptError."""
         index = len(self._answer.tokens) - 1
         if index < self._answer.reasoning_tokens:
             return False
@@ -125,9 +148,9 @@ class Constraint:
         self._begun = True
         if token in self._end_tokens:
             return True
-        if not self._matcher.consume_token(token):
-            raise _refusal(self._matcher)
-        return self._matcher.is_stopped()
+        if not self.matcher.consume_token(token):
+            raise _refusal(self.matcher)
+        return self.matcher.is_stopped()
 
     def _may_break_line(self, index: int) -> bool:
         """Whether the answer's token at `index` may be a line break that the grammar does not see."""

@@ -1,0 +1,88 @@
+"""From a step's logits to its tokens, on the device. The host reads them when it next needs them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prefixq_engine.errors import PromptError
+from prefixq_engine.request import TokenLogprobs
+from prefixq_engine.sampling.answer import Answer
+from prefixq_engine.sampling.logit_rules import LogitRules
+from prefixq_engine.sampling.logprobs import RowLogprobs
+from prefixq_engine.sampling.sampler import SamplingBackend
+from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from prefixq_engine.text.grammars.constraint import Constraints
+
+NOT_NUMBERS = "The model's logits are not numbers. Its file may be damaged."
+
+NextToken = tuple[int, TokenLogprobs | None] | PromptError
+"""An answer's token with its logprobs, or why it cannot go on."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The next token of each of some answers, which the device may still be choosing."""
+
+    answers: list[Answer]
+    tokens: Tensor
+    """On the device. Negative where the logits are not numbers."""
+    read: Callable[[], list[NextToken]]
+    """Call only when the device has done all that was asked of it up to this choice."""
+
+
+class Chooser:
+    def __init__(self, tokenizer: Tokenizer, backend: SamplingBackend) -> None:
+        self._tokenizer = tokenizer
+        self._backend = backend
+        self._rules = LogitRules(backend, len(tokenizer), list(tokenizer.suppressed))
+
+    @cached_property
+    def constraints(self) -> "Constraints":
+        from prefixq_engine.text.grammars.constraint import Constraints  # Needs llguidance, which a host may lack.
+
+        return Constraints(self._tokenizer, torch.get_num_threads())
+
+    def choose(self, answers: list[Answer], logits: Tensor) -> Choice:
+        """Takes a row of `logits` for each answer. It does not wait for the device."""
+        changed, errors = self._apply_rules(answers, logits)
+        tokens = self._backend.choose(changed, [answer.sampler for answer in answers])
+        on_host = self._backend.download(tokens)
+        read_logprobs = self._logprobs(answers, logits, tokens)
+
+        def read() -> list[NextToken]:
+            logprobs = read_logprobs()
+            return [
+                errors.get(row)
+                or (PromptError(NOT_NUMBERS, "model_error") if token < 0 else (token, logprobs.get(row)))
+                for row, token in enumerate(on_host.tolist())
+            ]
+
+        return Choice(answers, tokens, read)
+
+    def _apply_rules(self, answers: list[Answer], logits: Tensor) -> tuple[Tensor, dict[int, PromptError]]:
+        """The logits to choose from, and by row the grammars that cannot go on."""
+        penalties = {row: table for row, answer in enumerate(answers) if (table := answer.penalties.table) is not None}
+        constraints = {row: answer.constraint for row, answer in enumerate(answers) if answer.constraint}
+        masks = self.constraints.masks(list(constraints.values())) if constraints else None
+        errors = {row: error for row, constraint in constraints.items() if (error := constraint.error())}
+        return self._rules.apply(logits, penalties, list(constraints), masks), errors
+
+    def _logprobs(
+        self, answers: list[Answer], logits: Tensor, tokens: Tensor
+    ) -> Callable[[], dict[int, TokenLogprobs]]:
+        """Starts computing those of the answers that report them. Returns the way to read them, by row."""
+        rows = [row for row, answer in enumerate(answers) if answer.request.logprobs is not None]
+        if not rows:
+            return dict
+        indices = self._backend.upload(np.array(rows))
+        chosen = tokens.index_select(0, indices).clamp_(min=0)
+        alternatives = max(answers[row].request.logprobs or 0 for row in rows)
+        found = RowLogprobs.of(self._backend, logits.index_select(0, indices), chosen, alternatives)
+        return lambda: dict(zip(rows, found.read(), strict=True))
