@@ -1,12 +1,13 @@
 """Write a benchmark workload as an OpenAI batch file on standard output.
 
-usage: python -m benchmarks.workloads {classify,docqa,agent,samples,unique} [--seed N] [--scale X] [--model NAME]
+usage: python -m benchmarks.workloads NAME [--seed N] [--scale X] [--model NAME]
 
-Every request is greedy (except `samples`) and sets ignore_eos, so all engines do the same work.
+Every request is greedy (except `samples`) and sets ignore_eos (except `schema`), so all engines do the same work.
 """
 
 import argparse
 import json
+import math
 import random
 from collections.abc import Iterator
 
@@ -26,6 +27,17 @@ WHY = [
     "while the warehouse was closed",
     "so that the work could go on",
 ]
+TICKET_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "item": {"type": "string", "enum": WHAT},
+        "priority": {"type": "integer", "minimum": 1, "maximum": 5},
+        "urgent": {"type": "boolean"},
+        "summary": {"type": "string"},
+    },
+    "required": ["item", "priority", "urgent", "summary"],
+    "additionalProperties": False,
+}
 
 
 def prose(rng: random.Random, sentences: int) -> str:
@@ -83,12 +95,30 @@ def unique(rng: random.Random, scale: float) -> Iterator[Request]:
         yield [say("user", prose(rng, rng.randint(6, 18)))], {"max_tokens": 32}
 
 
+def varied(rng: random.Random, scale: float) -> Iterator[Request]:
+    """Nothing to share, and answers of 8 to 512 tokens, so that new prompts join a batch that is decoding."""
+    for _ in range(round(64 * scale)):
+        max_tokens = round(math.exp(rng.uniform(math.log(8), math.log(512))))
+        yield [say("user", prose(rng, rng.randint(6, 18)))], {"max_tokens": max_tokens}
+
+
+def schema(rng: random.Random, scale: float) -> Iterator[Request]:
+    """Extraction from short tickets, with every token bound by a JSON schema."""
+    instruction = say("system", f"Extract the item, its priority, whether it is urgent, and a summary. {prose(rng, 8)}")
+    response_format = {"type": "json_schema", "json_schema": {"name": "ticket", "schema": TICKET_SCHEMA}}
+    for _ in range(round(64 * scale)):
+        options = {"max_tokens": 96, "ignore_eos": False, "response_format": response_format}
+        yield [instruction, say("user", prose(rng, 2))], options
+
+
 WORKLOADS = {f.__name__: f for f in (classify, docqa, agent, samples, unique)}
+GPU_WORKLOADS = WORKLOADS | {f.__name__: f for f in (varied, schema)}
+"""The last two show the host's work between steps, which counts only when steps are as short as a GPU's."""
 
 
 def batch(name: str, seed: int = 0, scale: float = 1.0, model: str = "default") -> list[dict[str, object]]:
     rng = random.Random(f"{name}-{seed}")
-    requests = list(WORKLOADS[name](rng, scale))
+    requests = list(GPU_WORKLOADS[name](rng, scale))
     rng.shuffle(requests)
     return [
         {
@@ -103,7 +133,7 @@ def batch(name: str, seed: int = 0, scale: float = 1.0, model: str = "default") 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("name", choices=WORKLOADS)
+    parser.add_argument("name", choices=GPU_WORKLOADS)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--scale", type=float, default=1.0)
     parser.add_argument("--model", default="default")
