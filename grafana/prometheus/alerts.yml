@@ -89,7 +89,7 @@ groups:
           runbook: docs/runbook.md#prefixqreusecollapsed
 
       - alert: PrefixqCheckpointsRejected
-        expr: sum by (model) (increase(prefixq_checkpoint_reads_total{outcome!="ok"}[30m])) > 2
+        expr: sum by (model) (increase(prefixq_checkpoint_reads_total{outcome!~"ok|skipped"}[30m])) > 2
         labels: { severity: warning }
         annotations:
           summary: Checkpoints of {{ $labels.model }} are damaged, gone or out of reach.
@@ -97,7 +97,7 @@ groups:
 
       - alert: PrefixqCheckpointsNotWritten
         expr: >
-          sum by (model) (increase(prefixq_checkpoint_writes_total{outcome!="ok"}[30m]))
+          sum by (model) (increase(prefixq_checkpoint_writes_total{outcome!~"ok|skipped"}[30m]))
           > 2 + sum by (model) (increase(prefixq_checkpoint_writes_total{outcome="ok"}[30m]))
         for: 15m
         labels: { severity: warning }

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from prefixq_engine.checkpoints.keys import BLOCK, Chain
+from prefixq_engine.checkpoints.payoff import Payoff
 from prefixq_engine.checkpoints.reader import LEAST_GAIN, CheckpointReader
 from prefixq_engine.checkpoints.stats import TransferStats
 from prefixq_engine.checkpoints.store import Store
@@ -27,9 +28,10 @@ class Checkpoints:
         self._inexact = inexact
         self._by_key: dict[int, StoredPrefixes] = {}
         self.stats = TransferStats()
-        self._reader = CheckpointReader(store, scheduler, self._by_key, self.stats, inexact)
+        self.payoff = Payoff()
+        self._reader = CheckpointReader(store, scheduler, self._by_key, self.stats, self.payoff, inexact)
         self._writer = CheckpointWriter(
-            store, scheduler, self._by_key, self.stats, least_tokens, self._reader.index_updated
+            store, scheduler, self._by_key, self.stats, self.payoff, least_tokens, self._reader.index_updated
         )
 
     def add(self, sequences: Iterable[Sequence]) -> None:
@@ -69,6 +71,13 @@ class Checkpoints:
             stored = self._by_key.get(key)
             if stored and len(stored.sequence.tokens) == stored.sequence.prompt_length:
                 self._writer.consider(state, stored)
+
+    def count_step(self, rows: int, seconds: float) -> None:
+        """Takes the device's time for a step. From then on, only what is faster than prefill is written and read.
+
+        An engine that never calls this writes and reads everything, whatever the timing.
+        """
+        self.payoff.count_step(rows, seconds)
 
     def flush(self, alive: Callable[[], None]) -> None:
         """Waits for the pending writes, as long as they get on. Calls `alive` every second."""

@@ -39,6 +39,12 @@ def cached_length(cache: PrefixCache, salt: str | None, prefix: Tokens) -> int:
     return length
 
 
+def bytes_beyond(cache: PrefixCache, start: int, stop: int) -> int:
+    """The state that takes a prefix of `start` tokens to `stop`. Window and recurrent state is replaced whole."""
+    needs = cache.needs
+    return (stop - start) * needs.token_bytes + min(needs.reach, stop) * needs.rolling_bytes
+
+
 def prefix_in_memory(cache: PrefixCache, cursor: Cursor, most: int) -> PrefixSlots:
     """The longest prefix of a running sequence, of at most so many tokens, whose whole state is in memory."""
     if cache.rolling is None:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from prefixq_engine.checkpoints.format import Damaged
 from prefixq_engine.checkpoints.keys import FoundParts, PartIndex
-from prefixq_engine.checkpoints.prefixes import Reservation, cached_length, reserve
+from prefixq_engine.checkpoints.payoff import Payoff
+from prefixq_engine.checkpoints.prefixes import Reservation, bytes_beyond, cached_length, reserve
 from prefixq_engine.checkpoints.stats import TransferStats
 from prefixq_engine.checkpoints.store import Part, Store
 from prefixq_engine.checkpoints.stored import StoredPrefixes
@@ -55,12 +56,14 @@ class CheckpointReader:
         scheduler: Scheduler,
         by_key: Mapping[int, StoredPrefixes],
         stats: TransferStats,
+        payoff: Payoff,
         inexact: bool,
     ) -> None:
         self._store = store
         self._scheduler = scheduler
         self._by_key = by_key
         self._stats = stats
+        self._payoff = payoff
         self._inexact = inexact
         self.passed_over = False
         """Whether a checkpoint was left unread because of its numerics."""
@@ -97,16 +100,20 @@ class CheckpointReader:
         self._finish_lookups()
         self._finish_read()
         in_memory: set[Part] = set()
+        skipped: set[Part] = set()
         for place, sequence in enumerate(self._scheduler.waiting):
             stored = self._by_key.get(sequence.key)
             if stored is None or stored.best is None or stored.best in in_memory:
                 continue
-            if self._stats.paused:
+            if self._stats.paused or stored.best in skipped:
                 stored.give_up_reading()
             elif self.is_ready(sequence):
                 in_memory.add(stored.best)
                 if len(in_memory) == READ_AHEAD:
                     break
+            elif self._reading is None and self._skips(sequence, stored.best):
+                skipped.add(stored.best)
+                stored.give_up_reading()
             else:
                 if self._reading is None:
                     self._start_read(state, stored, stored.best, first_in_line=place == 0)
@@ -192,6 +199,15 @@ class CheckpointReader:
     def _gain(self, sequence: Sequence, last: Part) -> int:
         return last.stop - cached_length(self._scheduler.cache, sequence.salt, sequence.tokens[: last.stop])
 
+    def _skips(self, sequence: Sequence, last: Part) -> bool:
+        """Whether prefill is faster than reading the prefix that ends with `last`. If so, that is counted."""
+        gain = self._gain(sequence, last)
+        size = bytes_beyond(self._scheduler.cache, last.stop - gain, last.stop)
+        if self._payoff.should_read(gain, size):
+            return False
+        self._stats.count_skipped("read", self._payoff.describe(gain, size))
+        return True
+
     def _start_read(self, state: ModelState, stored: StoredPrefixes, last: Part, *, first_in_line: bool) -> None:
         """Does nothing if there is no memory for the prefix that ends with `last`."""
         sequence = stored.sequence
@@ -218,6 +234,7 @@ class CheckpointReader:
             stored.note_loaded()
             stored.sequence.usage.note_restored(gain)
             self._stats.count("read", "ok", None, read.bytes, read.progressed - read.started)
+            self._payoff.reads.count(read.bytes, read.store_seconds)
         elif error or read.stalled:
             self.abandon()
             self._fail(read, error or NO_ANSWER)

@@ -28,7 +28,8 @@ class _Transfer:
         self.parts = parts
         self.bytes = 0
         self.started = self.progressed = time.monotonic()
-        self._wait_for_steps = state.memory.mark()
+        self._mark = state.memory.mark()
+        self._waited = 0.0
         self._dtypes = dict.fromkeys(state.kv_names(), DTYPES[numerics.precision])
         self._largest_bytes = max(self._size(parts[0]), self._size(parts[-1]))
 
@@ -36,6 +37,18 @@ class _Transfer:
     def stalled(self) -> bool:
         """Whether no part has been done for far longer than the slowest store would need."""
         return time.monotonic() > self.progressed + STALL_SECONDS + self._largest_bytes / SLOWEST_BYTES_A_SECOND
+
+    @property
+    def store_seconds(self) -> float:
+        """Its time so far, less the wait for the device's steps, which says nothing about the store."""
+        return self.progressed - self.started - self._waited
+
+    def _wait_for_steps(self) -> None:
+        """Those that had been launched when the transfer was made. Threads wait side by side, so the longest counts."""
+        start = time.monotonic()
+        self._mark()
+        seconds = time.monotonic() - start
+        self._waited = max(self._waited, seconds)
 
     def _views(self, part: Part) -> Iterator[tuple[str, PoolView, Slots]]:
         """Each tensor of a part, with the slots that hold it."""

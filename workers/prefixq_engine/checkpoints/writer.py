@@ -7,9 +7,10 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 from prefixq_engine.cache.snapshot_planner import MARGIN, MARGIN_FROM
-from prefixq_engine.checkpoints.prefixes import prefix_in_memory
+from prefixq_engine.checkpoints.payoff import Payoff
+from prefixq_engine.checkpoints.prefixes import bytes_beyond, prefix_in_memory
 from prefixq_engine.checkpoints.stats import TransferStats
-from prefixq_engine.checkpoints.store import Store, StoreFull
+from prefixq_engine.checkpoints.store import Part, Store, StoreFull
 from prefixq_engine.checkpoints.stored import StoredPrefixes
 from prefixq_engine.checkpoints.transfer import Write
 from prefixq_engine.scheduling.scheduler import Scheduler
@@ -18,6 +19,8 @@ from prefixq_engine.state.memory import Overwritten
 from prefixq_engine.state.pools import ModelState
 
 MOST_PENDING = 64
+REMEMBERED_SKIPS = 256
+"""Many prompts ask for the same checkpoint, and it counts as skipped once."""
 REST_SECONDS = 1
 """After a store has refused a write, none is started for so long."""
 CONVERSATION = 3
@@ -27,6 +30,8 @@ CONVERSATION = 3
 class _Pending(NamedTuple):
     write: Write
     succeeded: Future[bool]
+    size: int
+    """The bytes that it adds to the nearest checkpoint."""
 
 
 class CheckpointWriter:
@@ -36,6 +41,7 @@ class CheckpointWriter:
         scheduler: Scheduler,
         by_key: Mapping[int, StoredPrefixes],
         stats: TransferStats,
+        payoff: Payoff,
         least_tokens: int,
         index_updated: Callable[[], Future[None]],
     ) -> None:
@@ -43,10 +49,12 @@ class CheckpointWriter:
         self._scheduler = scheduler
         self._by_key = by_key
         self._stats = stats
+        self._payoff = payoff
         self._least_tokens = least_tokens
         self._index_updated = index_updated
         self._thread = ThreadPoolExecutor(1)
         self._pending: deque[_Pending] = deque()
+        self._skipped: deque[Part] = deque(maxlen=REMEMBERED_SKIPS)
         self._resting_until = 0.0
 
     def tell_of_pending_writes(self, stored: StoredPrefixes) -> None:
@@ -65,12 +73,11 @@ class CheckpointWriter:
             # One token's slack, since a prompt that is itself a checkpoint can use it only up to its last token.
             nearest = max((each for each in stored.positions if each <= position + 1), default=0)
             repairs = position == sequence.usage.unreadable
-            least = nearest + (1 if repairs else self._least_tokens)
-            if position < least:
+            if not self._saves_enough(position - nearest, repairs=repairs):
                 continue
             if position - nearest >= MARGIN_FROM and position not in sequence.message_starts:
-                self._write_prefix(state, stored, least, most=position - MARGIN)
-            self._write_prefix(state, stored, least, most=position)
+                self._write_prefix(state, stored, nearest, most=position - MARGIN, repairs=repairs)
+            self._write_prefix(state, stored, nearest, most=position, repairs=repairs)
 
     def flush(self, alive: Callable[[], None]) -> None:
         """Waits for the pending writes, as long as they get on. Calls `alive` every second."""
@@ -101,26 +108,49 @@ class CheckpointWriter:
             positions.add(starts[-1])
         return sorted({min(position, sequence.prompt_length - 1) for position in positions})
 
-    def _write_prefix(self, state: ModelState, stored: StoredPrefixes, least: int, most: int) -> None:
-        """Writes the longest prefix of `least` to `most` tokens that is in memory, unless it is stored already."""
+    def _saves_enough(self, tokens: int, *, repairs: bool) -> bool:
+        return tokens >= (1 if repairs else self._least_tokens)
+
+    def _write_prefix(
+        self, state: ModelState, stored: StoredPrefixes, nearest: int, most: int, *, repairs: bool
+    ) -> None:
+        """Writes the longest prefix of at most so many tokens that is in memory, if it pays and is not stored already.
+
+        `nearest` is the length of the longest checkpoint that it begins with. A repair always pays.
+        """
         prefix = prefix_in_memory(self._scheduler.cache, self._scheduler.running[stored.sequence], most)
         length = len(prefix.slots)
-        if length < least or length in stored.positions:
+        if not self._saves_enough(length - nearest, repairs=repairs) or length in stored.positions:
             return
         self._collect_finished()
+        resume = stored.chain.resume(length)
+        size = bytes_beyond(self._scheduler.cache, nearest, length)
+        if not repairs and self._skips(resume, length - nearest, size):
+            return
         if len(self._pending) >= MOST_PENDING:
             self._stats.count("write", "dropped", "the store is too slow")
             return
-        resume = stored.chain.resume(length)
         for other in self._by_key.values():
             other.note_writing(resume)
         write = Write(self._store, state, prefix, [*stored.chain.blocks(length), resume], stored.chain.numerics)
-        self._pending.append(_Pending(write, self._thread.submit(self._run, write, self._index_updated())))
+        self._pending.append(_Pending(write, self._thread.submit(self._run, write, self._index_updated()), size))
+
+    def _skips(self, resume: Part, tokens: int, size: int) -> bool:
+        """Whether the checkpoint with this resume object would not pay. If so, that is counted."""
+        pending_bytes = sum(pending.size for pending in self._pending)
+        if self._payoff.should_write(tokens, size, pending_bytes):
+            return False
+        if resume not in self._skipped:
+            self._skipped.append(resume)
+            self._stats.count_skipped("write", self._payoff.describe(tokens, size))
+        return True
 
     def _collect_finished(self) -> None:
         while self._pending and self._pending[0].succeeded.done():
-            write, succeeded = self._pending.popleft()
-            if not succeeded.result():
+            write, succeeded, _ = self._pending.popleft()
+            if succeeded.result():
+                self._payoff.writes.count(write.bytes, write.store_seconds)
+            else:
                 for stored in self._by_key.values():
                     stored.note_not_written(write.parts[-1])
 
