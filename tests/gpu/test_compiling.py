@@ -27,7 +27,9 @@ from tests.support.quantised import random_matrix
 
 SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
 """The most for one program."""
-KERNELS = "_attend _convolve _expand _in_chunks _merge _multiply _norm _prepare _rotate _single_row _store".split()
+KERNELS = """
+    _attend _expand _merge _multiply _norm _rotate _store advance_chains advance_singles convolve solve_chunks
+""".split()
 
 
 def run(*arguments):

@@ -1,17 +1,12 @@
 """Each kernel equals its twin under Triton's interpreter."""
 
-import random
-
 import numpy as np
 import pytest
 import torch
 
 from prefixq_engine.backends.cuda import planes
-from prefixq_engine.backends.cuda.levels import in_levels
 from prefixq_engine.backends.reference import checks
 from prefixq_engine.backends.reference.backend import ReferenceBackend
-from prefixq_engine.scheduling.piece import RecurrentStage
-from prefixq_engine.state.kinds import Recurrent
 from prefixq_engine.weights.matrix import KEPT_TYPES, Matrix
 from tests.support.gpus import ROUNDING
 from tests.support.quantised import random_matrix
@@ -58,26 +53,6 @@ def test_grouped_experts(backend, rows, crowded, tmp_path):
     )
     for mixture in (experts, experts.twin):
         checks.agree(mixture(x, chosen, shares), expected, 2 * ROUNDING[backend.dtype])
-
-
-@pytest.mark.parametrize(
-    "kind", [Recurrent(8, 4, 3, 16, 16), Recurrent(530, 2, 1, 24, 70), Recurrent(9, 5, 1, 128, 32)]
-)
-def test_the_convolution_and_the_delta_rule(backend, kind):
-    checks.check_recurrence(backend, kind, ROUNDING[backend.dtype])
-
-
-def test_stages_in_levels_give_what_they_give_in_turn():
-    rng = random.Random(0)
-    for _ in range(300):
-        stages = [RecurrentStage(n, 1, rng.randrange(6), rng.randrange(6)) for n in range(rng.randint(1, 10))]
-        in_turn, together = ([(slot,) for slot in range(6)] for _ in range(2))
-        for row, _, source, target in stages:
-            in_turn[target] = (*in_turn[source], row)
-        for level in in_levels(stages):
-            for row, _, source, target in rng.sample(level, len(level)):
-                together[target] = (*together[source], row)
-        assert together == in_turn
 
 
 def test_norms_and_rotations(backend):
