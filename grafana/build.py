@@ -137,7 +137,7 @@ def caches_and_workers() -> list[Panel]:
         ),
         graph(
             "Checkpoints",
-            "Reads and writes a second, by outcome. Rejected ones were damaged or gone.",
+            "Reads and writes a second, by outcome. Rejected ones were damaged or gone. Skipped ones would not pay.",
             "ops",
             {f"{way}, {{{{outcome}}}}": rate(f"checkpoint_{way}s_total", "outcome") for way in ("read", "write")},
         ),

@@ -30,6 +30,8 @@ HEALTHY = {
     'cached_tokens_total{model="m",tier="memory"}': "0+60000x180",
     'recomputed_tokens_total{model="m",reason="evicted"}': "0+60x180",
     'checkpoint_reads_total{model="m",outcome="rejected"}': "0x180",
+    'checkpoint_reads_total{model="m",outcome="skipped"}': "0+50x180",
+    'checkpoint_writes_total{model="m",outcome="skipped"}': "0+50x180",
     'checkpoint_writes_total{model="m",outcome="ok"}': "0+2x180",
     'checkpoint_writes_total{model="m",outcome="full"}': "0+1x180",
 }

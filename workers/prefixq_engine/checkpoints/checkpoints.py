@@ -29,6 +29,7 @@ class Checkpoints:
         self._by_key: dict[int, StoredPrefixes] = {}
         self.stats = TransferStats()
         self.payoff = Payoff()
+        self._may_skip = True
         self._reader = CheckpointReader(store, scheduler, self._by_key, self.stats, self.payoff, inexact)
         self._writer = CheckpointWriter(
             store, scheduler, self._by_key, self.stats, self.payoff, least_tokens, self._reader.index_updated
@@ -77,7 +78,12 @@ class Checkpoints:
 
         An engine that never calls this writes and reads everything, whatever the timing.
         """
-        self.payoff.count_step(rows, seconds)
+        if self._may_skip:
+            self.payoff.count_step(rows, seconds)
+
+    def skip_nothing(self) -> None:
+        """Call before the first step, to test or time checkpoints that may not pay."""
+        self._may_skip = False
 
     def flush(self, alive: Callable[[], None]) -> None:
         """Waits for the pending writes, as long as they get on. Calls `alive` every second."""
