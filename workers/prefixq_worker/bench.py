@@ -144,12 +144,19 @@ def _fill(
     twice = [replace(request, key=key, n=1) for key, request in enumerate(requests * 2)]
     for batch, least_tokens in ((requests, least), (twice, 32)):
         if not store.rows():
-            engine.use_store(store, fingerprint, least_tokens)
+            _use_store(engine, store, fingerprint, least_tokens)
             _timed(engine, [replace(request, max_tokens=1) for request in batch])
             engine.flush()
             if complete:
                 _check_store(engine)
-    engine.use_store(store, fingerprint, NEVER)
+    _use_store(engine, store, fingerprint, NEVER)
+
+
+def _use_store(engine: Engine, store: CheckpointStore, fingerprint: str, least_tokens: int) -> None:
+    """A GPU would otherwise skip the checkpoints that do not pay."""
+    engine.use_store(store, fingerprint, least_tokens)
+    assert engine.checkpoints is not None
+    engine.checkpoints.skip_nothing()
 
 
 def _check_store(engine: Engine) -> None:
