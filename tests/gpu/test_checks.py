@@ -77,7 +77,7 @@ def test_kernels_that_are_a_fifth_off_give_way(gpu, hybrid, wrong, names, caplog
 
 def test_graphs_that_replay_nothing_and_a_wrong_sampler_give_way(gpu, llama, monkeypatch, caplog):
     monkeypatch.setattr(sampling, "_keep_top", lambda weights, *_: weights)
-    gpu.capture = lambda run: run().clone
+    gpu.capture = lambda run: Mock(return_value=run())
     assert_replaced(llama, {"graphs", "sampling"}, caplog)
 
 
@@ -100,7 +100,7 @@ def test_no_layer_waits_for_the_gpu_or_uses_a_tensor_of_the_host(model_type, tmp
 def test_a_model_that_cannot_fit_is_refused_before_it_is_read(gpu, llama, monkeypatch):
     monkeypatch.delattr(Matrix, "raw")
     gpu.total_bytes = loading.LEAST_ROOM
-    with pytest.raises(ModelError, match=r"needs 2\.0 GiB, and a stand-in has 2\.0 GiB free\. A worker uses one GPU"):
+    with pytest.raises(ModelError, match=r"a stand-in has 2\.0 GiB free, and .* needs 2\.0 GiB\. Name more GPUs"):
         load(llama, dtype="auto")
 
 

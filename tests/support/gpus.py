@@ -49,6 +49,9 @@ class InterpretedGpu(Gpu):
     def free_bytes(self):
         return self.total_bytes
 
+    def _current(self):
+        return nullcontext()
+
     def pinned(self, *shape, dtype):
         return torch.empty(shape, dtype=dtype, device="cpu")
 

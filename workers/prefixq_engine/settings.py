@@ -1,6 +1,9 @@
 """How an engine is to run. Imports no torch."""
 
+import re
 from dataclasses import dataclass, field
+
+NUMBERED_GPUS = re.compile(r"cuda:[0-9]{1,3}(,(cuda:)?[0-9]{1,3})*")
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,19 @@ class EngineSettings:
     dtype: str = "auto"
     """Or "float32", for all arithmetic and state."""
     device: str = "auto"
-    """Or "cpu" or "cuda"."""
+    """Or "cpu", "cuda", or GPUs by number: "cuda:0,1,2" splits the model over three."""
     expand_weights: bool | None = None
     """To bfloat16, on a GPU. By default, where there is room and it is faster."""
+
+
+def device_names(device: str) -> list[str]:
+    """Each device of a setting, as torch names it, or "auto". Raises ValueError if the setting is none."""
+    device = device.replace(" ", "").lower()
+    if device in ("auto", "cpu", "cuda"):
+        return [device]
+    if not NUMBERED_GPUS.fullmatch(device):
+        raise ValueError(f"{device!r} is no device; use auto, cpu, cuda, or GPUs by number, as in cuda:0,1,2")
+    names = [f"cuda:{int(number)}" for number in re.findall("[0-9]+", device)]
+    if len(set(names)) < len(names):
+        raise ValueError(f"{device!r} names a GPU twice; name each once")
+    return names

@@ -35,12 +35,6 @@ class Logs(StrEnum):
     json = "json"
 
 
-class DeviceName(StrEnum):
-    auto = "auto"
-    cpu = "cpu"
-    cuda = "cuda"
-
-
 class DtypeName(StrEnum):
     auto = "auto"
     float32 = "float32"
@@ -68,6 +62,15 @@ def option(flag: str, meaning: str, **more: Any) -> Any:
     """Returns an option that also reads a variable: --data-dir reads PREFIXQ_DATA_DIR."""
     variable = "PREFIXQ_" + flag.removeprefix("--").upper().replace("-", "_")
     return typer.Option(flag, envvar=variable, help=meaning, **more)
+
+
+def parse_device(text: str) -> str:
+    from prefixq_engine.settings import device_names
+
+    try:
+        return ",".join(device_names(text))
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 def size_option(flag: str, meaning: str) -> Any:
@@ -176,9 +179,15 @@ class Checkpointing(CheckpointPlace):
 
 @dataclass(frozen=True)
 class Compute:
-    device: Annotated[DeviceName, option("--device", "Where the model runs. auto takes a GPU if there is one.")] = (
-        DeviceName.auto
-    )
+    device: Annotated[
+        str,
+        option(
+            "--device",
+            "auto, cpu, cuda, or GPUs by number: cuda:0,1,2 splits the model over three. auto takes a GPU if it can.",
+            parser=parse_device,
+            metavar="DEVICE",
+        ),
+    ] = "auto"
     dtype: Annotated[DtypeName, option("--dtype", "float32 rounds less, but is slower and not repeatable.")] = (
         DtypeName.auto
     )
@@ -195,7 +204,7 @@ class Compute:
         from prefixq_engine.settings import EngineSettings
 
         return EngineSettings(
-            self.cache_memory, self.threads, reuse=not self.no_cache, dtype=self.dtype.value, device=self.device.value
+            self.cache_memory, self.threads, reuse=not self.no_cache, dtype=self.dtype.value, device=self.device
         )
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from numpy.typing import NDArray
@@ -44,16 +44,27 @@ class Graphs(Protocol):
         """Starts a step, and gives the `hidden` of its sampled rows. If none fits it, does nothing and gives None."""
 
 
+class Shard(NamedTuple):
+    """The run of a model's layers that one device holds."""
+
+    backend: "Backend"
+    layers: range
+    needs: MemoryNeeds
+
+
 class Model(Protocol):
     """What a backend needs of a model, to check it and to time it. `Decoder` documents these."""
 
     state_kinds: Mapping[int, StateKind]
     needs: MemoryNeeds
     narrows: bool
+    shards: Sequence[Shard]
 
     def __call__(self, step: Step) -> Tensor: ...
 
     def hidden(self, step: Step) -> Tensor: ...
+
+    def run_shard(self, shard: Shard, step: Step, inputs: Sequence[Tensor]) -> Sequence[Tensor]: ...
 
     def logits(self, x: Tensor) -> Tensor: ...
 
@@ -84,6 +95,13 @@ class Backend(ABC):
         self.fallbacks[kernel] = reason
 
     # Loading a model.
+
+    def of_layer(self, layer: int) -> "Backend":
+        """The backend of the device that holds this layer. That of the last layer is this one."""
+        return self
+
+    def keep_together(self, first_layer: int) -> None:  # noqa: B027
+        """Puts the layers from this one on on one device. Call it before `of_layer`. Raises ModelError if it cannot."""
 
     def place(self, tensor: Tensor) -> Tensor:
         """Moves a small weight to the device, in the activations' type if it holds floats."""

@@ -48,6 +48,7 @@ class Step:
         """`last` is needed if the layout has pending tokens. `staging` replaces the backend's."""
         self._backend = backend
         self._state = state
+        self._last = last
         self._staging = staging = staging or backend.staging
         self.layout = layout
         self.tokens = staging(np.maximum(layout.tokens, 0))
@@ -70,6 +71,10 @@ class Step:
     def narrowed(self) -> "Step":
         """A step of the sampled rows alone, in their order, for layers that read state and write none."""
         return Step(self._backend, self._state, self.layout.narrowed, staging=self._staging.narrowed)
+
+    def on(self, backend: StepBackend) -> "Step":
+        """The same step with its tables on that backend's device."""
+        return self if backend is self._backend else Step(backend, self._state, self.layout, self._last)
 
     def once(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
         """Computes what several layers need, such as RoPE's rotations, for the first that asks."""
@@ -105,5 +110,5 @@ class Step:
         rows, keys = self.layout.pending()
         if keys:
             targets, sources = self._backend.staging(np.array([rows, [last.index_by_key[key] for key in keys]]))
-            tokens = last.tokens.to(self.tokens.device, non_blocking=True).index_select(0, sources)
+            tokens = last.tokens.to(self.tokens.device).index_select(0, sources)
             self.tokens.index_copy_(0, targets, tokens.clamp_(min=0))

@@ -26,6 +26,10 @@ class MemoryNeeds:
         """The rolling slots that it takes to go on from a position, and so the size of a snapshot."""
         return self.window - 1 if self.window else 1
 
+    def share_of(self, whole: "MemoryNeeds") -> float:
+        """The most that these layers take of the `whole` model's cache, however that is divided."""
+        return max(self.token_bytes / (whole.token_bytes or 1), self.rolling_bytes / (whole.rolling_bytes or 1))
+
 
 @dataclass(frozen=True)
 class PoolSizes:

@@ -67,7 +67,7 @@ class Attention:
         size = kind.head_size
         self._backend = backend
         self._kind = kind
-        self._rope = rope
+        self._rope = rope.on(backend) if rope else None
         self._gated = gated
         self._scale = scale or weights.file.get("attention.scale") or size**-0.5
         self._writes_kv = shares_kv_of is None

@@ -1,6 +1,7 @@
 """Rotary position embedding (RoPE)."""
 
 import math
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -13,17 +14,16 @@ from prefixq_engine.weights.gguf_file import GGUFFile
 
 
 class Rope:
-    def __init__(self, frequencies: Tensor, backend: Backend, *, halves: bool, magnitude: float = 1.0) -> None:
+    def __init__(self, frequencies: Tensor, *, halves: bool, magnitude: float = 1.0) -> None:
         """`frequencies` are radians per position, one for each rotated pair of dimensions.
 
         With `halves`, the file pairs dimension i with i + size / 2, and not with its neighbour. Each rotated pair is
         also multiplied by `magnitude`.
         """
         self.pairs = len(frequencies)
-        self._frequencies = frequencies.to(backend.device)
-        self._backend = backend
         self._halves = halves
-        self._magnitude = magnitude
+        self.on = cache(lambda backend: PlacedRope(backend, frequencies, magnitude))
+        """Takes a backend. All layers on one device get the same, and so compute a step's rotations once."""
 
     def order(self, head_size: int) -> Tensor:
         """A head's dimensions with each pair side by side. Reordering queries and keys alike changes no score."""
@@ -33,8 +33,15 @@ class Rope:
             order[:rotated] = torch.arange(rotated).view(2, -1).T.flatten()  # 0, pairs, 1, pairs + 1, ...
         return order
 
+
+class PlacedRope:
+    def __init__(self, backend: Backend, frequencies: Tensor, magnitude: float) -> None:
+        self._backend = backend
+        self._frequencies = frequencies.to(backend.device)
+        self._magnitude = magnitude
+
     def rotate_(self, heads: Tensor, step: Step) -> None:
-        """Rotates the step's `heads`, [rows, heads, size], in place. Their dimensions must be laid out by `order`."""
+        """Rotates the step's `heads`, [rows, heads, size], in place. Their dimensions must be in `Rope.order`."""
         self._backend.rotate_(heads, step.once(self, lambda: self._rotations(step.positions)))
 
     def _rotations(self, positions: Tensor) -> Tensor:
@@ -64,14 +71,14 @@ def read_rope(weights: Weights, head_size: int, *, halves: bool) -> Rope:
     elif scaling != "none":
         raise ModelError(f"{file.architecture}.rope.scaling.type is {scaling!r}; only linear and yarn are supported")
     magnitude *= file.get("rope.scaling.attn_factor", 1.0)
-    return Rope(frequencies, weights.backend, halves=halves, magnitude=magnitude)
+    return Rope(frequencies, halves=halves, magnitude=magnitude)
 
 
-def read_local_rope(file: GGUFFile, head_size: int, backend: Backend) -> Rope:
+def read_local_rope(file: GGUFFile, head_size: int) -> Rope:
     """The RoPE of Gemma's window layers, which has its own base and is never scaled."""
     size = file.get("rope.dimension_count_swa", head_size)
     base = file.get("rope.freq_base_swa", 10000.0)
-    return Rope(_frequencies(size, base), backend, halves=True)
+    return Rope(_frequencies(size, base), halves=True)
 
 
 def _frequencies(size: int, base: float) -> Tensor:

@@ -1,5 +1,7 @@
 """Hands a model its tensors by name, checked against the shapes that it expects."""
 
+from copy import copy
+
 import torch
 from torch import Tensor
 
@@ -21,6 +23,12 @@ class Weights:
 
     def __contains__(self, name: str) -> bool:
         return name in self.file.tensors
+
+    def of_layer(self, layer: int) -> "Weights":
+        """The same weights, for the device that holds this layer. All of a layer's parts must be read from these."""
+        own = copy(self)
+        own.backend = self.backend.of_layer(layer)
+        return own
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """In float32, on the host. A size of -1 stands for any."""
@@ -53,7 +61,7 @@ class Weights:
 
     def skip(self, prefix: str) -> None:
         """Name tensors that take no part in the answer."""
-        self._unused = {name for name in self._unused if not name.startswith(prefix)}
+        self._unused -= {name for name in self._unused if name.startswith(prefix)}
 
     def refuse_unused(self) -> None:
         """Raises ModelError for a tensor that no layer took: its arithmetic would silently be left out."""

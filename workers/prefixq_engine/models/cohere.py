@@ -32,12 +32,13 @@ def build(weights: Weights) -> Decoder:
     layers = range(file.require("block_count"))
     kinds = {layer: read_key_values(file, layer, read_window(file, layer, period=4)) for layer in layers}
     rope = read_rope(weights, kinds[0].head_size, halves=False)
-    blocks = [
-        _ParallelBlock(
-            norm=read_layer_norm(weights, f"blk.{layer}.attn_norm"),
-            mixer=Attention(weights, layer, kind, rope if kind.window else None),
-            feed_forward=read_feed_forward(weights, layer),
+    blocks = []
+    for layer, kind in kinds.items():
+        own = weights.of_layer(layer)
+        block = _ParallelBlock(
+            norm=read_layer_norm(own, f"blk.{layer}.attn_norm"),
+            mixer=Attention(own, layer, kind, rope if kind.window else None),
+            feed_forward=read_feed_forward(own, layer),
         )
-        for layer, kind in kinds.items()
-    ]
+        blocks.append(block)
     return Decoder(weights, blocks, kinds, read_layer_norm(weights, "output_norm"))

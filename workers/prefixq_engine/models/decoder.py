@@ -1,12 +1,14 @@
 """What all architectures have in common: embeddings, a stack of blocks, and an output layer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Protocol
 
 from torch import Tensor
 
-from prefixq_engine.backends.operations import Linear, Norm
+from prefixq_engine.backends.interface import Backend, Shard
+from prefixq_engine.backends.operations import Linear, Lookup, Norm
 from prefixq_engine.backends.step import Step
 from prefixq_engine.layers.weights import Weights
 from prefixq_engine.state.kinds import StateKind, total_needs
@@ -62,21 +64,19 @@ class Decoder:
         self.state_kinds = state_kinds
         """For each layer that remembers anything."""
         self.backend = weights.backend
-        self.needs = total_needs(state_kinds.values(), self.backend.memory.key_dtype.itemsize)
+        key_bytes = self.backend.memory.key_dtype.itemsize
+        self.needs = total_needs(state_kinds.values(), key_bytes)
         """The memory that their state takes."""
-        self.narrows = max(state_kinds) < len(blocks) - 1
+        self.shards: Sequence[Shard] = list(_shards(self.backend, len(blocks), state_kinds, key_bytes))
+        """One for each device, in the layers' order."""
+        self._last_writer = max(*state_kinds, self.shards[-1].layers.start)
+        self.narrows = self._last_writer < len(blocks) - 1
         """Whether its last layers only read state, and so run on `Step.narrowed`."""
         self._blocks = blocks
         self._output_norm = output_norm
         self._input_scale = input_scale
         self._extras = extras
-        table = weights.matrix("token_embd.weight", -1, weights.width)
-        if "output.weight" in weights:
-            self._embedding = self.backend.embedding(table)
-            matrix = weights.matrix("output.weight", -1, weights.width)
-            self._output = self.backend.output_layer(matrix, weights.optional("output.bias", matrix.outputs))
-        else:
-            self._embedding, self._output = self.backend.tied_embedding(table)
+        self._embedding, self._output = _read_ends(weights)
         self._logit_scale = weights.file.get("logit_scale")
         self._logit_cap = weights.file.get("final_logit_softcapping")
 
@@ -87,19 +87,26 @@ class Decoder:
 
     def hidden(self, step: Step) -> Tensor:
         """The last block's result: for all rows if the step scores any, and otherwise for the sampled ones."""
-        x = self._embedding(step.tokens).mul_(self._input_scale)
-        extras = self._extras(step.tokens, x) if self._extras else x.new_empty(len(x), len(self._blocks), 0)
-        last_writer = max(self.state_kinds)
-        for layer, block in enumerate(self._blocks):
+        carried: Sequence[Tensor] = ()
+        for shard in self.shards:
+            inputs = [tensor.to(shard.backend.device) for tensor in carried]
+            carried = self.run_shard(shard, step.on(shard.backend), inputs)
+        return carried[0]
+
+    def run_shard(self, shard: Shard, step: Step, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Takes the step and the results of the shard before, on this one's device. The last gives `hidden` first."""
+        x, extras = inputs or self._embed(step)
+        for layer in shard.layers:
+            block = self._blocks[layer]
             mixed = block.mixer(block.norm(x), step)
-            if layer == last_writer and not step.layout.scored:  # All state is written: only sampled rows matter now.
+            if layer == self._last_writer and not step.layout.scored:  # Only sampled rows matter from here on.
                 x, mixed, extras = (tensor[step.sampled_rows] for tensor in (x, mixed, extras))
                 if not len(x):
-                    return x
+                    break
                 if self.narrows:
                     step = step.narrowed
             x = block.finish(x, mixed, extras[:, layer])
-        return x
+        return x, extras
 
     def logits(self, x: Tensor) -> Tensor:
         """From rows of `hidden` to [rows, vocabulary], in float32."""
@@ -111,3 +118,27 @@ class Decoder:
         if self._logit_cap:
             logits = self.backend.activate(logits.div_(self._logit_cap), "tanh").mul_(self._logit_cap)
         return logits
+
+    def _embed(self, step: Step) -> tuple[Tensor, Tensor]:
+        x = self._embedding(step.tokens).mul_(self._input_scale)
+        return x, self._extras(step.tokens, x) if self._extras else x.new_empty(len(x), len(self._blocks), 0)
+
+
+def _shards(backend: Backend, blocks: int, kinds: Mapping[int, StateKind], key_bytes: int) -> Iterator[Shard]:
+    for own_backend, run in groupby(range(blocks), backend.of_layer):
+        layers = list(run)
+        needs = total_needs([kinds[layer] for layer in layers if layer in kinds], key_bytes)
+        yield Shard(own_backend, range(layers[0], layers[-1] + 1), needs)
+
+
+def _read_ends(weights: Weights) -> tuple[Lookup, Linear]:
+    """The embedding, on the first device, and the output layer, on the last."""
+    first = weights.backend.of_layer(0)
+    last = weights.backend
+    table = weights.matrix("token_embd.weight", -1, weights.width)
+    if "output.weight" in weights:
+        matrix = weights.matrix("output.weight", -1, weights.width)
+        return first.embedding(table), last.output_layer(matrix, weights.optional("output.bias", matrix.outputs))
+    if first is last:
+        return last.tied_embedding(table)
+    return first.embedding(table), last.output_layer(table)

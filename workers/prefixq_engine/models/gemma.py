@@ -23,12 +23,15 @@ def build(weights: Weights) -> Decoder:
     ropes = _read_ropes(weights, kinds)
     scale = _attention_scale(weights, kinds)
     own_kinds, kv_sources = _share_kv(file, kinds)
+    if kv_sources:
+        weights.backend.keep_together(min(kv_sources.values()))
     extra_size = file.get("embedding_length_per_layer_input", 0)
 
     blocks = []
     for layer, kind in enumerate(kinds):
+        own = weights.of_layer(layer)
         attention = Attention(
-            weights,
+            own,
             layer,
             kind,
             ropes[kind.rolls],
@@ -36,8 +39,8 @@ def build(weights: Weights) -> Decoder:
             normed_values=file.architecture == "gemma4",
             shares_kv_of=kv_sources.get(layer),
         )
-        blocks.append(_Block(weights, layer, attention, extra_size))
-    extras = _PerLayerEmbeddings(weights, layers, extra_size) if extra_size else None
+        blocks.append(_Block(own, layer, attention, extra_size))
+    extras = _PerLayerEmbeddings(weights.of_layer(0), layers, extra_size) if extra_size else None
     output_norm = read_rms_norm(weights, "output_norm")
     return Decoder(weights, blocks, own_kinds, output_norm, input_scale=weights.width**0.5, extras=extras)
 
@@ -53,7 +56,7 @@ def _read_ropes(weights: Weights, kinds: list[KeyValues]) -> dict[bool, Rope]:
     ropes: dict[bool, Rope] = {}
     for has_window, head_size in head_sizes.items():
         if has_window:
-            ropes[has_window] = read_local_rope(weights.file, head_size, weights.backend)
+            ropes[has_window] = read_local_rope(weights.file, head_size)
         else:
             ropes[has_window] = read_rope(weights, head_size, halves=True)
     return ropes

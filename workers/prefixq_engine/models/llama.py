@@ -12,13 +12,14 @@ def build(weights: Weights) -> Decoder:
     file = weights.file
     kinds = {layer: read_key_values(file, layer) for layer in range(file.require("block_count"))}
     rope = read_rope(weights, kinds[0].head_size, halves=file.architecture != "llama")
-    blocks = [
-        PreNormBlock(
-            norm=read_rms_norm(weights, f"blk.{layer}.attn_norm"),
-            mixer=Attention(weights, layer, kind, rope),
-            feed_forward_norm=read_rms_norm(weights, f"blk.{layer}.ffn_norm"),
-            feed_forward=read_dense_or_experts(weights, layer),
+    blocks = []
+    for layer, kind in kinds.items():
+        own = weights.of_layer(layer)
+        block = PreNormBlock(
+            norm=read_rms_norm(own, f"blk.{layer}.attn_norm"),
+            mixer=Attention(own, layer, kind, rope),
+            feed_forward_norm=read_rms_norm(own, f"blk.{layer}.ffn_norm"),
+            feed_forward=read_dense_or_experts(own, layer),
         )
-        for layer, kind in kinds.items()
-    ]
+        blocks.append(block)
     return Decoder(weights, blocks, kinds, read_rms_norm(weights, "output_norm"))

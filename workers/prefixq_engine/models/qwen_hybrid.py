@@ -24,20 +24,21 @@ def build(weights: Weights) -> Decoder:
     blocks = []
     kinds: dict[int, StateKind] = {}
     for layer in range(layers):
+        own = weights.of_layer(layer)
         mixer: Mixer  # The part of a block through which a token sees earlier ones.
         recurrent_by_default = (layer + 1) % interval != 0
         if file.of_layer("attention.recurrent_layers", layer, recurrent_by_default):
-            mixer = DeltaNet(weights, layer, tiled=file.architecture != "qwen3next")
+            mixer = DeltaNet(own, layer, tiled=file.architecture != "qwen3next")
             kinds[layer] = mixer.kind
         else:
             kind = read_key_values(file, layer)
-            mixer = Attention(weights, layer, kind, rope, gated=True)
+            mixer = Attention(own, layer, kind, rope, gated=True)
             kinds[layer] = kind
         block = PreNormBlock(
-            norm=read_rms_norm(weights, f"blk.{layer}.attn_norm"),
+            norm=read_rms_norm(own, f"blk.{layer}.attn_norm"),
             mixer=mixer,
-            feed_forward_norm=read_rms_norm(weights, f"blk.{layer}.post_attention_norm"),
-            feed_forward=read_dense_or_experts(weights, layer),
+            feed_forward_norm=read_rms_norm(own, f"blk.{layer}.post_attention_norm"),
+            feed_forward=read_dense_or_experts(own, layer),
         )
         blocks.append(block)
     return Decoder(weights, blocks, kinds, read_rms_norm(weights, "output_norm"))

@@ -57,7 +57,8 @@ class Layout:
     @cached_property
     def tokens(self) -> Column:
         """Each row's. Those that are pending are negative."""
-        return np.concatenate([NO_SLOTS, *(piece.tokens for piece in self.pieces)]).astype(np.int64, copy=False)
+        tokens: Column = np.concatenate([NO_SLOTS, *(piece.tokens for piece in self.pieces)], dtype=np.int64)
+        return tokens
 
     @cached_property
     def positions(self) -> Column:

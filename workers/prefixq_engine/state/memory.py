@@ -64,6 +64,10 @@ class Memory:
     def __init__(self, key_dtype: torch.dtype = torch.float32) -> None:
         self.key_dtype = key_dtype
 
+    def of_layer(self, layer: int) -> "Memory":
+        """Where this layer's pool lives."""
+        return self
+
     def unwritten(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return unwritten(*shape, dtype=dtype)
 

@@ -44,9 +44,9 @@ class ModelState:
         self.recurrent: dict[int, RecurrentPool] = {}
         for layer, kind in kinds.items():
             if isinstance(kind, KeyValues):
-                self.key_values[layer] = KeyValuePool(kind, self.slots(kind), memory)
+                self.key_values[layer] = KeyValuePool(kind, self.slots(kind), memory.of_layer(layer))
             else:
-                self.recurrent[layer] = RecurrentPool(kind, self.slots(kind), memory)
+                self.recurrent[layer] = RecurrentPool(kind, self.slots(kind), memory.of_layer(layer))
 
     def slots(self, kind: StateKind) -> int:
         return self._sizes.rolling if kind.rolls else self._sizes.tokens

@@ -49,22 +49,40 @@ class CudaBackend(ReferenceBackend):
     asynchronous = True
 
     def __init__(
-        self, gpu: Gpu, dtype: torch.dtype, *, expands: bool, weight_bytes: int = 0, limits: StepLimits = LARGE_STEPS
+        self,
+        gpu: Gpu,
+        dtype: torch.dtype,
+        *,
+        expands: bool,
+        weight_bytes: int = 0,
+        limits: StepLimits = LARGE_STEPS,
+        fallbacks: dict[str, str] | None = None,
     ) -> None:
-        """With `expands`, weights are held in `dtype`, and otherwise quantised."""
+        """With `expands`, weights are held in `dtype`, and otherwise quantised. A model's GPUs share `fallbacks`."""
         super().__init__(GpuMemory(gpu, dtype), PinnedStaging(gpu), weight_bytes)
+        if fallbacks is not None:
+            self.fallbacks = fallbacks
         self.gpu = gpu
+        self.gpus: Sequence[Gpu] = [gpu]
+        """That of each of the model's shards."""
         self.device = gpu.device
         self.dtype = dtype
         self.limits = limits
         self._expands = expands
         self.numerics = FLOAT32 if dtype == torch.float32 else BFLOAT16
         weights = "expanded" if expands else "quantised"
-        self.name = f"{gpu.name}, in {str(dtype).removeprefix('torch.')} with {weights} weights"
+        self.form = f"in {str(dtype).removeprefix('torch.')} with {weights} weights"
+        self.name = f"{gpu.name}, {self.form}"
         self._checks: dict[tuple[str, object], Callable[[], None]] = {}
         """One for each variant of a kernel that the model has asked for."""
 
     def verify(self, model: Model) -> None:
+        self.check_kernels(model)
+        if not NEEDED_BY_GRAPHS & self.fallbacks.keys():
+            self._try("graphs", partial(gpu_checks.check_graphs, self.gpus, self, model))
+
+    def check_kernels(self, model: Model) -> None:
+        """Compares each kernel that the model uses on this GPU with its twin."""
         for kind in dict.fromkeys(model.state_kinds.values()):
             if isinstance(kind, KeyValues):
                 self._checks["attention", kind] = partial(checks.check_attention, self, kind)
@@ -74,19 +92,22 @@ class CudaBackend(ReferenceBackend):
         for (kernel, _), check in list(self._checks.items()):
             self._try(kernel, check)
         self._checks.clear()
-        if not NEEDED_BY_GRAPHS & self.fallbacks.keys():
-            self._try("graphs", partial(gpu_checks.check_graphs, self.gpu, self, model))
 
     def cache_room(self, model: Model, limits: StepLimits) -> tuple[int, int]:
-        working = gpu_checks.warm_up(self.gpu, self, model, limits)
-        free = self.gpu.free_bytes() - working  # The graphs keep that much, and a step without one needs it again.
-        return free - working - int(SPARE * self.gpu.total_bytes), free
+        usual, most = [], []
+        working_bytes = gpu_checks.warm_up(self.gpus, self, model, limits)
+        for gpu, shard, working in zip(self.gpus, model.shards, working_bytes, strict=True):
+            free = gpu.free_bytes() - working  # The graphs keep that much, and a step without one needs it again.
+            if share := shard.needs.share_of(model.needs):
+                usual.append((free - working - SPARE * gpu.total_bytes) / share)
+                most.append(free / share)
+        return int(min(usual)), int(min(most))
 
     def capture_steps(self, model: Model, state: ModelState, limits: StepLimits) -> Graphs | None:
         if NEEDED_BY_GRAPHS & self.fallbacks.keys():
             return None
         try:
-            return StepGraphs(self.gpu, self, model, state, graph_sizes(limits), limits.sequences)
+            return StepGraphs(self.gpus, model, state, graph_sizes(limits), limits.sequences)
         except Exception as error:
             self._give_up("graphs", error)
             return None

@@ -1,5 +1,7 @@
 """The checks at start-up that only a GPU has, and its warm-up. Each check meets every shape of its kernel."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -67,16 +69,16 @@ def check_sampling(backend: Backend) -> None:
         raise Disagreement("it draws other tokens than its twin")
 
 
-def check_graphs(gpu: Gpu, backend: Backend, model: Model) -> None:
-    agree(_sampled_logits(backend, model, replay_on=gpu), _sampled_logits(backend, model, replay_on=None))
+def check_graphs(gpus: Sequence[Gpu], backend: Backend, model: Model) -> None:
+    agree(_sampled_logits(backend, model, replay_on=gpus), _sampled_logits(backend, model, replay_on=()))
 
 
-def _sampled_logits(backend: Backend, model: Model, replay_on: Gpu | None) -> Tensor:
+def _sampled_logits(backend: Backend, model: Model, replay_on: Sequence[Gpu]) -> Tensor:
     """Those of steps that prefill, do both and decode, so that a graph that keeps anything of an earlier one shows."""
     prompts = [[1] * 5 + [token] * token for token in range(2, 6)]
     run = DryRun(model.needs, prompts, step_tokens=20, max_tokens=3)
     state = ModelState(model.state_kinds, run.sizes, backend.memory)
-    graphs = StepGraphs(replay_on, backend, model, state, sizes=[4, 32], sequences=4) if replay_on else None
+    graphs = StepGraphs(replay_on, model, state, sizes=[4, 32], sequences=4) if replay_on else None
     by_step = []
     for layout in run:
         hidden = graphs.run(layout, None) if graphs else None
@@ -87,15 +89,16 @@ def _sampled_logits(backend: Backend, model: Model, replay_on: Gpu | None) -> Te
 
 
 @torch.inference_mode()
-def warm_up(gpu: Gpu, backend: Backend, model: Model, limits: StepLimits) -> int:
-    """Returns the memory that a step of the largest size takes, with the dearest sampling."""
+def warm_up(gpus: Sequence[Gpu], backend: Backend, model: Model, limits: StepLimits) -> list[int]:
+    """Returns the memory that a step of the largest size takes on each GPU, with the dearest sampling."""
     rows = limits.prefill_tokens + limits.sequences
     run = DryRun(model.needs, [[position % 7 for position in range(rows)]], step_tokens=rows)
     state = ModelState(model.state_kinds, run.sizes, backend.memory)
+    layout = next(iter(run))
 
     def largest_step() -> None:
-        hidden = model.hidden(Step(backend, state, next(iter(run))))
+        hidden = model.hidden(Step(backend, state, layout))
         logits = model.logits(hidden.repeat(limits.sequences, 1))
         backend.choose(logits.clone(), [Sampler(Sampling(1.0, top_p=0.9))] * len(logits))
 
-    return gpu.working_bytes(largest_step)
+    return [gpu.working_bytes(largest_step) for gpu in gpus]

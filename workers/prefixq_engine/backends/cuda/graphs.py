@@ -9,7 +9,7 @@ from torch import Tensor
 
 from prefixq_engine.backends.cuda.gpu import Gpu
 from prefixq_engine.backends.cuda.staging import DoesNotFit, StaticStaging
-from prefixq_engine.backends.interface import Backend, Model
+from prefixq_engine.backends.interface import Model, Shard
 from prefixq_engine.backends.step import LastTokens, Step
 from prefixq_engine.scheduling.layout import Layout
 from prefixq_engine.settings import StepLimits
@@ -33,38 +33,75 @@ class StepGraphs:
 
     @torch.inference_mode()
     def __init__(
-        self, gpu: Gpu, backend: Backend, model: Model, state: ModelState, sizes: Sequence[int], sequences: int
+        self, gpus: Sequence[Gpu], model: Model, state: ModelState, sizes: Sequence[int], sequences: int
     ) -> None:
-        """`sizes` ascend. No step may sample more than `sequences` rows."""
+        """Takes the GPU of each of the model's shards. `sizes` ascend. No step samples more than `sequences` rows."""
         self.sizes = sizes
-        self._backend = backend
-        self._model = model
-        self._state = state
-        self._sequences = sequences
-        self._staging = StaticStaging(gpu)
-        self._replays: dict[int, Callable[[], Tensor]] = {}
-        gpu.forget_graphs()
-        for rows in reversed(sizes):  # The smaller ones then fit into the largest one's memory.
-            padding = self._stage(Layout([]), rows, None)
-            self._replays[rows] = gpu.capture(partial(self._hidden, padding))
+        self._shards: list[_ShardGraphs] = []
+        for gpu, shard in zip(gpus, model.shards, strict=True):
+            inputs = self._shards[-1].largest_outputs() if self._shards else ()
+            self._shards.append(_ShardGraphs(gpu, model, shard, state, inputs, sizes, sequences))
 
     def run(self, layout: Layout, last: LastTokens | None) -> Tensor | None:
         if layout.scored or layout.rows > self.sizes[-1]:
             return None
         rows = self.sizes[bisect_left(self.sizes, layout.rows)]
         try:
-            self._stage(layout, rows, last)
+            for shard in self._shards:
+                shard.stage(layout, rows, last)
         except DoesNotFit:
             return None
-        return self._replays[rows]()[: len(layout.sampled_keys)]
+        carried: Sequence[Tensor] = ()
+        for shard in self._shards:
+            carried = shard.replay(rows, carried)
+        return carried[0][: len(layout.sampled_keys)]
 
-    def _stage(self, layout: Layout, rows: int, last: LastTokens | None) -> list[Step]:
+
+class _ShardGraphs:
+    """Those of one GPU."""
+
+    def __init__(
+        self,
+        gpu: Gpu,
+        model: Model,
+        shard: Shard,
+        state: ModelState,
+        largest_inputs: Sequence[Tensor],
+        sizes: Sequence[int],
+        sequences: int,
+    ) -> None:
+        self._model = model
+        self._shard = shard
+        self._state = state
+        self._sequences = sequences
+        self._staging = StaticStaging(gpu)
+        self._inputs = [torch.zeros_like(tensor, device=gpu.device) for tensor in largest_inputs]
+        self._replays: dict[int, Callable[[], Sequence[Tensor]]] = {}
+        gpu.forget_graphs()
+        for rows in reversed(sizes):  # The smaller ones then fit into the largest one's memory.
+            padding = self.stage(Layout([]), rows, None)
+            self._replays[rows] = gpu.capture(partial(self._run, padding, rows))
+
+    def largest_outputs(self) -> Sequence[Tensor]:
+        """Runs the largest graph on padding."""
+        rows = max(self._replays)
+        self.stage(Layout([]), rows, None)
+        return self._replays[rows]()
+
+    def stage(self, layout: Layout, rows: int, last: LastTokens | None) -> list[Step]:
         """Copies a step's tables to where the graphs read them. Returns the step, and its narrowed one if needed."""
         self._staging.begin(rows, sampled_rows=min(rows, self._sequences))
-        step = Step(self._backend, self._state, layout, last, staging=self._staging)
-        return [step, step.narrowed] if self._model.narrows else [step]
+        step = Step(self._shard.backend, self._state, layout, last, staging=self._staging)
+        narrows = self._model.narrows and self._shard is self._model.shards[-1]
+        return [step, step.narrowed] if narrows else [step]
 
-    def _hidden(self, steps: list[Step]) -> Tensor:
+    def replay(self, rows: int, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Runs the step that was staged last. `inputs` are the results of the GPU before."""
+        for buffer, tensor in zip(self._inputs, inputs, strict=True):
+            buffer[:rows].copy_(tensor)
+        return self._replays[rows]()
+
+    def _run(self, steps: list[Step], rows: int) -> Sequence[Tensor]:
         for step in steps:  # The pass before the capture has computed RoPE's rotations, which the graph must do too.
             step.start_over()
-        return self._model.hidden(steps[0])
+        return self._model.run_shard(self._shard, steps[0], [buffer[:rows] for buffer in self._inputs])
