@@ -56,6 +56,11 @@ def scalar(database: Database, query: str) -> float:
         return float(connection.execute(text(query)).scalar_one())
 
 
+def refuse_unless_empty(url: str) -> None:
+    if scalar(Database(url), "SELECT count(*) FROM pg_tables WHERE schemaname = 'public'"):
+        raise SystemExit("the database has tables, and would be wiped; give an empty one")
+
+
 def whole_service(url: str, broker_url: str, model: Path, tickets: Path, count: int) -> None:
     database, size = wiped(url), "SELECT pg_database_size(current_database())"
     prefixq = [sys.executable, "-m", "prefixq"]
@@ -157,8 +162,7 @@ def main() -> None:
     parser.add_argument("--model", type=Path, required=True, help="a very small .gguf file")
     parser.add_argument("--jobs", type=int, default=50_000)
     arguments = parser.parse_args()
-    if scalar(Database(arguments.database_url), "SELECT count(*) FROM pg_tables WHERE schemaname = 'public'"):
-        raise SystemExit("the database has tables, and would be wiped; give an empty one")
+    refuse_unless_empty(arguments.database_url)
     _, card = describe(str(arguments.model), "default", None, 16)
     with tempfile.TemporaryDirectory() as folder:
         write_tickets(tickets := Path(folder, "tickets"), Tokenizer(card.tokenizer), arguments.jobs)
