@@ -10,6 +10,7 @@ from pathlib import Path
 
 from benchmarks.scale import wiped
 from benchmarks.simulated_card.card import Clock, SimulatedBackend, SimulatedGpu
+from benchmarks.simulated_card.quick_meta import quick_meta_operations
 from prefixq.store import batches, files, models
 from prefixq.store.database import Database, default_url
 from prefixq.store.folder import open_folder
@@ -60,7 +61,8 @@ class SimulatedService:
 
             start = time.monotonic()
             worker = start_worker(database, engine, model_pk, settings, on_batch_ended=lambda: None)
-            worker.run(threading.Event(), until_idle=True)
+            with quick_meta_operations():
+                worker.run(threading.Event(), until_idle=True)
             seconds = time.monotonic() - start
 
             worker.close()

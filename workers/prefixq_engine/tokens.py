@@ -15,5 +15,8 @@ def as_tokens(ids: Iterable[int]) -> Tokens:
 def common_length(a: Tokens, b: Tokens) -> int:
     """The length of the longest common prefix."""
     length = min(len(a), len(b))
+    if a[:length].tobytes() == b[:length].tobytes():  # The usual case. NumPy would take several times as long.
+        return length
     differs = a[:length] != b[:length]
-    return int(differs.argmax()) if differs.any() else length
+    first = int(differs.argmax())
+    return first if differs[first] else length

@@ -1,6 +1,9 @@
 """The engine's use of a store. Its methods belong to the engine's thread, and only `flush` waits long."""
 
 from collections.abc import Callable, Iterable
+from functools import lru_cache
+
+import numpy as np
 
 from prefixq_engine.checkpoints.keys import BLOCK, Chain
 from prefixq_engine.checkpoints.payoff import Payoff
@@ -16,6 +19,7 @@ from prefixq_engine.state.pools import ModelState
 from prefixq_engine.tokens import Tokens
 
 IDLE_WAIT_SECONDS = 0.05
+REMEMBERED_BLOCKS = 64
 
 
 class Checkpoints:
@@ -30,6 +34,9 @@ class Checkpoints:
         self.stats = TransferStats()
         self.payoff = Payoff()
         self._may_skip = True
+        self._of_first_block = lru_cache(REMEMBERED_BLOCKS)(
+            lambda salt, block: self._chains_of_others(salt, np.frombuffer(block, np.int32))
+        )
         self._reader = CheckpointReader(store, scheduler, self._by_key, self.stats, self.payoff, inexact)
         self._writer = CheckpointWriter(
             store, scheduler, self._by_key, self.stats, self.payoff, least_tokens, self._reader.index_updated
@@ -93,5 +100,9 @@ class Checkpoints:
         """Those of other numerics. To notice that the store has any, the first block is enough."""
         if self._reader.passed_over:
             return []
-        tokens = prompt if self._inexact else prompt[:BLOCK]
+        if self._inexact:
+            return self._chains_of_others(salt, prompt)
+        return self._of_first_block(salt, prompt[:BLOCK].tobytes())
+
+    def _chains_of_others(self, salt: str, tokens: Tokens) -> list[Chain]:
         return [Chain(self._model, salt, tokens, numerics) for numerics in KNOWN if numerics != self._numerics]

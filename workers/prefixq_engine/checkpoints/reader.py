@@ -3,13 +3,14 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from functools import cache
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 from prefixq_engine.checkpoints.format import Damaged
-from prefixq_engine.checkpoints.keys import FoundParts, PartIndex
+from prefixq_engine.checkpoints.keys import Chain, FoundParts, PartIndex
 from prefixq_engine.checkpoints.payoff import Payoff
 from prefixq_engine.checkpoints.prefixes import Reservation, bytes_beyond, cached_length, reserve
 from prefixq_engine.checkpoints.stats import TransferStats
@@ -154,28 +155,32 @@ class CheckpointReader:
 
     def _learn(self, wanted_by: list[StoredPrefixes], found: list[Part]) -> None:
         index = PartIndex(found)
+        find = cache(lambda chain: chain.find(index))  # Many prompts have the same foreign chains.
         useful = set()
         for stored in wanted_by:
             if self._by_key.get(stored.sequence.key) is not stored:  # It was cancelled meanwhile.
                 continue
-            own = stored.chain.find(index)
-            candidates = self._choose_numerics(stored, own, index)
+            own = find(stored.chain)
+            candidates = self._choose_numerics(stored, own, find)
             stored.note_lookup((part.stop for part in own.resumes), candidates)
             useful |= {part.key for part in candidates}
         if useful:
             self._index_thread.submit(self._store.touch, useful)
 
-    def _choose_numerics(self, stored: StoredPrefixes, own: FoundParts, index: PartIndex) -> list[Part]:
+    def _choose_numerics(
+        self, stored: StoredPrefixes, own: FoundParts, find: Callable[[Chain], FoundParts]
+    ) -> list[Part]:
         """The candidates of the engine's own numerics or, if that is allowed, of others that reach well further."""
         sequence = stored.sequence
         candidates = self._candidates(sequence, own)
         for chain in stored.foreign:
-            found = chain.find(index)
-            foreign = self._candidates(sequence, found)
+            found = find(chain)
             if not self._inexact:
                 if found and not own:
                     self._pass_over(chain.numerics)
-            elif _length(foreign) >= _length(candidates) + LEAST_GAIN:
+                continue
+            foreign = self._candidates(sequence, found)
+            if _length(foreign) >= _length(candidates) + LEAST_GAIN:
                 candidates = foreign
                 if not sequence.inexact:
                     self._scheduler.make_inexact(sequence)

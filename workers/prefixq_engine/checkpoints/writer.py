@@ -54,7 +54,7 @@ class CheckpointWriter:
         self._index_updated = index_updated
         self._thread = ThreadPoolExecutor(1)
         self._pending: deque[_Pending] = deque()
-        self._skipped: deque[Part] = deque(maxlen=REMEMBERED_SKIPS)
+        self._skipped: deque[str] = deque(maxlen=REMEMBERED_SKIPS)
         self._resting_until = 0.0
 
     def tell_of_pending_writes(self, stored: StoredPrefixes) -> None:
@@ -140,8 +140,8 @@ class CheckpointWriter:
         pending_bytes = sum(pending.size for pending in self._pending)
         if self._payoff.should_write(tokens, size, pending_bytes):
             return False
-        if resume not in self._skipped:
-            self._skipped.append(resume)
+        if resume.key not in self._skipped:
+            self._skipped.append(resume.key)
             self._stats.count_skipped("write", self._payoff.describe(tokens, size))
         return True
 

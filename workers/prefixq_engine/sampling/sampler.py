@@ -16,6 +16,8 @@ from prefixq_engine.request import Sampling
 GREEDY_BELOW = 1e-5
 BUCKET = 256
 NUCLEUS_GUESS = 512
+LEAST_TIME = 1e-300
+"""It is added to the times of a race, which are divided by."""
 
 
 class SamplingBackend(Protocol):
@@ -71,17 +73,20 @@ class Sampler:
         """
         weights = self.weights(backend, logits)
         buckets = F.pad(weights, (0, -len(weights) % BUCKET)).view(-1, BUCKET)
-        times = self.race_times(len(buckets) + BUCKET)
+        times = self.race_times(np.empty(len(buckets) + BUCKET)) + LEAST_TIME
         bucket = _race(backend.sum_rows(buckets), times[:-BUCKET])
         return bucket * BUCKET + _race(buckets[bucket], times[-BUCKET:])
 
-    def race_times(self, count: int) -> NDArray[np.float64]:
-        """The random numbers of the next draw."""
-        if not self._repeats:
-            self._last_times = self._random.standard_exponential(count) + 1e-300
+    def race_times(self, out: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Fills `out` with the random numbers of the next draw, and returns it. It must not be changed afterwards."""
+        if self._repeats:
+            out[:] = self._last_times
+        else:
+            self._random.standard_exponential(out=out)
+        self._last_times = out
         self._repeats = False
         self._draws += 1
-        return self._last_times
+        return out
 
     def rewind(self, draws: int) -> None:
         """Takes the last draw back if there were more than `draws`, so that the next gets its numbers again."""

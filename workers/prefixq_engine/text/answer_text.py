@@ -83,6 +83,8 @@ class AnswerText:
         if self.reasoning_tokens and not self._text:  # These line breaks only set the text off from the block.
             added = added.lstrip(b"\n")
         self._text += added
+        if not self._stops:
+            return False
         found = (self._text.find(stop, max(0, searched - len(stop) + 1)) for stop in self._stops)
         starts = [start for start in found if start >= 0]
         if starts:

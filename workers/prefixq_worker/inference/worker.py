@@ -1,5 +1,6 @@
 """The half of a worker that steps the engine. It reaches the database only by messages to the `DatabaseThread`."""
 
+import gc
 import logging
 import threading
 import time
@@ -96,6 +97,7 @@ class Worker:
         if crashed:
             self._report_crash()
         self._database_thread.stop()
+        gc.unfreeze()
         self._engine.flush(alive)
 
     def _seconds_to_spare(self) -> float:
@@ -221,4 +223,5 @@ def start_worker(
     metrics = WorkerMetrics(model.name, engine)
     database_thread = DatabaseThread(database, model_pk, settings.lease_seconds, metrics.results, on_batch_ended)
     database_thread.start()
+    gc.freeze()  # Until `close`. Searching all of torch and the vocabulary for garbage would stop the steps for 0.3 s.
     return Worker(engine, model, database_thread, metrics, stall_seconds=settings.stall_seconds)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from prefixq_engine.backends.staging import Staging
-from prefixq_engine.sampling.sampler import BUCKET, Sampler
+from prefixq_engine.sampling.sampler import BUCKET, LEAST_TIME, Sampler
 
 
 def choose(logits: Tensor, samplers: Sequence[Sampler], staging: Staging) -> Tensor:
@@ -27,7 +27,10 @@ def _draw(shifted: Tensor, samplers: list[Sampler], staging: Staging) -> Tensor:
     weights = _weights(shifted, samplers, staging)
     rows, size = weights.shape
     buckets = F.pad(weights, (0, -size % BUCKET)).view(rows, -1, BUCKET)  # [rows, buckets, BUCKET]
-    times = staging(np.stack([sampler.race_times(buckets.shape[1] + BUCKET) for sampler in samplers]))
+    host_times = np.empty((rows, buckets.shape[1] + BUCKET))
+    for sampler, line in zip(samplers, host_times, strict=True):
+        sampler.race_times(line)
+    times = staging(host_times).add_(LEAST_TIME)
     bucket = (buckets.sum(2) / times[:, :-BUCKET]).argmax(1)
     inside = buckets[torch.arange(rows, device=buckets.device), bucket]  # [rows, BUCKET]
     return bucket * BUCKET + (inside / times[:, -BUCKET:]).argmax(1)

@@ -1,8 +1,9 @@
 """How a step's indices get to a GPU."""
 
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -21,7 +22,7 @@ class PinnedStaging(Staging):
         return self._pinned(array, len(array), padding).to(self._gpu.device, non_blocking=True)
 
     def _pinned(self, array: NDArray[Any], lines: int, padding: int | None) -> Tensor:
-        pinned = self._gpu.pinned(lines, *array.shape[1:], dtype=_dtype(array))
+        pinned = self._gpu.pinned(lines, *array.shape[1:], dtype=_in_torch(array.dtype))
         filled = pinned.numpy()
         filled[: len(array)] = array
         filled[len(array) :] = padding or 0
@@ -52,7 +53,8 @@ class StaticStaging(PinnedStaging):
     def __call__(self, array: NDArray[Any], room: int | None = None, padding: int | None = 0) -> Tensor:
         room = self.rows if room is None else room
         if self._next == len(self._buffers):
-            self._buffers.append(torch.zeros(room, *array.shape[1:], dtype=_dtype(array), device=self._gpu.device))
+            shape = (room, *array.shape[1:])
+            self._buffers.append(torch.zeros(shape, dtype=_in_torch(array.dtype), device=self._gpu.device))
         buffer = self._buffers[self._next]
         self._next += 1
         assert room <= len(buffer)
@@ -72,6 +74,6 @@ class StaticStaging(PinnedStaging):
         return StaticStaging(self._gpu)
 
 
-def _dtype(array: NDArray[Any]) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, array.dtype.name)
-    return dtype
+@cache
+def _in_torch(dtype: np.dtype[Any]) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype)).dtype

@@ -5,8 +5,6 @@ from bisect import bisect_right
 from functools import lru_cache
 from itertools import accumulate
 
-import numpy as np
-
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from prefixq_engine.tokens import Tokens
 
@@ -22,7 +20,6 @@ HEADER = re.compile(rb"\0\s*\0+(?:(?:system|developer|user|assistant|model|tool|
 class MessageStarts:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._end_tokens = np.array(sorted(tokenizer.end_tokens))
         self._header_length = lru_cache(maxsize=4096)(self._measure_header)
 
     def __call__(self, tokens: Tokens) -> list[int]:
@@ -31,9 +28,10 @@ class MessageStarts:
         Editing a message's text changes no token before its position.
         """
         starts = set()
-        for end in np.flatnonzero(np.isin(tokens, self._end_tokens)).tolist():
-            following = tuple(tokens[end : end + LONGEST_HEADER].tolist())
-            starts.add(end + self._header_length(following))
+        for end_token in self._tokenizer.end_tokens:
+            for end in (tokens == end_token).nonzero()[0].tolist():
+                following = tuple(tokens[end : end + LONGEST_HEADER].tolist())
+                starts.add(end + self._header_length(following))
         return sorted(starts)
 
     def _measure_header(self, tokens: tuple[int, ...]) -> int:

@@ -66,6 +66,7 @@ class Tokenizer:
         self._encoding, adds_bos = _read_encoding(fields, ids, self.space_prefix)
         # A span that every prompt of a batch repeats is tokenised once.
         self._encode_span = lru_cache(maxsize=256)(lambda span: as_tokens(self._encoding.encode(span)))
+        self._spell = lru_cache(maxsize=1 << 14)(self._encoding.spell)
 
         declared = _read_declared_tokens(fields)
         self.marker_texts = {f"{role}_token": self._texts[index] for role, index in declared.items()}
@@ -136,7 +137,7 @@ class Tokenizer:
         kind = self._types[token]
         if kind == TokenType.BYTE:
             return bytes([int(text[3:5], 16)])  # Its text is like <0x0A>.
-        return self._encoding.spell(text) if kind == TokenType.NORMAL else text.encode()
+        return self._spell(text) if kind == TokenType.NORMAL else text.encode()
 
     def visible(self, token: int) -> bytes:
         """What a token adds to an answer: nothing, if it is a control token."""
