@@ -78,7 +78,7 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.simulated_card", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument("--scale", type=float, default=16)
-    parser.add_argument("--shape", choices=REAL, default="Qwen3-8B", help="the layers and heads that the host plans for")
+    parser.add_argument("--shape", choices=REAL, default="Qwen3-8B", help="the model that the host plans for")
     parser.add_argument("--tokenizer", type=Path, help="a .gguf file whose vocabulary replaces the made-up one")
     parser.add_argument("--database-url", help="an empty Postgres database, instead of SQLite")
     return parser.parse_args(argv)

@@ -1,7 +1,8 @@
 import pytest
 import typer
 
-from prefixq.cli.options import parse_duration, parse_size
+from prefixq.cli.options import parse_device, parse_duration, parse_size
+from prefixq_engine.settings import device_names
 
 
 @pytest.mark.parametrize(
@@ -23,3 +24,21 @@ def test_a_duration_is_in_seconds_unless_it_has_a_unit(text, seconds):
 def test_what_is_no_positive_amount_is_refused(parse, text):
     with pytest.raises(typer.BadParameter, match="write it like"):
         parse(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        *((name, [name]) for name in ("auto", "cpu", "cuda", "cuda:1")),
+        ("cuda:0,1,2", ["cuda:0", "cuda:1", "cuda:2"]),
+        ("CUDA:2, cuda:0", ["cuda:2", "cuda:0"]),
+    ],
+)
+def test_a_device_may_be_several_gpus(text, names):
+    assert device_names(parse_device(text)) == names
+
+
+@pytest.mark.parametrize("text", ["gpu", "", "cuda:", "cuda:0,", "cuda:-1", "cpu,cuda:0", "0,1", "cuda:1,01"])
+def test_what_is_no_device_is_refused(text):
+    with pytest.raises(typer.BadParameter, match=r"as in cuda:0,1,2|name each once"):
+        parse_device(text)

@@ -1,4 +1,4 @@
-"""The whole engine, through the interpreted kernels and replayed decoding steps."""
+"""The whole engine, through the interpreted kernels and replayed steps."""
 
 import random
 from dataclasses import replace
@@ -56,9 +56,8 @@ def test_a_quantised_model_passes_its_checks_and_stays_close_to_float32(gpu, mod
     path = write_quantised(tmp_path / "q.gguf", without_choice(model_type))
     with torch.device("meta"):  # A tensor that was made without naming its device is then of no use.
         engine, requests = load(path, dtype="auto", sequences=8), with_endings(text(0, 40), *range(6))
-        gpu.replays = 0
         answers = complete(engine, [replace(each, sampling=Sampling(0.5, top_p=0.9, seed=0)) for each in requests])
-    assert (engine.backend.fallbacks, gpu.replays) == ({}, 3)
+    assert (engine.backend.fallbacks, engine.graph_steps) == ({}, engine.steps)
     assert "quantised" in engine.backend.name
     assert rounding_error(path, requests, answers) < BFLOAT16
 
@@ -98,7 +97,7 @@ def test_forked_answers_pass_the_window_and_finish_as_cold(trusted, model):
     alone = [replace(each, n=1, sampling=Sampling(1.0, seed=5 + key)) for key in range(3)]
     for key, expected in enumerate(cold(model, alone)):
         assert_same_answer(answers[key], expected)
-    assert trusted.replays == 9
+    assert trusted.replays == engine.steps == 11
 
 
 @pytest.mark.parametrize("dtype", ["auto", "float32"])
@@ -115,7 +114,7 @@ def test_each_answer_of_a_padded_step_stops_for_its_own_reason(trusted, dtype, t
         ([71, 72, 73, 70, 71, 72], "length"),
         ([71], "length"),
     ]
-    assert trusted.replays == 6
+    assert trusted.replays == engine.steps == 6
 
 
 def test_a_step_that_outgrows_its_graph_runs_without_it(trusted, llama, monkeypatch):
@@ -126,11 +125,13 @@ def test_a_step_that_outgrows_its_graph_runs_without_it(trusted, llama, monkeypa
     assert not trusted.replays
 
 
-def test_scores_and_penalties(trusted, llama):
+def test_scores_penalties_and_grammars(trusted, llama):
     shaped = Sampling(logit_bias={7: 3.0}, repetition_penalty=1.5, frequency_penalty=0.5)
     requests = [request(0, text(0, 70), score_prompt=True), request(1, text(1, 9), sampling=shaped, logprobs=3)]
+    requests.append(request(2, text(2, 9), grammar="start: /[0-9]{9}/"))
     with torch.device("meta"):
-        answers = complete(load(llama, sequences=2), requests)
+        answers = complete(load(llama, sequences=3), requests)
+    assert answers[2].text.isdigit()
     for answer, expected in zip(answers, cold(llama, requests), strict=True):
         assert_same_answer(answer, expected)
         scores = [[entry.chosen for entry in each.prompt_logprobs] for each in (answer, expected)]
