@@ -56,9 +56,12 @@ def test_kernels_that_do_not_compile_give_way_to_their_twins(gpu, hybrid, caplog
 @pytest.mark.parametrize(
     ("wrong", "names"),
     [
-        ({"_merge", "_single_row", "_rotate"}, {"attention", "recurrence", "rotation"}),
-        ({"_multiply", "_store", "_in_chunks", "_norm"}, {"products", "experts", "attention", "recurrence", "norm"}),
-        ({"_expand", "_attend", "_convolve"}, {"products", "embeddings", "attention", "recurrence"}),
+        ({"_merge", "advance_singles", "_rotate"}, {"attention", "recurrence", "rotation"}),
+        (
+            {"_multiply", "_store", "advance_chains", "_norm"},
+            {"products", "experts", "attention", "recurrence", "norm"},
+        ),
+        ({"_expand", "_attend", "convolve"}, {"products", "embeddings", "attention", "recurrence"}),
     ],
 )
 def test_kernels_that_are_a_fifth_off_give_way(gpu, hybrid, wrong, names, caplog):
