@@ -1,20 +1,11 @@
-"""Every kernel compiles for real GPUs, from the arguments that the backend really passes.
+"""Every kernel compiles for real GPUs, from the arguments that the backend really passes."""
 
-Triton interprets or compiles for a whole process, so each test runs this file as a program.
-"""
-
-import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import create_function_from_signature
 
 from prefixq_engine.backends import selection
 from prefixq_engine.backends.cuda import checks as gpu_checks
@@ -22,7 +13,7 @@ from prefixq_engine.backends.cuda.backend import CudaBackend
 from prefixq_engine.backends.reference import checks
 from prefixq_engine.state.kinds import KeyValues, Recurrent
 from prefixq_engine.weights.matrix import KEPT_TYPES
-from tests.support.gpus import InterpretedGpu
+from tests.support.compiling import NotingGpu, run_compiling
 from tests.support.quantised import random_matrix
 
 SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
@@ -33,11 +24,7 @@ KERNELS = """
 
 
 def run(*arguments):
-    command = [sys.executable, "-m", "tests.gpu.test_compiling", *map(str, arguments)]
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    result = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-3000:]
-    return [line.split() for line in result.stdout.splitlines()]
+    return [line.split() for line in run_compiling(__file__, *arguments)]
 
 
 @pytest.mark.parametrize("target", SHARED_MEMORY)
@@ -55,22 +42,6 @@ def test_jobs_run_no_variant_of_a_kernel_that_was_not_checked(model_type, tmp_pa
     sizes |= {"global_head_dim": 64} if "gemma" in model_type else {"linear_num_value_heads": 8}
     model = hf_model(model_type, **EVERY_ARCHITECTURE[model_type] | sizes)
     assert run("new_variants", write_quantised(tmp_path / "q.gguf", model)) == []
-
-
-class NotingGpu(InterpretedGpu):
-    """Notes what Triton would compile for each launch, and runs nothing."""
-
-    def __init__(self, target):
-        super().__init__(capability=divmod(target, 10))
-        self.target, self.variants = GPUTarget("cuda", target, 32), {}
-        checks.agree = gpu_checks.agree = lambda *_: None
-
-    def launch(self, kernel, grid, *arguments, **constants):
-        backend = make_backend(self.target)
-        bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*arguments, **constants)
-        options, *rest = kernel._pack_args(backend, constants, *bound)
-        if all(grid):
-            self.variants[kernel.__name__, str(bound[1:])] = (ASTSource(kernel, *rest), options.__dict__)
 
 
 def compile_all(target):
@@ -93,8 +64,7 @@ def compile_all(target):
         checks.check_norm(backend, 12288)
         checks.check_norm(backend, 40, 128)
         checks.check_rotation(backend, 40, 256, 32)
-    for (name, _), (source, options) in gpu.variants.items():
-        compiled = triton.compile(source, gpu.target, options)
+    for name, compiled in gpu.compiled():
         assert compiled.asm["cubin"]
         print(name, compiled.metadata.shared)
 
@@ -118,4 +88,5 @@ def new_variants(path):
 
 
 if __name__ == "__main__":
+    checks.agree = gpu_checks.agree = lambda *_: None  # No kernel runs.
     globals()[sys.argv[1]](sys.argv[2])

@@ -14,7 +14,7 @@ from tests.support.quantised import random_matrix
 
 @pytest.mark.parametrize("name", sorted(kind.name for kind in KEPT_TYPES))
 def test_products_and_embeddings_equal_those_of_the_dequantised_weights(usual, name, tmp_path):
-    inputs = 512 if name.endswith(("K", "XS")) else 301 if name.endswith(("16", "32")) else 96
+    inputs = 512 if name.endswith(("K", "XS")) else 301 if name.endswith(("16", "32")) else 160
     matrix, bias = random_matrix(tmp_path, name, 37, inputs), torch.linspace(-1, 1, 37).bfloat16().float()
     weight, linear = torch.from_numpy(matrix.dequantize()), usual.linear(matrix, bias)
     checks.agree(usual.embedding(matrix)(torch.arange(37).flip(0)), weight.flip(0), 0.003)
