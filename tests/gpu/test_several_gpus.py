@@ -77,7 +77,7 @@ def test_the_stand_ins_notice_a_layer_on_the_wrong_gpu(trusted, llama, monkeypat
 def test_every_architecture_gives_the_bits_of_one_gpu(trusted, model_type, tmp_path):
     path = write_quantised(tmp_path / "q.gguf", without_choice(model_type))
     requests = [*with_endings(text(0, 12), 0, 1, max_tokens=3), request(2, text(2, 5), 1, score_prompt=True)]
-    engines = [load(path, dtype="auto", device=device, sequences=2) for device in (TWO, "cuda:2")]
+    engines = [load(path, dtype="auto", device=device, prefill_tokens=30, sequences=2) for device in (TWO, "cuda:2")]
     split, whole = (complete(engine, requests) for engine in engines)
     assert len(layers_by_gpu(engines[0])) == 2
     assert 0 < engines[0].graph_steps < engines[0].steps
