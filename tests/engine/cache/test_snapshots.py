@@ -101,3 +101,17 @@ def test_a_miss_says_that_the_snapshot_was_over_budget(kind):
     simulation, prompt = Simulation(10_000, kind, states=1), list(range(2000))
     simulation.run(prompt)
     assert simulation.run([*prompt[:700], -1])[0].usage.missed == {Miss.OVER_BUDGET: 512, Miss.NO_SNAPSHOT: 188}
+
+
+def test_many_snapshots_go_in_groups_that_spare_those_of_waiting_prompts():
+    rng = random.Random(0)
+    documents = [text(rng, 200) for _ in range(400)]
+    simulation = Simulation(200_000, "recurrent", states=300, checking=False, sequences=8)
+    snapshots, rankings = simulation.cache.rolling.snapshots, []
+    evict = snapshots.evict
+    snapshots.evict = lambda *given, **more: rankings.append(None) or evict(*given, **more)
+    simulation.run(*documents[:20])
+    simulation.scheduler.announce([("", as_tokens([*each, 1, 1])) for each in documents[:20]], until=[object()])
+    simulation.run(*documents[20:], *(text(rng, 200) for _ in range(400)))
+    assert 0 < len(rankings) < (snapshots.taken - 300) / 4
+    assert all(each.usage.prefilled <= 3 for each in simulation.run(*([*each, 1, 1] for each in documents[:20])))

@@ -61,7 +61,8 @@ class Cursor:
             self.position, self._rolling, self._resumed_snapshot = rolling.latest(self._start_node)
             self._rolling_owned_from = self.position
             rolling.hold(self._rolling)
-            if running and not rolling.make_room(rolling_growth([*running, self])):
+            has_plenty = rolling.pool.free > (len(running) + 1) * self._cache.needs.reach
+            if running and not has_plenty and not rolling.make_room(rolling_growth([*running, self])):
                 return False
         self.path.allocate(wanted)
         return True

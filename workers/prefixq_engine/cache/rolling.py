@@ -4,7 +4,6 @@ Both are a few slots of one pool, which a sequence trades for new ones as it mov
 counts another reference, and whoever moves on from shared slots writes to fresh ones.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -21,8 +20,7 @@ CHUNK_SHARE = 1 / 8
 """Likewise for one chunk of prefill."""
 
 
-@dataclass(frozen=True, slots=True)
-class Stage:
+class Stage(NamedTuple):
     """Rows that take rolling state from some slots to others. A piece is cut into stages at its snapshots."""
 
     rows: int
@@ -116,13 +114,13 @@ class RollingCache:
                 return None
             rows = min(rows, self.pool.free)
             target = self.allocate(rows)
-        elif not self._make_writable(source, urgent):
-            return None
-        elif self._is_only_holder(source):
+        elif self._is_only_holder(source) or self._make_room_to_write(source, urgent):
             self.pool.rewrite(source)
             return Stage(rows, source, source), source
-        else:
+        elif self.pool.free:
             target = self.allocate(1)
+        else:
+            return None
         slots = np.concatenate([source, target])
         self._left_behind.append(slots[: -self._reach])
         return Stage(rows, source, target), slots[-self._reach :].copy()
@@ -133,8 +131,8 @@ class RollingCache:
             self.release(slots)
         self._left_behind.clear()
 
-    def _make_writable(self, source: Slots, urgent: bool) -> bool:
-        """Sees to it that a recurrent state can be written in place, or that a slot is free for the next one."""
+    def _make_room_to_write(self, source: Slots, urgent: bool) -> bool:
+        """Gives up snapshots until a slot is free, or this recurrent state is unshared. Returns whether it is that."""
         unshared = source[self._running.references[source] == 1]
 
         def helps(slots: Slots) -> bool:  # Giving up the snapshot of this very state spares the copy.
@@ -142,8 +140,8 @@ class RollingCache:
 
         while not self._is_only_holder(source) and not self.pool.free:
             if not self.snapshots.evict(helps, awaited_too=urgent):
-                return False
-        return True
+                break
+        return self._is_only_holder(source)
 
     def _is_only_holder(self, source: Slots) -> bool:
         return len(source) == 1 and self.pool.references[source[0]] == 1

@@ -9,6 +9,8 @@ from prefixq_engine.cache.prompt_trie import PromptTrie
 from prefixq_engine.cache.slots import SlotPool, Slots
 
 MOST_SNAPSHOTS = 512
+EVICTED_TOGETHER = 1 / 32
+"""Ranking hundreds of snapshots takes milliseconds, so up to this share of them goes at once."""
 END_STRETCH = 16_384
 REUSE_STRETCH = 512
 """A prompt is as likely to go on from a fresh end, or from a snapshot for each time that it was used again, as to fork
@@ -68,9 +70,9 @@ class Snapshots:
         node.note_snapshot_dropped(for_memory=for_memory)
 
     def evict(self, helps: Callable[[Slots], bool], *, awaited_too: bool) -> bool:
-        """Give up the least valuable of the snapshots whose release `helps`. Returns whether there was one.
+        """Give up the least valuable of the snapshots whose release `helps`. Returns whether there was any.
 
-        Those from which waiting prompts will start go last, and only with `awaited_too`.
+        Those from which waiting prompts will start go last, one at a time, and only with `awaited_too`.
         """
         saved: dict[Node, int] = {}
         below: dict[Node, list[Node]] = defaultdict(list)
@@ -88,17 +90,25 @@ class Snapshots:
             stretch += END_STRETCH * snapshot.end + REUSE_STRETCH * max(0, snapshot.uses - 1)
             return saved[node] * stretch / (1 + self._clock - snapshot.passed_at)
 
-        chosen = None
+        chosen: list[Node] = []
+        neighbours: set[Node | None] = set()
+        """Of the chosen ones. They will be worth more, and may be awaited."""
+        first_awaited = None
         for node in sorted(self.by_node, key=worth):
-            if helps(self.by_node[node].slots):
-                if not self._awaited(node, below.get(node, [])):
-                    chosen = node
-                    break
-                if awaited_too:
-                    chosen = chosen or node
-        if chosen is not None:
-            self.drop(chosen, for_memory=True)
-        return chosen is not None
+            if node in neighbours or not helps(self.by_node[node].slots):
+                continue
+            if self._awaited(node, below.get(node, [])):
+                first_awaited = first_awaited or node
+                continue
+            chosen.append(node)
+            neighbours.update([deepest_snapshot(node.parent)], below.get(node, ()))
+            if len(chosen) + 1 > EVICTED_TOGETHER * len(self.by_node):
+                break
+        if awaited_too and first_awaited and not chosen:
+            chosen = [first_awaited]
+        for node in chosen:
+            self.drop(node, for_memory=True)
+        return bool(chosen)
 
     def _awaited(self, node: Node, below: list[Node]) -> bool:
         """Whether this is the deepest snapshot on the way of some waiting prompt."""
