@@ -14,7 +14,7 @@ from prefixq_engine.models.registry import check_supported
 from prefixq_engine.request import Completion, Failure, Request
 from prefixq_engine.runner import Runner
 from prefixq_engine.sampling.open_answers import OpenAnswers
-from prefixq_engine.settings import EngineSettings
+from prefixq_engine.settings import EngineSettings, StepLimits
 from prefixq_engine.steps import Steps
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from prefixq_engine.tokens import Tokens
@@ -133,6 +133,10 @@ class Engine:
     @property
     def running(self) -> int:
         return len(self._scheduler.running)
+
+    @property
+    def limits(self) -> StepLimits:
+        return self._runner.limits
 
     @property
     def started(self) -> list[int]:

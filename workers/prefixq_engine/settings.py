@@ -12,6 +12,8 @@ class StepLimits:
 
     prefill_tokens: int = 512
     sequences: int = 128
+    admissions: int | None = None
+    """The sequences that start in it. By default, as many as there is room for."""
 
 
 @dataclass(frozen=True)

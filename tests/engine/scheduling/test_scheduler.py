@@ -89,3 +89,13 @@ def test_the_optimum_is_the_size_of_the_token_trie(seed):
     prompts = random_prompts(random.Random(seed), 30, vocabulary=3, longest_branch=600)
     salted = [(salt, as_tokens(prompt)) for salt in ("", "b") for prompt in prompts] + [(None, as_tokens([1, 2]))] * 2
     assert optimum_tokens(salted) == 2 * trie_size(prompts) + 4
+
+
+def test_only_so_many_sequences_start_in_a_step():
+    simulation = Simulation(1000, sequences=7, admissions=3)
+    simulation.scheduler.add([Sequence(key, as_tokens([key, 1]), 9) for key in range(10)])
+    running = []
+    for _ in range(4):
+        simulation.step()
+        running.append(len(simulation.scheduler.running))
+    assert running == [3, 6, 7, 7]

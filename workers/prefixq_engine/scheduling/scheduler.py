@@ -88,7 +88,7 @@ class Scheduler:
         planned, prefilling = self._plan_decode()
         preempted = len(self.running) < running_before
 
-        seats = self.step_size.sequences - len(planned) - len(prefilling)
+        seats = self.step_size.admissions(running=len(planned) + len(prefilling))
         budget = self.step_size.prefill_tokens(decoding=len(planned))
         while budget > 0:
             if prefilling:

@@ -58,7 +58,10 @@ class DatabaseThread:
         lease_seconds: float,
         counters: ResultCounters,
         on_batch_ended: Callable[[], None],
+        least_waiting: int = 0,
     ) -> None:
+        """`least_waiting` raises the low water, unless tenants compete."""
+        self._least_waiting = least_waiting
         self._database = database
         self._model_pk = model_pk
         self._counters = counters
@@ -187,9 +190,10 @@ class DatabaseThread:
             contended = _tenants_compete(head, kept_jobs)
             contended_priority = head.priority if contended else None
             size = CONTENDED_CLAIM_JOBS if contended else CLAIM_JOBS
+            low_water = max(size * LOW_WATER, 0 if contended else self._least_waiting)
             waiting = sum(job.priority >= head.priority and job.pk in held_pks for job in poll.waiting)
             # Suspects run without other jobs, so that a crash narrows down which of them causes it.
-            if waiting < size * LOW_WATER and not any(job.suspect for job in kept_jobs):
+            if waiting < low_water and not any(job.suspect for job in kept_jobs):
                 claim = self._claim(size, take_suspects=poll.proven and not poll.jobs)
         return Polled(
             poll=poll,

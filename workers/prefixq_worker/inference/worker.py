@@ -28,6 +28,8 @@ from prefixq_worker.inference.watchdog import Watchdog
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.05
+STEPS_TO_CLAIM = 4
+"""From a poll until its jobs can start, with their checkpoints looked up, a GPU runs about so many steps."""
 MOST_WAITING_WHILE_CONTENDED = 3 * CONTENDED_CLAIM_JOBS
 """If more jobs wait in the engine, they were claimed before the other tenants came, and most are given back."""
 
@@ -221,7 +223,10 @@ def start_worker(
         )
         store.keep_sweeping()
     metrics = WorkerMetrics(model.name, engine)
-    database_thread = DatabaseThread(database, model_pk, settings.lease_seconds, metrics.results, on_batch_ended)
+    least_waiting = STEPS_TO_CLAIM * (engine.limits.admissions or 0)
+    database_thread = DatabaseThread(
+        database, model_pk, settings.lease_seconds, metrics.results, on_batch_ended, least_waiting
+    )
     database_thread.start()
     gc.freeze()  # Until `close`. Searching all of torch and the vocabulary for garbage would stop the steps for 0.3 s.
     return Worker(engine, model, database_thread, metrics, stall_seconds=settings.stall_seconds)

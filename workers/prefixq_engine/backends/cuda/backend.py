@@ -36,7 +36,8 @@ from prefixq_engine.weights.matrix import Matrix
 
 log = logging.getLogger(__name__)
 
-LARGE_STEPS = StepLimits(prefill_tokens=4096, sequences=256)
+LARGE_STEPS = StepLimits(prefill_tokens=4096, sequences=256, admissions=64)
+"""Starting more at once would take the host longer than the step before takes the GPU. They would also end together."""
 SPARE = 0.04
 """Of the GPU's memory, for the graphs, checkpoints on their way and the allocator's fragments."""
 NEEDED_BY_GRAPHS = {"attention", "recurrence", "experts", "graphs"}

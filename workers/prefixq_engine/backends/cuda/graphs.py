@@ -16,7 +16,7 @@ from prefixq_engine.settings import StepLimits
 from prefixq_engine.state.pools import ModelState
 
 SMALL_SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512, 640, 768, 896)
-LARGE_SIZES_APART = 256
+LARGE_SIZES_APART = 128
 
 
 def graph_sizes(limits: StepLimits) -> list[int]:

@@ -21,7 +21,7 @@ from prefixq_engine.weights.matrix import Matrix, kept_type
 LEAST_ROOM = 2 << 30
 """On each GPU beside the weights, for a step and some cache."""
 AMPLE_ROOM = 16 << 30
-SMALL_STEPS = StepLimits(prefill_tokens=1024, sequences=64)
+SMALL_STEPS = StepLimits(prefill_tokens=1024, sequences=64, admissions=32)
 """With less than AMPLE_ROOM, steps are small, which leaves more to the cache."""
 USUAL_ROWS = 64
 
