@@ -22,6 +22,7 @@ from tests.support.stores import text, with_endings
 from tests.support.tiny_models import EVERY_ARCHITECTURE, without_choice, write_quantised
 
 KERNELS = {"products", "embeddings", "experts", "attention", "recurrence", "norm", "rotation"}
+KERNELS |= {"logits", "routing", "gating", "delta inputs"}
 
 
 def quantised(model_type, folder):
@@ -56,12 +57,18 @@ def test_kernels_that_do_not_compile_give_way_to_their_twins(gpu, hybrid, caplog
 @pytest.mark.parametrize(
     ("wrong", "names"),
     [
-        ({"_merge", "advance_singles", "_rotate"}, {"attention", "recurrence", "rotation"}),
+        (
+            {"_merge", "advance_singles", "_rotate", "_mix", "_gate"},
+            {"attention", "recurrence", "rotation", "experts", "gating"},
+        ),
         (
             {"_multiply", "_store", "advance_chains", "_norm"},
-            {"products", "experts", "attention", "recurrence", "norm"},
+            {"products", "logits", "experts", "attention", "recurrence", "norm"},
         ),
-        ({"_expand", "_attend", "convolve"}, {"products", "embeddings", "attention", "recurrence"}),
+        (
+            {"_expand", "_attend", "convolve", "_route", "_prepare"},
+            {"products", "embeddings", "attention", "recurrence", "routing", "delta inputs"},
+        ),
     ],
 )
 def test_kernels_that_are_a_fifth_off_give_way(gpu, hybrid, wrong, names, caplog):
@@ -128,7 +135,7 @@ def test_the_cache_gets_what_is_free_after_the_warm_up(gpu, model, monkeypatch):
 
 
 def test_running_out_of_memory_at_the_start_is_a_refusal_and_no_fault_of_a_kernel(gpu, llama):
-    gpu.launch = Mock(side_effect=torch.OutOfMemoryError)
+    gpu.launch = Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB."))
     with pytest.raises(ModelError, match="leaves no memory for a step"):
         load(llama)
 

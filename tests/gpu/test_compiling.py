@@ -19,7 +19,8 @@ from tests.support.quantised import random_matrix
 SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
 """The most for one program."""
 KERNELS = """
-    _attend _expand _merge _multiply _norm _rotate _store advance_chains advance_singles convolve solve_chunks
+    _attend _expand _gate _group _merge _mix _multiply _norm _prepare _rotate _route _store
+    advance_chains advance_singles convolve solve_chunks
 """.split()
 
 
@@ -52,6 +53,10 @@ def compile_all(target):
     with tempfile.TemporaryDirectory() as folder:
         for name, inputs in [*((kind.name, 2048) for kind in KEPT_TYPES if kind.name[0] not in "FB"), ("Q5_0", 96)]:
             gpu_checks.check_product(usual, usual.linear(random_matrix(Path(folder), name, 64, inputs)))
+        matrix = random_matrix(Path(folder), "Q4_K", 128, 2048)
+        gpu_checks.check_gated_product(usual, usual.linear(matrix))
+        for name in ("Q6_K", "BF16"):
+            gpu_checks.check_logits(usual, usual.output_layer(random_matrix(Path(folder), name, 64, 2048)))
         table = usual.embedding(random_matrix(Path(folder), "Q6_K", 64, 2048))
         table(torch.arange(3))
         for backend, name in ((usual, "Q4_K"), (usual, "BF16"), (exact, "F32")):
@@ -63,6 +68,11 @@ def compile_all(target):
         checks.check_recurrence(backend, Recurrent(8192, 4, 32, 128, 128))
         checks.check_norm(backend, 12288)
         checks.check_norm(backend, 40, 128)
+        checks.check_gated_norm(backend, 128)
+        checks.check_gating(backend, 12288)
+        checks.check_delta_preparation(backend, 16, 32, 128, 128)
+        checks.check_routing(backend, 512, 10, scaled=False)
+        checks.check_routing(backend, 128, 1, scaled=True)
         checks.check_rotation(backend, 40, 256, 32)
     for name, compiled in gpu.compiled():
         assert compiled.asm["cubin"]

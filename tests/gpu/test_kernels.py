@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 from prefixq_engine.backends.cuda import planes
+from prefixq_engine.backends.operations import DeltaWeights
 from prefixq_engine.backends.reference import checks
 from prefixq_engine.backends.reference.backend import ReferenceBackend
 from prefixq_engine.weights.matrix import KEPT_TYPES, Matrix
@@ -40,19 +42,35 @@ def test_rows_of_several_types_and_a_rare_one_make_one_product(usual, tmp_path):
         checks.check_linear(usual, usual.linear(matrix), torch.from_numpy(matrix.dequantize()), rows)
 
 
-@pytest.mark.parametrize(("rows", "crowded"), [(1, False), (9, False), (20, True), (90, False), (70, True)])
-def test_grouped_experts(backend, rows, crowded, tmp_path):
-    shapes = {"Q4_0": (96, 32), "Q8_0": (96, 32), "Q5_1": (32, 96)}
-    matrices = [[random_matrix(tmp_path, name, *shape, seed=n) for n in range(5)] for name, shape in shapes.items()]
-    exact, scores = checks.made_up(rows, 32), checks.made_up(rows, 5)
-    x = backend.place(exact)
-    shares, chosen = (scores + crowded * torch.tensor([-9, 9, -9, 0, 0])).sigmoid().topk(2)
-    expected, experts = (
-        ReferenceBackend().experts(*matrices, "gelu")(exact, chosen, shares),
-        backend.experts(*matrices, "gelu"),
-    )
-    for mixture in (experts, experts.twin):
-        checks.agree(mixture(x, chosen, shares), expected, 2 * ROUNDING[backend.dtype])
+@pytest.mark.parametrize(("up_type", "biased"), [("Q4_0", ()), ("Q4_0", (1, 2)), ("Q8_0", (0, 1))])
+def test_feed_forward_networks(backend, up_type, biased, tmp_path):
+    shapes = [("Q4_0", 96, 32), (up_type, 96, 32), ("Q5_1", 32, 96)]
+    matrices = [random_matrix(tmp_path, *shape, seed=part) for part, shape in enumerate(shapes)]
+    biases = [checks.made_up(each.outputs, seed=n) / 64 if n in biased else None for n, each in enumerate(matrices)]
+    for activation, rows in (("silu", 3), ("gelu", 17), ("gelu", 257)):
+        x = 16 * checks.made_up(rows, 32)
+        network = backend.feed_forward(matrices, biases, activation)
+        expected = ReferenceBackend().feed_forward(matrices, biases, activation)
+        checks.agree(network.inner(backend.place(x)), expected.inner(x), 2 * ROUNDING[backend.dtype])
+        checks.agree(network(backend.place(x)), expected(x), 2 * ROUNDING[backend.dtype])
+
+
+def test_gates_and_gated_norms(backend):
+    for size in (20, 1100):
+        checks.check_gating(backend, size, ROUNDING[backend.dtype])
+        checks.check_gated_norm(backend, size, ROUNDING[backend.dtype])
+
+
+@pytest.mark.parametrize("shape", [(2, 6, 16, 16), (3, 3, 24, 70), (4, 8, 128, 32)])
+def test_the_delta_rules_inputs(backend, shape):
+    checks.check_delta_preparation(backend, *shape, ROUNDING[backend.dtype])
+
+
+def test_the_tiny_decay_of_a_long_memory_keeps_its_precision(usual):
+    biases = torch.linspace(-30, 30, 121)
+    weights = DeltaWeights(1, 16, 16, 1e-6, torch.zeros(121, dtype=torch.int64), biases, -torch.ones(121))
+    inputs = usual.delta_preparation(weights)(usual.place(torch.zeros(1, 123 * 16)), usual.place(torch.zeros(1, 242)))
+    torch.testing.assert_close(inputs.decay[0], -F.softplus(biases), rtol=2e-5, atol=0)
 
 
 def test_norms_and_rotations(backend):

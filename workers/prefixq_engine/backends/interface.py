@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -9,16 +10,24 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from prefixq_engine import machine
+from prefixq_engine.backends import composed
 from prefixq_engine.backends.operations import (
     Activation,
     AttentionStep,
+    DeltaWeights,
     FeedForward,
     Function,
+    GatedNorm,
+    GateFunction,
+    Gating,
     Linear,
     Lookup,
     Mixture,
     Norm,
+    OutputLayer,
+    PrepareDelta,
     RecurrentStep,
+    Routing,
 )
 from prefixq_engine.backends.staging import Staging
 from prefixq_engine.backends.step import LastTokens, Step
@@ -110,15 +119,14 @@ class Backend(ABC):
     @abstractmethod
     def linear(self, matrix: Matrix, bias: Tensor | None = None) -> Linear: ...
 
-    def output_layer(self, matrix: Matrix, bias: Tensor | None = None) -> Linear:
-        """The product that gives the logits."""
+    def output_layer(self, matrix: Matrix, bias: Tensor | None = None) -> OutputLayer:
         return self.linear(matrix, bias)
 
     @abstractmethod
     def embedding(self, matrix: Matrix) -> Lookup: ...
 
     @abstractmethod
-    def tied_embedding(self, matrix: Matrix) -> tuple[Lookup, Linear]:
+    def tied_embedding(self, matrix: Matrix) -> tuple[Lookup, OutputLayer]:
         """For a matrix that is also the output layer."""
 
     @abstractmethod
@@ -140,6 +148,21 @@ class Backend(ABC):
     @abstractmethod
     def layer_norm(self, weight: Tensor, epsilon: float) -> Norm:
         """`weight` is [size]. There is no bias."""
+
+    def gating(self, function: GateFunction, size: int) -> Gating:
+        """For rows of `size` numbers in all."""
+        return partial(composed.gate, self, function)
+
+    def gated_rms_norm(self, weight: Tensor, epsilon: float, gates: Linear) -> GatedNorm:
+        """`weight` is [size]. The gates are the SiLU of that product."""
+        return partial(composed.gated_norm, self.rms_norm(weight, epsilon), gates)
+
+    def routing(self, count: int, used: int, scales: Tensor | None) -> Routing:
+        """A row takes its `used` best of `count` experts. A share is a softmax over those, times the expert's scale."""
+        return partial(composed.route, self, used, None if scales is None else scales.to(self.device))
+
+    def delta_preparation(self, weights: DeltaWeights) -> PrepareDelta:
+        return composed.DeltaPreparation(self, weights)
 
     def announce_rope(self, heads: int, size: int, pairs: int) -> None:  # noqa: B027
         """Names a shape that `rotate_` will get, so that `verify` can check it."""

@@ -1,23 +1,31 @@
 """The operations that a backend makes for layers. Activations have a row for each token of a step."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from prefixq_engine.state.pools import KeyValuePool, RecurrentPool
 
 Activation = Literal["silu", "gelu"]
 """GELU is the approximation by tanh."""
+GateFunction = Literal["silu", "gelu", "sigmoid"]
 Function = Literal["silu", "gelu", "sigmoid", "softplus", "tanh", "exp"]
 
 Norm = Callable[[Tensor], Tensor]
 """Normalises the last dimension of [rows, size] or [rows, heads, size], into a new tensor."""
 Lookup = Callable[[Tensor], Tensor]
 """Takes tokens, and gives their embeddings as a new tensor."""
-Mixture = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""Takes rows, and for each its experts and their shares, both [rows, used]. Gives the weighted sum of their results."""
+OutputLayer = Callable[[Tensor], Tensor]
+"""Takes normed rows, and gives their logits in float32, from sums that were never rounded to less."""
+Gating = Callable[[Tensor, Tensor], Tensor]
+"""Takes rows and as many gates. Gives each number times a function of its gate, as a new tensor."""
+GatedNorm = Callable[[Tensor, Tensor], Tensor]
+"""Takes [rows, heads, size] and the layer's input. Gives the normed heads times their gates, [rows, heads * size]."""
+Routing = Callable[[Tensor], tuple[Tensor, Tensor]]
+"""Takes each row's scores for all experts. Gives its experts and their shares in float32, both [rows, used]."""
 
 
 class Linear(Protocol):
@@ -34,21 +42,78 @@ class Linear(Protocol):
 
 @dataclass(frozen=True)
 class FeedForward:
-    """down(activation(gate(x)) * up(x))"""
+    """down(inner(x)), where inner(x) is activation(gate(x)) * up(x)."""
 
-    gate: Linear
-    up: Linear
+    inner: Callable[[Tensor], Tensor]
     down: Linear
-    activation: Activation
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self._inner(x))
+        return self.down(self.inner(x))
 
     def plus(self, x: Tensor, residual: Tensor) -> Tensor:
-        return self.down.plus(self._inner(x), residual)
+        return self.down.plus(self.inner(x), residual)
 
-    def _inner(self, x: Tensor) -> Tensor:
-        return self.up.times(x, self.gate.activated(x, self.activation))
+
+class SharedExpert(NamedTuple):
+    """The result of an expert that every row takes. Its share is the sigmoid of `gate`, [rows, 1]."""
+
+    result: Tensor
+    gate: Tensor
+
+
+class Mixture(Protocol):
+    def __call__(
+        self,
+        x: Tensor,
+        experts: Tensor,
+        shares: Tensor,
+        shared: SharedExpert | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """Takes rows and their `Routing`. Gives the weighted sum of their experts' results, plus the residual."""
+
+
+@dataclass(frozen=True)
+class DeltaWeights:
+    """What a DeltaNet has between its convolution and its delta rule. Each tensor has a number for each value head."""
+
+    key_heads: int
+    key_size: int
+    value_size: int
+    epsilon: float
+    """Is added to a query's or a key's squared length, before it is scaled to length one."""
+    key_head_of: Tensor
+    decay_bias: Tensor
+    decay_scale: Tensor
+
+    @property
+    def heads(self) -> int:
+        return len(self.key_head_of)
+
+    def to(self, device: torch.device) -> "DeltaWeights":
+        return replace(
+            self,
+            key_head_of=self.key_head_of.to(device),
+            decay_bias=self.decay_bias.to(device),
+            decay_scale=self.decay_scale.to(device),
+        )
+
+
+class DeltaInputs(NamedTuple):
+    """The first three are [rows, heads, size], and the others [rows, heads] in float32."""
+
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    decay: Tensor
+    strength: Tensor
+
+    def rows(self, which: slice | Tensor) -> "DeltaInputs":
+        return DeltaInputs(*(each[which] for each in self))
+
+
+PrepareDelta = Callable[[Tensor, Tensor], DeltaInputs]
+"""Takes the convolved channels, [rows, queries | keys | values], and the raw rates, [rows, strengths | decays]."""
 
 
 class AttentionStep(Protocol):

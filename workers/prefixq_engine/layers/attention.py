@@ -65,10 +65,9 @@ class Attention:
         block = f"blk.{layer}"
         backend = weights.backend
         size = kind.head_size
-        self._backend = backend
         self._kind = kind
         self._rope = rope.on(backend) if rope else None
-        self._gated = gated
+        self._gate = backend.gating("sigmoid", kind.heads * size) if gated else None
         self._scale = scale or weights.file.get("attention.scale") or size**-0.5
         self._writes_kv = shares_kv_of is None
         self._kv_layer = layer if shares_kv_of is None else shares_kv_of
@@ -117,8 +116,8 @@ class Attention:
                 values = self._value_norm(values)
             step.store_kv(self._kv_layer, qk[:, heads:], values)
         attended = step.attend(self._kv_layer, qk[:, :heads], self._scale)  # [rows, heads, size]
-        if self._gated:
-            attended = attended * self._backend.activate(projected[:, -heads:], "sigmoid")
+        if self._gate:
+            attended = self._gate(attended, projected[:, -heads:])
         return attended.flatten(1)
 
     def _read_qk_norm(self, weights: Weights, block: str, order: Tensor) -> Norm | None:

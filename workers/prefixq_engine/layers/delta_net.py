@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prefixq_engine.backends.operations import Linear, Norm
+from prefixq_engine.backends.operations import DeltaWeights, Linear
 from prefixq_engine.backends.step import Step
-from prefixq_engine.layers.norm import read_rms_norm
+from prefixq_engine.layers.norm import rms_epsilon
 from prefixq_engine.layers.weights import Weights
 from prefixq_engine.state.kinds import Recurrent
 from prefixq_engine.weights.gguf_file import GGUFFile
@@ -25,23 +25,17 @@ class DeltaNet:
         """
         block = f"blk.{layer}"
         backend = weights.backend
-        self._backend = backend
         self._layer = layer
         self._key_heads: int = weights.file.require("ssm.group_count")
         self.kind = kind = _read_kind(weights.file, self._key_heads)
-        self._qk_channels = 2 * self._key_heads * kind.key_size
-        self._key_head_of = self._map_heads(tiled=tiled)
 
-        self._qkv, self._gate = self._read_qkv_and_gate(weights, block)
+        self._qkv, gates = self._read_qkv_and_gate(weights, block)
         self._rates = self._read_rates(weights, block)
-        # Older files call the bias just `ssm_dt`.
-        bias_name = f"{block}.ssm_dt" if f"{block}.ssm_dt" in weights else f"{block}.ssm_dt.bias"
-        self._decay_bias = weights.tensor(bias_name, kind.heads).to(backend.device)
-        self._decay_scale = weights.tensor(f"{block}.ssm_a", kind.heads).to(backend.device)
         taps = weights.tensor(f"{block}.ssm_conv1d.weight", kind.channels, kind.taps)
         self._taps = backend.place(taps.T.contiguous())  # [taps, channels]
-        self._qk_norm = self._l2_norm()
-        self._norm = read_rms_norm(weights, f"{block}.ssm_norm", kind.value_size)
+        self._prepare = backend.delta_preparation(self._read_delta_weights(weights, block, tiled=tiled))
+        gains = weights.tensor(f"{block}.ssm_norm.weight", kind.value_size)
+        self._gated_norm = backend.gated_rms_norm(gains, rms_epsilon(weights), gates)
         self.output = weights.linear(f"{block}.ssm_out", weights.width, kind.heads * kind.value_size)
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
@@ -49,32 +43,25 @@ class DeltaNet:
 
         The caller applies `output`, so that it can fuse that matmul with the residual.
         """
+        convolved = step.convolve(self._layer, self._qkv(x), self._taps)  # [rows, channels]
+        inputs = self._prepare(convolved, self._rates(x))
+        read = step.delta_rule(self._layer, *inputs)  # [rows, heads, value_size]
+        return self._gated_norm(read, x)
+
+    def _read_delta_weights(self, weights: Weights, block: str, *, tiled: bool) -> DeltaWeights:
         kind = self.kind
-        rows = len(x)
-        activate = self._backend.activate
-
-        qkv = activate(step.convolve(self._layer, self._qkv(x), self._taps), "silu")  # [rows, channels]
-        qk = qkv[:, : self._qk_channels].view(rows, -1, kind.key_size)  # [rows, 2 * key_heads, key_size]
-        qk = self._qk_norm(qk).view(rows, 2, -1, kind.key_size)
-        if self._key_head_of is not None:
-            qk = qk.index_select(2, self._key_head_of)  # [rows, 2, heads, key_size]
-        values = qkv[:, self._qk_channels :].view(rows, kind.heads, -1)  # [rows, heads, value_size]
-
-        strength, decay = self._rates(x).float().chunk(2, -1)  # Each [rows, heads]
-        decay = activate(decay + self._decay_bias, "softplus") * self._decay_scale
-        strength = activate(strength, "sigmoid")
-
-        read = step.delta_rule(self._layer, qk[:, 0], qk[:, 1], values, decay, strength)  # [rows, heads, value_size]
-        return self._gate.activated(x, "silu").mul_(self._norm(read).flatten(1))
-
-    def _map_heads(self, *, tiled: bool) -> Tensor | None:
-        """For each value head, its key head. None if each has its own."""
-        if self.kind.heads <= self._key_heads:
-            return None
-        value_heads = torch.arange(self.kind.heads)
-        if tiled:
-            return self._backend.place(value_heads % self._key_heads)
-        return self._backend.place(value_heads // (self.kind.heads // self._key_heads))
+        value_heads = torch.arange(kind.heads)
+        # Older files call the bias just `ssm_dt`.
+        bias_name = f"{block}.ssm_dt" if f"{block}.ssm_dt" in weights else f"{block}.ssm_dt.bias"
+        return DeltaWeights(
+            key_heads=self._key_heads,
+            key_size=kind.key_size,
+            value_size=kind.value_size,
+            epsilon=L2_EPSILON,
+            key_head_of=value_heads % self._key_heads if tiled else value_heads // (kind.heads // self._key_heads),
+            decay_bias=weights.tensor(bias_name, kind.heads),
+            decay_scale=weights.tensor(f"{block}.ssm_a", kind.heads),
+        )
 
     def _read_qkv_and_gate(self, weights: Weights, block: str) -> tuple[Linear, Linear]:
         kind = self.kind
@@ -82,7 +69,7 @@ class DeltaNet:
             value_rows = kind.heads // self._key_heads * kind.value_size
             sizes = [kind.key_size, kind.key_size, value_rows, value_rows]
             *qkv, gate = self._split_by_key_head(weights, f"{block}.ssm_in.weight", sizes)
-            return self._backend.linear(Matrix.joined(qkv)), self._backend.linear(gate)
+            return weights.backend.linear(Matrix.joined(qkv)), weights.backend.linear(gate)
         return (
             weights.linear(f"{block}.attn_qkv", kind.channels, weights.width),
             weights.linear(f"{block}.attn_gate", kind.heads * kind.value_size, weights.width),
@@ -97,19 +84,13 @@ class DeltaNet:
         else:
             beta = weights.matrix(f"{block}.ssm_beta.weight", heads, weights.width)
             alpha = weights.matrix(f"{block}.ssm_alpha.weight", heads, weights.width)
-        return self._backend.linear(Matrix.joined([beta, alpha]))
+        return weights.backend.linear(Matrix.joined([beta, alpha]))
 
     def _split_by_key_head(self, weights: Weights, name: str, sizes: list[int]) -> list[Matrix]:
         """Separates the parts of a matrix that holds, for one key head after another, `sizes` rows of each part."""
         matrix = weights.matrix(name, self._key_heads * sum(sizes), weights.width)
         rows = np.arange(matrix.outputs).reshape(self._key_heads, -1)  # [key_heads, sum(sizes)]
         return [matrix[part] for part in np.split(rows, np.cumsum(sizes[:-1]), axis=1)]
-
-    def _l2_norm(self) -> Norm:
-        """Gives queries the length 1 / sqrt(size), and keys 1. A plain RMS norm would give both sqrt(size)."""
-        size = self.kind.key_size
-        gains = torch.tensor([1 / size, size**-0.5]).repeat_interleave(self._key_heads)  # [2 * key_heads]
-        return self._backend.rms_norm(gains[:, None].expand(-1, size), L2_EPSILON / size)
 
 
 def _read_kind(file: GGUFFile, key_heads: int) -> Recurrent:

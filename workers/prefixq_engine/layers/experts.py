@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from prefixq_engine.backends.operations import Activation, FeedForward, Linear
+from prefixq_engine.backends.operations import Activation, FeedForward, Linear, SharedExpert
 from prefixq_engine.layers.feed_forward import read_feed_forward
 from prefixq_engine.layers.weights import Weights
 from prefixq_engine.weights.matrix import Matrix
@@ -14,29 +14,24 @@ class Experts:
     def __init__(self, weights: Weights, layer: int, activation: Activation = "silu") -> None:
         block = f"blk.{layer}"
         count = weights.file.require("expert_count")
-        self._backend = weights.backend
-        self._experts_per_row = weights.file.require("expert_used_count")
+        used = weights.file.require("expert_used_count")
         self._router = weights.linear(f"{block}.ffn_gate_inp", count, weights.width)
-        scales = weights.optional(f"{block}.ffn_down_exps.scale", count)
-        self._scales = None if scales is None else scales.to(self._backend.device)
+        self._route = weights.backend.routing(count, used, weights.optional(f"{block}.ffn_down_exps.scale", count))
         gates, ups, downs = _read_matrices(weights, block, count)
-        self._mixture = self._backend.experts(gates, ups, downs, activation)
+        self._mixture = weights.backend.experts(gates, ups, downs, activation)
         self._shared = _read_shared_expert(weights, layer, activation)
 
-    def __call__(self, x: Tensor, routed_by: Tensor) -> Tensor:
-        """The experts get `x`, and the router gets `routed_by`. Both, and the result, are [rows, width]."""
-        scores, experts = self._backend.top_k(self._router(routed_by), self._experts_per_row)
-        shares = self._backend.softmax(scores.float())  # [rows, experts_per_row]
-        if self._scales is not None:
-            shares = shares * self._scales[experts]
-        out = self._mixture(x, experts, shares)
+    def __call__(self, x: Tensor, routed_by: Tensor, residual: Tensor | None = None) -> Tensor:
+        """The experts get `x`, and the router gets `routed_by`. These, and the result, are [rows, width]."""
+        experts, shares = self._route(self._router(routed_by))
+        shared = None
         if self._shared:
             expert, gate = self._shared
-            out += expert(x).mul_(self._backend.activate(gate(x), "sigmoid"))
-        return out
+            shared = SharedExpert(expert(x), gate(x))
+        return self._mixture(x, experts, shares, shared, residual)
 
     def plus(self, x: Tensor, residual: Tensor) -> Tensor:
-        return self(x, routed_by=x).add_(residual)
+        return self(x, routed_by=x, residual=residual)
 
 
 def read_dense_or_experts(weights: Weights, layer: int) -> FeedForward | Experts:

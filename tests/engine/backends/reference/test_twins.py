@@ -5,9 +5,10 @@ import random
 import pytest
 import torch
 
+from prefixq_engine.backends.operations import DeltaInputs
 from prefixq_engine.backends.reference.attention import PlainAttention, SharedPrefixAttention
 from prefixq_engine.backends.reference.attention_plan import plan_attention
-from prefixq_engine.backends.reference.delta_rule import DeltaInputs, SingleRows, chunked_delta_rule, plain_delta_rule
+from prefixq_engine.backends.reference.delta_rule import SingleRows, chunked_delta_rule, plain_delta_rule
 from prefixq_engine.backends.reference.linear import PlainLinear, fastest_linear
 from prefixq_engine.scheduling.layout import Layout
 from prefixq_engine.scheduling.sequence import Sequence

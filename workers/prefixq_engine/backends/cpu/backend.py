@@ -12,7 +12,7 @@ from torch import Tensor
 
 from prefixq_engine.backends.cpu.attention import CpuAttention
 from prefixq_engine.backends.cpu.library import Library, dense_rows, pointer
-from prefixq_engine.backends.cpu.linear import CpuExperts, CpuFeedForward, CpuLinear
+from prefixq_engine.backends.cpu.linear import CpuExperts, CpuLinear
 from prefixq_engine.backends.cpu.recurrence import CpuRecurrence
 from prefixq_engine.backends.interface import Backend
 from prefixq_engine.backends.operations import (
@@ -20,10 +20,10 @@ from prefixq_engine.backends.operations import (
     AttentionStep,
     FeedForward,
     Function,
-    Linear,
     Lookup,
     Mixture,
     Norm,
+    OutputLayer,
     RecurrentStep,
 )
 from prefixq_engine.backends.staging import Staging
@@ -50,7 +50,7 @@ class CpuBackend(Backend):
     def embedding(self, matrix: Matrix) -> Lookup:
         return self.linear(matrix).rows
 
-    def tied_embedding(self, matrix: Matrix) -> tuple[Lookup, Linear]:
+    def tied_embedding(self, matrix: Matrix) -> tuple[Lookup, OutputLayer]:
         linear = self.linear(matrix)
         return linear.rows, linear
 
@@ -58,13 +58,14 @@ class CpuBackend(Backend):
         self, matrices: Sequence[Matrix], biases: Sequence[Tensor | None], activation: Activation
     ) -> FeedForward:
         gate, up, down = map(self.linear, matrices, biases)
-        return CpuFeedForward(gate, up, down, activation)
+        return FeedForward(partial(gate.gating, activation=activation, up=up), down)
 
     def experts(
         self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], activation: Activation
     ) -> Mixture:
         each = zip(gates, ups, downs, strict=True)
-        return CpuExperts(self._library, [self.feed_forward(matrices, [None] * 3, activation) for matrices in each])
+        networks = [self.feed_forward(matrices, [None] * 3, activation) for matrices in each]
+        return CpuExperts(self._library, networks, partial(self.activate, function="sigmoid"))
 
     def rms_norm(self, weight: Tensor, epsilon: float) -> Norm:
         return partial(self._norm, weight.reshape(-1, weight.shape[-1]).contiguous(), epsilon, False)

@@ -84,7 +84,10 @@ def _row_operations(backend: CpuBackend, library: Library) -> Iterator[tuple[str
 
     def routed(x: Tensor) -> Tensor:
         scores, experts = backend.top_k(x[:, :6], 3)
-        return CpuExperts(library, [torch.clone, torch.neg, torch.abs] * 2)(x, experts, backend.softmax(scores))
+        mixture = CpuExperts(
+            library, [torch.clone, torch.neg, torch.abs] * 2, lambda gate: backend.activate(gate, "sigmoid")
+        )
+        return mixture(x, experts, backend.softmax(scores))
 
     def sampled(x: Tensor) -> Tensor:
         """It also shows a NumPy whose seeded numbers are others."""

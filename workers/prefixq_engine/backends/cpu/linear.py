@@ -1,4 +1,4 @@
-"""Matrix products, feed-forward networks and experts on packed weights."""
+"""Matrix products and experts on packed weights."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from prefixq_engine.backends.cpu.library import Library, check_memory, dense_rows, ffi, pointer
 from prefixq_engine.backends.cpu.packing import PackedMatrix
-from prefixq_engine.backends.operations import Activation, FeedForward
+from prefixq_engine.backends.operations import Activation
 from prefixq_engine.backends.reference.experts import GroupedByExpert
 from prefixq_engine.weights.matrix import Matrix
 
@@ -72,17 +72,11 @@ class CpuLinear:
         return out
 
 
-class CpuFeedForward(FeedForward):
-    gate: CpuLinear
-    up: CpuLinear
-
-    def _inner(self, x: Tensor) -> Tensor:
-        return self.gate.gating(x, self.activation, self.up)
-
-
 class CpuExperts(GroupedByExpert):
-    def __init__(self, library: Library, experts: Sequence[Callable[[Tensor], Tensor]]) -> None:
-        super().__init__(experts)
+    def __init__(
+        self, library: Library, experts: Sequence[Callable[[Tensor], Tensor]], sigmoid: Callable[[Tensor], Tensor]
+    ) -> None:
+        super().__init__(experts, sigmoid)
         self._library = library
 
     def mix(self, outputs: Tensor, places: Tensor, shares: Tensor) -> Tensor:

@@ -3,21 +3,38 @@
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from prefixq_engine.backends.cuda import checks as gpu_checks
-from prefixq_engine.backends.cuda import planes, rows, sampling
+from prefixq_engine.backends.cuda import delta_inputs, gating, planes, routing, rows, sampling
 from prefixq_engine.backends.cuda.attention import GpuAttention
+from prefixq_engine.backends.cuda.experts import GroupedExperts
 from prefixq_engine.backends.cuda.gpu import Gpu
 from prefixq_engine.backends.cuda.graphs import StepGraphs, graph_sizes
-from prefixq_engine.backends.cuda.linear import ExpandedLinear, GroupedExperts, QuantisedLinear
+from prefixq_engine.backends.cuda.linear import ExpandedLinear, Float32Output, QuantisedLinear, gate_and_up
 from prefixq_engine.backends.cuda.memory import GpuMemory
 from prefixq_engine.backends.cuda.recurrence import GpuRecurrence
 from prefixq_engine.backends.cuda.staging import PinnedStaging
 from prefixq_engine.backends.interface import Graphs, Model
-from prefixq_engine.backends.operations import Activation, AttentionStep, Linear, Lookup, Mixture, Norm, RecurrentStep
+from prefixq_engine.backends.operations import (
+    Activation,
+    AttentionStep,
+    DeltaWeights,
+    FeedForward,
+    GatedNorm,
+    GateFunction,
+    Gating,
+    Linear,
+    Lookup,
+    Norm,
+    OutputLayer,
+    PrepareDelta,
+    RecurrentStep,
+    Routing,
+)
 from prefixq_engine.backends.reference import checks
 from prefixq_engine.backends.reference.attention import PlainAttention, TorchAttentionStep
 from prefixq_engine.backends.reference.backend import ReferenceBackend
@@ -35,6 +52,7 @@ from prefixq_engine.weights.blocks import FLOATS
 from prefixq_engine.weights.matrix import Matrix
 
 log = logging.getLogger(__name__)
+Result = TypeVar("Result")
 
 LARGE_STEPS = StepLimits(prefill_tokens=4096, sequences=256, admissions=64)
 """Starting more at once would take the host longer than the step before takes the GPU. They would also end together."""
@@ -125,28 +143,75 @@ class CudaBackend(ReferenceBackend):
     def embedding(self, matrix: Matrix) -> Lookup:
         if self.dtype == torch.float32:
             return self.linear(matrix).rows
-        return self._rows(QuantisedLinear(self.gpu, self.fallbacks, [planes.quantised(matrix, self.device)], None))
+        return self._rows(planes.quantised(matrix, self.device))
 
-    def tied_embedding(self, matrix: Matrix) -> tuple[Lookup, Linear]:
-        linear = self.linear(matrix)
-        lookup = self._rows(linear) if isinstance(linear, QuantisedLinear) else linear.rows
-        return lookup, linear
+    def output_layer(self, matrix: Matrix, bias: Tensor | None = None) -> OutputLayer:
+        if self.dtype == torch.float32:
+            return self.linear(matrix, bias)
+        return self._logits(self._planes(matrix), None if bias is None else bias.to(self.device))
+
+    def tied_embedding(self, matrix: Matrix) -> tuple[Lookup, OutputLayer]:
+        if self.dtype == torch.float32:
+            linear = self.linear(matrix)
+            return linear.rows, linear
+        table = self._planes(matrix)
+        return self._rows(table), self._logits(table, None)
+
+    def feed_forward(
+        self, matrices: Sequence[Matrix], biases: Sequence[Tensor | None], activation: Activation
+    ) -> FeedForward:
+        gate, up, down = matrices
+        *inner_biases, down_bias = biases
+        bias = None
+        if any(each is not None for each in inner_biases):
+            zeros = torch.zeros(gate.outputs, device="cpu")
+            bias = torch.cat([zeros if each is None else each for each in inner_biases])
+        both = self.linear(Matrix.joined([gate, up]), bias)
+        if isinstance(both, QuantisedLinear):
+            self._checks["products", (both.variant, "gated")] = partial(gpu_checks.check_gated_product, self, both)
+        inner = partial(gate_and_up, both, activation, self.gating(activation, gate.outputs))
+        return FeedForward(inner, self.linear(down, down_bias))
 
     def experts(
         self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], activation: Activation
-    ) -> Mixture:
-        load = partial(planes.expanded, dtype=self.dtype) if self._expands else planes.quantised
-        stacked = [load(Matrix.joined(each), self.device) for each in (gates, ups, downs)]
-        experts = GroupedExperts(self.gpu, self.fallbacks, len(gates), stacked, activation)
+    ) -> GroupedExperts:
+        gates_and_ups = [self._planes(run) for run in Matrix.joined([*gates, *ups]).by_type()]
+        all_downs = self._planes(Matrix.joined(downs))
+        experts = GroupedExperts(self.gpu, self.fallbacks, len(gates), gates_and_ups, all_downs, activation)
         self._checks["experts", experts.variant] = partial(gpu_checks.check_experts, self, experts)
         return experts
 
     def rms_norm(self, weight: Tensor, epsilon: float) -> Norm:
-        self._checks.setdefault(("norm", weight.shape), partial(checks.check_norm, self, *weight.shape))
+        self._checks["norm", weight.shape] = partial(checks.check_norm, self, *weight.shape)
         weight = weight.to(self.device).reshape(-1, weight.shape[-1]).contiguous()
         twin = RMSNorm(weight, epsilon)
         kernel = partial(rows.rms_norm, self.gpu, weight, epsilon)
-        return lambda x: twin(x.float()).to(x.dtype) if "norm" in self.fallbacks else kernel(x)
+        return self._either("norm", kernel, lambda x: twin(x.float()).to(x.dtype))
+
+    def gated_rms_norm(self, weight: Tensor, epsilon: float, gates: Linear) -> GatedNorm:
+        self._checks["norm", (len(weight), "gated")] = partial(checks.check_gated_norm, self, len(weight))
+        placed = weight.to(self.device)[None]
+
+        def kernel(heads: Tensor, x: Tensor) -> Tensor:
+            return rows.rms_norm(self.gpu, placed, epsilon, heads, gates(x)).flatten(1)
+
+        return self._either("norm", kernel, super().gated_rms_norm(weight, epsilon, gates))
+
+    def gating(self, function: GateFunction, size: int) -> Gating:
+        self._checks["gating", size] = partial(checks.check_gating, self, size)
+        return self._either("gating", partial(gating.gate, self.gpu, function), super().gating(function, size))
+
+    def routing(self, count: int, used: int, scales: Tensor | None) -> Routing:
+        scaled = scales is not None
+        self._checks["routing", (count, used, scaled)] = partial(checks.check_routing, self, count, used, scaled=scaled)
+        kernel = partial(routing.route, self.gpu, used, None if scales is None else scales.to(self.device))
+        return self._either("routing", kernel, super().routing(count, used, scales))
+
+    def delta_preparation(self, weights: DeltaWeights) -> PrepareDelta:
+        shape = (weights.key_heads, weights.heads, weights.key_size, weights.value_size)
+        self._checks["delta inputs", shape] = partial(checks.check_delta_preparation, self, *shape)
+        kernel = partial(delta_inputs.prepare, self.gpu, weights.to(self.device))
+        return self._either("delta inputs", kernel, super().delta_preparation(weights))
 
     def announce_rope(self, heads: int, size: int, pairs: int) -> None:
         self._checks["rotation", (size, pairs)] = partial(checks.check_rotation, self, heads, size, pairs)
@@ -175,9 +240,25 @@ class CudaBackend(ReferenceBackend):
     def download(self, tensor: Tensor) -> Tensor:
         return self.gpu.download(tensor)
 
-    def _rows(self, table: QuantisedLinear) -> Lookup:
+    def _planes(self, matrix: Matrix) -> planes.Planes:
+        """Of a matrix that has one type, in the form in which this backend holds weights."""
+        if self._expands:
+            return planes.expanded(matrix, self.device, self.dtype)
+        return planes.quantised(matrix, self.device)
+
+    def _rows(self, matrix: planes.Planes) -> Lookup:
+        table = QuantisedLinear(self.gpu, self.fallbacks, [matrix], None)
         self._checks["embeddings", table.variant] = partial(gpu_checks.check_embedding, self, table)
         return table.rows
+
+    def _logits(self, matrix: planes.Planes, bias: Tensor | None) -> OutputLayer:
+        layer = Float32Output(self.gpu, self.fallbacks, matrix, bias)
+        self._checks["logits", None] = partial(gpu_checks.check_logits, self, layer)
+        return layer
+
+    def _either(self, name: str, kernel: Callable[..., Result], twin: Callable[..., Result]) -> Callable[..., Result]:
+        """The kernel, or its twin once the kernel of that name has failed."""
+        return lambda *arguments: twin(*arguments) if name in self.fallbacks else kernel(*arguments)
 
     @torch.inference_mode()
     def _try(self, kernel: str, check: Callable[[], None]) -> None:

@@ -6,13 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from prefixq_engine.backends.cuda.experts import GroupedExperts
 from prefixq_engine.backends.cuda.gpu import Gpu
 from prefixq_engine.backends.cuda.graphs import StepGraphs
-from prefixq_engine.backends.cuda.linear import FEW_ROWS, GroupedExperts, QuantisedLinear
+from prefixq_engine.backends.cuda.linear import FEW_ROWS, Float32Output, QuantisedLinear
 from prefixq_engine.backends.cuda.matmul import LOW_TILE
 from prefixq_engine.backends.interface import Backend, Model
+from prefixq_engine.backends.operations import SharedExpert
 from prefixq_engine.backends.reference.backend import ReferenceBackend
 from prefixq_engine.backends.reference.checks import Disagreement, agree, made_up
+from prefixq_engine.backends.reference.rows import FUNCTIONS
 from prefixq_engine.backends.step import Step
 from prefixq_engine.request import Sampling
 from prefixq_engine.sampling.sampler import Sampler, choose
@@ -21,7 +24,7 @@ from prefixq_engine.settings import StepLimits
 from prefixq_engine.state.pools import ModelState
 
 MOST_OUTPUTS = 1 << 15
-"""The output layer is checked on so many of its rows, since its twin may not fit beside it."""
+"""A long matrix is checked on so many of its rows, since its twin may not fit beside it."""
 
 
 def check_product(backend: Backend, linear: QuantisedLinear) -> None:
@@ -41,6 +44,25 @@ def check_product(backend: Backend, linear: QuantisedLinear) -> None:
             agree(linear.activated(x, "gelu"), twin.activated(x, "gelu"))
 
 
+def check_gated_product(backend: Backend, both: QuantisedLinear) -> None:
+    both = both.shortened(MOST_OUTPUTS)
+    twin = both.twin()
+    for rows in (3, LOW_TILE + 1):
+        x = backend.place(made_up(rows, both.shape[1]))
+        gates, ups = twin(x).float().chunk(2, 1)
+        if both.can_gate(x) and (gates * ups).isfinite().all():
+            agree(both.gated(x, "silu"), FUNCTIONS["silu"](gates) * ups)
+            agree(both.gated(x, "gelu"), FUNCTIONS["gelu"](gates) * ups)
+
+
+def check_logits(backend: Backend, layer: Float32Output) -> None:
+    for rows in (3, LOW_TILE + 1):
+        x = backend.place(made_up(rows, layer.planes.inputs))
+        expected = layer.twin(x)
+        if expected.isfinite().all():
+            agree(layer(x), expected)
+
+
 def check_embedding(backend: Backend, table: QuantisedLinear) -> None:
     rows = backend.staging(np.linspace(table.shape[0] - 1, 0, 37).astype(np.int64))
     agree(table.rows(rows), table.parts[0].expand(rows, backend.dtype))
@@ -52,7 +74,12 @@ def check_experts(backend: Backend, experts: GroupedExperts) -> None:
         scores = backend.place(made_up(rows, experts.count))
         top = scores.float().softmax(1).topk(min(2, experts.count))
         shares = top.values / top.values.sum(1, keepdim=True)
-        agree(experts(x, top.indices, shares), experts.twin(x, top.indices, shares))
+        expected = experts.twin(x, top.indices, shares)
+        agree(experts(x, top.indices, shares), expected)
+        if rows == 3:  # What is added is as large as the experts' sum, so that neither hides a fault in the other.
+            shared = SharedExpert(expected.flip(1), backend.place(made_up(rows, 1)))
+            given = (x, top.indices, shares, shared, expected.flip(0))
+            agree(experts(*given), experts.twin(*given))
 
 
 def check_sampling(backend: Backend) -> None:

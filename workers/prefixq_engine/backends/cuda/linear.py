@@ -1,7 +1,6 @@
 """Layers' products on a GPU. Those with a kernel have a `twin`, and use it once the kernel is among the `failed`."""
 
 from collections.abc import Container, Sequence
-from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -11,8 +10,7 @@ from prefixq_engine.backends.cuda import matmul
 from prefixq_engine.backends.cuda.gpu import Gpu
 from prefixq_engine.backends.cuda.planes import Planes
 from prefixq_engine.backends.cuda.tiles import rows_of
-from prefixq_engine.backends.operations import Activation
-from prefixq_engine.backends.reference.experts import GroupedByExpert
+from prefixq_engine.backends.operations import Activation, Gating
 from prefixq_engine.backends.reference.linear import PlainLinear
 
 FEW_ROWS = 256
@@ -53,6 +51,15 @@ class QuantisedLinear:
     def plus(self, x: Tensor, other: Tensor) -> Tensor:
         return self._multiply(x, None, matmul.PLUS, other) if self._fuses(x) else self._expanded().plus(x, other)
 
+    def can_gate(self, x: Tensor) -> bool:
+        return len(self.parts) == 1 and self._fuses(x)
+
+    def gated(self, x: Tensor, activation: Activation) -> Tensor:
+        """The activated first half of the outputs times the second, in one launch. Only where it `can_gate`."""
+        out = self._empty(len(x), self.shape[0] // 2)
+        matmul.multiply(self._gpu, self.parts[0], rows_of(x), out, self._bias, activation, gated=True)
+        return out
+
     def rows(self, indices: Tensor) -> Tensor:
         """A matrix of one type as a table of embeddings."""
         if "embeddings" in self._failed:
@@ -72,7 +79,7 @@ class QuantisedLinear:
         """Its first outputs alone, if there are more than `most`, by the same compiled code."""
         if len(self.parts) > 1 or self.shape[0] <= most:
             return self
-        count = most + self.shape[0] % 16  # Triton specialises on multiples of 16.
+        count = most + self.shape[0] % 32  # Triton specialises on multiples of 16, of the outputs or of their half.
         bias = None if self._bias is None else self._bias[:count]
         return QuantisedLinear(self._gpu, self._failed, [self.parts[0].first(count)], bias)
 
@@ -103,42 +110,33 @@ class QuantisedLinear:
         return torch.empty(shape, dtype=torch.bfloat16, device=self._gpu.device)
 
 
-class GroupedExperts:
-    """Three launches serve all experts, and the host never learns which were chosen."""
+def gate_and_up(both: ExpandedLinear | QuantisedLinear, activation: Activation, gating: Gating, x: Tensor) -> Tensor:
+    """activation(gate(x)) * up(x), where the first half of `both` is the gate. `gating` applies that activation."""
+    if isinstance(both, QuantisedLinear) and both.can_gate(x):
+        return both.gated(x, activation)
+    gates, ups = both(x).chunk(2, 1)
+    return gating(ups, gates)
 
-    def __init__(
-        self, gpu: Gpu, failed: Container[str], count: int, stacked: Sequence[Planes], activation: Activation
-    ) -> None:
-        """Takes all gates, all ups and all downs."""
+
+class Float32Output:
+    """An `OutputLayer`. torch would round the product of bfloat16 matrices, so the kernel takes any number of rows."""
+
+    def __init__(self, gpu: Gpu, failed: Container[str], planes: Planes, bias: Tensor | None) -> None:
         self._gpu = gpu
         self._failed = failed
-        self.count = count
-        self._stacked = stacked
-        self._activation = activation
-        self.width = stacked[0].inputs
-        self.variant = (count, *((part.inputs, part.form) for part in stacked))
+        self.planes = planes
+        self._bias = bias
 
-    def __call__(self, x: Tensor, experts: Tensor, shares: Tensor) -> Tensor:
-        if "experts" in self._failed:
-            return self.twin(x, experts, shares)
-        x = rows_of(x)
-        gates, ups, downs = self._stacked
-        routes = matmul.Routes.of(experts, self.count)
-        gated = x.new_empty(experts.numel(), downs.inputs)  # A row for each pair of a row and an expert.
-        inner = torch.empty_like(gated)
-        out = x.new_empty(experts.numel(), self.width)
-        matmul.multiply(self._gpu, gates, x, gated, activation=self._activation, routes=routes)
-        matmul.multiply(self._gpu, ups, x, inner, combine=matmul.TIMES, other=gated, routes=routes)
-        matmul.multiply(self._gpu, downs, inner, out, routes=routes)
-        return torch.bmm(shares.to(x.dtype)[:, None], out.view(*experts.shape, self.width))[:, 0]
+    def __call__(self, x: Tensor) -> Tensor:
+        if "logits" in self._failed:
+            return self.twin(x)
+        out = x.new_empty(len(x), len(self.planes), dtype=torch.float32)
+        matmul.multiply(self._gpu, self.planes, rows_of(x), out, self._bias)
+        return out
 
-    def twin(self, x: Tensor, experts: Tensor, shares: Tensor) -> Tensor:
-        return GroupedByExpert([partial(self._one, expert) for expert in range(self.count)])(x, experts, shares)
-
-    def _one(self, expert: int, x: Tensor) -> Tensor:
-        def expanded(stacked: Planes) -> Tensor:
-            rows = len(stacked) // self.count
-            return stacked.expand(slice(expert * rows, (expert + 1) * rows), x.dtype)
-
-        gate, up, down = map(expanded, self._stacked)
-        return F.linear(PlainLinear(gate, None).activated(x, self._activation) * F.linear(x, up), down)
+    def twin(self, x: Tensor) -> Tensor:
+        """Expands a part of the matrix at a time, since all of it may not fit in float32."""
+        out = x.new_empty(len(x), len(self.planes), dtype=torch.float32)
+        for rows in self.planes.chunks():
+            out[:, rows] = F.linear(x.float(), self.planes.expand(rows, x.dtype).float())
+        return out if self._bias is None else out.add_(self._bias)

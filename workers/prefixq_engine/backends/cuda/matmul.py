@@ -1,20 +1,18 @@
 """Products with a matrix in planes. A tile of weights is expanded in registers, just before its use."""
 
-from dataclasses import dataclass
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from prefixq_engine.backends.cuda import unpacking
+from prefixq_engine.backends.cuda.gating import FUNCTIONS, activate
 from prefixq_engine.backends.cuda.gpu import Gpu
 from prefixq_engine.backends.cuda.planes import Planes
+from prefixq_engine.backends.cuda.routing import Routes
 from prefixq_engine.backends.cuda.tiles import TILE, cover, dot, rounded
 from prefixq_engine.backends.cuda.unpacking import DEPTH, STRIP, read_tile
 from prefixq_engine.backends.operations import Activation
 
-ACTIVATIONS: dict[Activation | None, int] = {None: 0, "silu": 1, "gelu": 2}
 TIMES, PLUS = 1, 2
 LOW_TILE, HIGH_TILE = 16, 64
 """The rows of a program."""
@@ -24,35 +22,8 @@ STAGES = {LOW_TILE: 5, HIGH_TILE: 3}
 """Few rows make few programs, and each must then have more loads under way."""
 
 
-@dataclass(frozen=True)
-class Routes:
-    """Pairs of a row and one of its experts, sorted by expert and cut into tiles. The host knows none of the counts."""
-
-    height: int
-    experts: int
-    pairs: Tensor
-    tiles: Tensor
-    """[tiles, 3]: the expert, and where the tile starts and stops in `pairs`. Spare tiles are empty."""
-
-    @classmethod
-    def of(cls, chosen: Tensor, experts: int) -> "Routes":
-        """`chosen` is [rows, used]: each row's experts."""
-        count = chosen.numel()
-        device = chosen.device
-        height = LOW_TILE if count <= LOW_TILE * experts else HIGH_TILE
-        sorted_experts, pairs = chosen.flatten().sort(stable=True)
-
-        # For each expert: where its pairs start, and which tiles it has.
-        pair_starts = torch.searchsorted(sorted_experts, torch.arange(experts + 1, device=device))
-        tile_counts = (pair_starts.diff() + height - 1) // height
-        tile_stops = tile_counts.cumsum(0)
-        tile_starts = tile_stops - tile_counts
-
-        # For each tile, of as many as any choice could need: its expert and its first pair.
-        tile = torch.arange(min(count, count // height + experts), device=device)
-        expert = torch.searchsorted(tile_stops, tile, right=True).clamp_(max=experts - 1)
-        first_pair = pair_starts[expert] + (tile - tile_starts[expert]) * height
-        return cls(height, experts, pairs, torch.stack([expert, first_pair, pair_starts[expert + 1]], 1))
+def tile_height(rows: int) -> int:
+    return LOW_TILE if rows <= LOW_TILE else HIGH_TILE
 
 
 def multiply(
@@ -65,9 +36,11 @@ def multiply(
     combine: int = 0,
     other: Tensor | None = None,
     routes: Routes | None = None,
+    gated: bool = False,
 ) -> None:
     """out = activation(x planes + bias), then TIMES or PLUS `other`, which is laid out as `out` is.
 
+    If `gated`, the planes' first half are gates and the second half ups, and out = activation(gate(x)) * up(x).
     With `routes`, the planes are those of all experts, `out` has a row for each pair, and `x` one for each row or pair.
     """
     outputs = out.shape[1]
@@ -76,15 +49,15 @@ def multiply(
         row_tiles = len(routes.tiles)
         pairs_per_input = len(out) // max(1, len(x))
     else:
-        height = LOW_TILE if len(x) <= LOW_TILE else HIGH_TILE
+        height = tile_height(len(x))
         row_tiles = cover(len(x), height)
     gpu.launch(
         _multiply,
-        (row_tiles, cover(outputs, WIDTH)),
+        (row_tiles, cover(2 * outputs if gated else outputs, WIDTH)),
         *(x, x.stride(0), len(x)),
         *((routes.tiles, routes.pairs, pairs_per_input) if routes else (None, None, 1)),
-        *(out, out.stride(0), outputs, bias),
-        *(ACTIVATIONS[activation], combine, out if other is None else other),
+        *(out, out.stride(0), outputs, bias, len(planes) // 2 if gated else None),
+        *(FUNCTIONS[activation], combine, out if other is None else other),
         *unpacking.tensors(planes),
         **unpacking.constants(planes),
         HEIGHT=height,
@@ -109,15 +82,19 @@ def expand(gpu: Gpu, planes: Planes, out: Tensor, rows: Tensor | None = None) ->
 @triton.jit(do_not_specialize=["rows", "repeats", "activation", "combine"])
 def _multiply(
     x: tl.tensor, x_stride: tl.tensor, rows: tl.tensor, tiles: tl.tensor, pairs: tl.tensor, repeats: tl.tensor,
-    out: tl.tensor, out_stride: tl.tensor, outputs: tl.tensor, bias: tl.tensor,
+    out: tl.tensor, out_stride: tl.tensor, outputs: tl.tensor, bias: tl.tensor, first_up: tl.tensor,
     activation: tl.tensor, combine: tl.tensor, other: tl.tensor,
     low: tl.tensor, high: tl.tensor, scales: tl.tensor, offsets: tl.tensor, table: tl.tensor, ramp: tl.tensor,
     INPUTS: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr, GROUP: tl.constexpr, ZERO: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program computes HEIGHT rows by WIDTH outputs. The weights are the left operand, which may be in registers."""
+    """A program computes HEIGHT rows by WIDTH of the matrix's. That is the left operand, which may be in registers."""
     column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
-    matrix_row = tl.minimum(column, outputs - 1).to(tl.int64)
+    if first_up is not None:  # Each gate is followed by its up.
+        matrix_row = (tl.minimum(column // 2, outputs - 1) + column % 2 * first_up).to(tl.int64)
+        column = tl.program_id(1) * (WIDTH // 2) + tl.arange(0, WIDTH // 2)
+    else:
+        matrix_row = tl.minimum(column, outputs - 1).to(tl.int64)
     if tiles is not None:
         line = tiles + 3 * tl.program_id(0)
         first = tl.load(line + 1)
@@ -149,8 +126,11 @@ def _multiply(
 
     if bias is not None:
         total += tl.load(bias + matrix_row).to(tl.float32)[:, None]
-    if activation != 0:  # SiLU and GELU are both x * sigmoid of something.
-        total /= 1 + tl.exp(-tl.where(activation == 1, total, total * (1.5957691 + 0.07135482 * total * total)))
+    if first_up is not None:
+        gate, up = tl.split(tl.permute(tl.reshape(total, (WIDTH // 2, 2, HEIGHT)), 0, 2, 1))
+        total = activate(gate, activation) * up
+    elif activation != 0:
+        total = activate(total, activation)
     at = row[None, :] * out_stride + column[:, None]
     mask = member[None, :] & (column < outputs)[:, None]
     if combine != 0:

@@ -63,10 +63,14 @@ class Planes:
             weights.sub_(self.offsets[rows][..., None])  # [rows, groups, group]
         return weights.flatten(1)[:, : self.inputs].to(dtype)
 
-    def expand_into(self, out: Tensor) -> None:
+    def chunks(self) -> list[slice]:
+        """Its rows, in runs that take little memory when they are expanded."""
         step = max(1, WEIGHTS_TOGETHER // self.inputs)
-        for first in range(0, len(self), step):
-            out[first : first + step] = self.expand(slice(first, first + step), out.dtype)
+        return [slice(first, first + step) for first in range(0, len(self), step)]
+
+    def expand_into(self, out: Tensor) -> None:
+        for rows in self.chunks():
+            out[rows] = self.expand(rows, out.dtype)
 
 
 def bits_a_weight(kind: Type) -> float:

@@ -5,19 +5,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from prefixq_engine.backends.cuda.gating import sigmoid
 from prefixq_engine.backends.cuda.gpu import Gpu
 from prefixq_engine.backends.cuda.tiles import TILE, cover, padded, rounded, rows_of
 
 
-def rms_norm(gpu: Gpu, weight: Tensor, epsilon: float, x: Tensor) -> Tensor:
-    """`weight` is [1, size] or [heads, size]."""
+def rms_norm(gpu: Gpu, weight: Tensor, epsilon: float, x: Tensor, gates: Tensor | None = None) -> Tensor:
+    """`weight` is [1, size] or [heads, size]. The result is multiplied by the SiLU of `gates`, if there are any."""
     x = rows_of(x)
+    gates = None if gates is None else gates.contiguous()
     out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
     size = x.shape[-1]
     heads = x.shape[1] if x.dim() == 3 else 1
     lines = max(1, TILE // padded(size))  # For each program.
     weight_stride = size if len(weight) > 1 else 0
-    given = (x, x.stride(0), len(x) * heads, heads, weight, weight_stride, epsilon, out)
+    given = (x, x.stride(0), len(x) * heads, heads, weight, weight_stride, epsilon, gates, out)
     gpu.launch(_norm, (cover(len(x) * heads, lines),), *given, SIZE=size, PADDED=padded(size), LINES=lines)
     return out
 
@@ -37,7 +39,7 @@ def rotate_(gpu: Gpu, heads: Tensor, rotations: Tensor) -> None:
 @triton.jit(do_not_specialize=["lines", "heads"])
 def _norm(
     x: tl.tensor, stride: tl.tensor, lines: tl.tensor, heads: tl.tensor, weight: tl.tensor, weight_stride: tl.tensor,
-    epsilon: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, PADDED: tl.constexpr, LINES: tl.constexpr,
+    epsilon: tl.tensor, gates: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, PADDED: tl.constexpr, LINES: tl.constexpr,
 ) -> None:  # fmt: skip
     line = (tl.program_id(0) * LINES + tl.arange(0, LINES)).to(tl.int64)[:, None]
     d = tl.arange(0, PADDED)[None, :]
@@ -46,6 +48,9 @@ def _norm(
     values = tl.load(x + line // heads * stride + head * SIZE + d, mask, 0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(values * values, 1) / SIZE + epsilon)[:, None]
     gain = tl.load(weight + head * weight_stride + d, mask, 0.0)
+    if gates is not None:
+        gate = tl.load(gates + line * SIZE + d, mask, 0.0).to(tl.float32)
+        gain *= gate * sigmoid(gate)
     tl.store(out + line * SIZE + d, rounded(values * scale * gain, out), mask)
 
 

@@ -16,6 +16,7 @@ from prefixq_engine.backends.operations import (
     Lookup,
     Mixture,
     Norm,
+    OutputLayer,
     RecurrentStep,
 )
 from prefixq_engine.backends.reference.attention import SharedPrefixAttention, TorchAttentionStep
@@ -46,14 +47,14 @@ class ReferenceBackend(Backend):
         table = torch.from_numpy(matrix.dequantize())
         return lambda tokens: table.index_select(0, tokens)
 
-    def tied_embedding(self, matrix: Matrix) -> tuple[Lookup, Linear]:
+    def tied_embedding(self, matrix: Matrix) -> tuple[Lookup, OutputLayer]:
         return self.embedding(matrix), self.linear(matrix)
 
     def feed_forward(
         self, matrices: Sequence[Matrix], biases: Sequence[Tensor | None], activation: Activation
     ) -> FeedForward:
         gate, up, down = map(self.linear, matrices, biases)
-        return FeedForward(gate, up, down, activation)
+        return FeedForward(lambda x: up.times(x, gate.activated(x, activation)), down)
 
     def experts(
         self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], activation: Activation

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
+from typing import get_args
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from prefixq_engine.backends.interface import Backend
-from prefixq_engine.backends.operations import Linear
+from prefixq_engine.backends.operations import DeltaWeights, GateFunction, Linear
 from prefixq_engine.backends.reference.attention import PlainAttention, TorchAttentionStep
 from prefixq_engine.backends.reference.backend import ReferenceBackend
 from prefixq_engine.backends.reference.linear import PlainLinear
@@ -66,6 +67,47 @@ def check_norm(backend: Backend, *shape: int) -> None:
     weight = made_up(*shape)
     x = made_up(5, *shape)
     agree(backend.rms_norm(weight, 0.1)(backend.place(x)), RMSNorm(weight, 0.1)(x))
+
+
+def check_gated_norm(backend: Backend, size: int, tolerance: float = TOLERANCE) -> None:
+    weight = made_up(size)
+    heads = made_up(5, 3, size)
+    x = made_up(5, 16)
+    gates = made_up(3 * size, 16) / 4
+    expected = ReferenceBackend().gated_rms_norm(weight, 0.1, PlainLinear(gates, None))(heads, x)
+    norm = backend.gated_rms_norm(weight, 0.1, PlainLinear(backend.place(gates), None))
+    agree(norm(backend.place(heads), backend.place(x)), expected, tolerance)
+
+
+def check_gating(backend: Backend, size: int, tolerance: float = TOLERANCE) -> None:
+    both = made_up(5, 2 * size)
+    gates, x = both.chunk(2, 1)
+    placed_gates, placed = backend.place(both).chunk(2, 1)
+    for function in get_args(GateFunction):
+        agree(backend.gating(function, size)(placed, placed_gates), x * FUNCTIONS[function](gates), tolerance)
+
+
+def check_routing(backend: Backend, count: int, used: int, *, scaled: bool) -> None:
+    """The best scores of a row all differ, since either of two equal ones may be chosen."""
+    scores = made_up(37, count).argsort(1) / -8
+    scales = made_up(count).exp() if scaled else None
+    experts, shares = backend.routing(count, used, scales)(backend.place(scores))
+    expected_experts, expected_shares = ReferenceBackend().routing(count, used, scales)(scores)
+    agree(experts, expected_experts, 0)
+    agree(shares, expected_shares, 1e-4)
+
+
+def check_delta_preparation(
+    backend: Backend, key_heads: int, heads: int, key_size: int, value_size: int, tolerance: float = TOLERANCE
+) -> None:
+    decay_bias, decay_scale = made_up(2, heads)
+    key_head_of = torch.from_numpy(np.arange(heads) % key_heads)
+    weights = DeltaWeights(key_heads, key_size, value_size, 0.1, key_head_of, 4 * decay_bias, -decay_scale.exp())
+    convolved = made_up(5, 2 * key_heads * key_size + heads * value_size)
+    rates = made_up(5, 2 * heads)
+    results = backend.delta_preparation(weights)(backend.place(convolved), backend.place(rates))
+    for result, expected in zip(results, ReferenceBackend().delta_preparation(weights)(convolved, rates), strict=True):
+        agree(result, expected, tolerance)
 
 
 def check_rotation(backend: Backend, heads: int, size: int, pairs: int) -> None:

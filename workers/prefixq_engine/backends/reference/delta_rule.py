@@ -7,26 +7,15 @@ rows of one sequence from the state `source`, leaves the state after them in `ta
 returns the outputs.
 """
 
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from prefixq_engine.backends.operations import DeltaInputs
+
 CHUNK = 64
 LEAST_DECAY = -40.0
 """A log-decay below this counts as this. The difference is lost in rounding, and denormal numbers are very slow."""
-
-
-class DeltaInputs(NamedTuple):
-    queries: Tensor
-    keys: Tensor
-    values: Tensor
-    decay: Tensor
-    strength: Tensor
-
-    def rows(self, which: slice | Tensor) -> "DeltaInputs":
-        return DeltaInputs(*(each[which] for each in self))
 
 
 def plain_delta_rule(inputs: DeltaInputs, source: Tensor, target: Tensor) -> Tensor:

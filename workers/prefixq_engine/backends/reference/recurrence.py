@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from prefixq_engine.backends.reference.delta_rule import DeltaInputs, SingleRows, chunked_delta_rule
+from prefixq_engine.backends.operations import DeltaInputs
+from prefixq_engine.backends.reference.delta_rule import SingleRows, chunked_delta_rule
 from prefixq_engine.scheduling.piece import RecurrentStage
 from prefixq_engine.state.kinds import Recurrent
 from prefixq_engine.state.pools import RecurrentPool
