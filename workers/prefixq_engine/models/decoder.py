@@ -8,7 +8,7 @@ from typing import Protocol
 from torch import Tensor
 
 from prefixq_engine.backends.interface import Backend, Shard
-from prefixq_engine.backends.operations import Linear, Lookup, Norm
+from prefixq_engine.backends.operations import Linear, Lookup, Norm, OutputLayer
 from prefixq_engine.backends.step import Step
 from prefixq_engine.layers.weights import Weights
 from prefixq_engine.state.kinds import StateKind, total_needs
@@ -112,7 +112,7 @@ class Decoder:
         """From rows of `hidden` to [rows, vocabulary], in float32."""
         if not len(x):
             return x
-        logits = self._output(self._output_norm(x)).float()
+        logits = self._output(self._output_norm(x))
         if self._logit_scale:
             logits *= self._logit_scale
         if self._logit_cap:
@@ -131,7 +131,7 @@ def _shards(backend: Backend, blocks: int, kinds: Mapping[int, StateKind], key_b
         yield Shard(own_backend, range(layers[0], layers[-1] + 1), needs)
 
 
-def _read_ends(weights: Weights) -> tuple[Lookup, Linear]:
+def _read_ends(weights: Weights) -> tuple[Lookup, OutputLayer]:
     """The embedding, on the first device, and the output layer, on the last."""
     first = weights.backend.of_layer(0)
     last = weights.backend
