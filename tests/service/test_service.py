@@ -145,6 +145,21 @@ def test_a_key_is_needed_stored_hashed_and_can_be_revoked(tenants):
     assert cluster.client(created["key"]).http.get("/v1/jobs").status_code == 401
 
 
+def test_a_key_caps_the_priority_of_jobs_batches_and_blocking_requests(tenants):
+    cluster, ann, _ = tenants
+    created = json.loads(cluster.command("keys", "create", "--tenant", "cy", "--max-priority", "-5", "--json").stdout)
+    cy = cluster.client(created["key"])
+    refusal = cy.post_job(line("a") | {"priority": 0})
+    assert (refusal.status_code, "up to -5" in refusal.text) == (403, True)
+    cy.job(cy.post_job(line("a")).json()["id"])
+    cy.finish(cy.submit([line("a")]))
+    cy.openai.completions.create(model="default", prompt="a", max_tokens=1)
+    assert [priority for (priority,) in cluster.sql("SELECT priority FROM jobs WHERE tenant = 'cy'")] == [-5] * 3
+    assert cluster.command("keys", "cap", created["id"]).exit_code == 0
+    for client in (cy, ann):
+        assert client.job(client.post_job(line("a") | {"priority": 100}).json()["id"])["priority"] == 100
+
+
 def test_a_small_tenant_gets_past_a_large_one_whose_queue_is_full(tenants):
     _, ann, bob = tenants
     large = ann.submit([line(str(n), [5, n % 500], max_tokens=200) for n in range(1000)], COMPLETIONS)

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Header, Query
 
-from prefixq.api.access import Tenant
+from prefixq.api.access import Caller, Tenant
 from prefixq.api.bodies import JsonBody, request_docs, response_docs
 from prefixq.api.service import CurrentService
 from prefixq.logs import event
@@ -23,12 +23,13 @@ EXAMPLE = {"input_file_id": "file-abc123", "endpoint": Chat.url, "completion_win
 
 @router.post("", openapi_extra=request_docs(BatchSubmission, EXAMPLE), responses=response_docs(schemas.Batch))
 def create_batch(
-    body: JsonBody, service: CurrentService, tenant: Tenant, idempotency_key: Annotated[str | None, Header()] = None
+    body: JsonBody, service: CurrentService, caller: Caller, idempotency_key: Annotated[str | None, Header()] = None
 ) -> Json:
+    tenant = caller.tenant
     submission = validated(BatchSubmission, body)
     idempotency = Idempotency.of(tenant, idempotency_key, body)
     with service.database.write() as connection:
-        batch = batches.submit(connection, tenant, submission, idempotency, service.limits.admit)
+        batch = batches.submit(connection, tenant, submission, idempotency, service.limits.admit, caller.capped(0))
     service.wake()
     event("batch submitted", batch=batch.id, tenant=tenant)
     return batch_object(batch)

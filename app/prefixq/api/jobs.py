@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Query, Request
 from starlette.concurrency import run_in_threadpool
 
-from prefixq.api.access import Tenant
+from prefixq.api.access import Caller, Rights, Tenant
 from prefixq.api.bodies import AsciiJson, JsonBody, request_docs, response_docs
 from prefixq.api.service import CurrentService, Service
 from prefixq.logs import event
@@ -34,11 +34,14 @@ DISCONNECT_CHECK_SECONDS = 0.5
     responses=response_docs(schemas.Job, 202),
 )
 def create_job(
-    body: JsonBody, service: CurrentService, tenant: Tenant, idempotency_key: Annotated[str | None, Header()] = None
+    body: JsonBody, service: CurrentService, caller: Caller, idempotency_key: Annotated[str | None, Header()] = None
 ) -> Json:
     job = validated(JobSubmission, body)
-    idempotency = Idempotency.of(tenant, idempotency_key, body)
-    row = _submit(service, tenant, job.url, job.body, idempotency, priority=job.priority, custom_id=job.custom_id)
+    if "priority" in job.model_fields_set:
+        caller.check(job.priority)
+    priority = caller.capped(job.priority)
+    idempotency = Idempotency.of(caller.tenant, idempotency_key, body)
+    row = _submit(service, caller.tenant, job.url, job.body, idempotency, priority=priority, custom_id=job.custom_id)
     return job_object(row)
 
 
@@ -76,18 +79,19 @@ def _add_blocking_route(endpoint: Endpoint[Any]) -> None:
         openapi_extra=request_docs(endpoint.request_shape, endpoint.example),
         responses=response_docs(endpoint.response_shape),
     )
-    async def answer(body: JsonBody, service: CurrentService, tenant: Tenant, request: Request) -> AsciiJson:
+    async def answer(body: JsonBody, service: CurrentService, caller: Caller, request: Request) -> AsciiJson:
         """Queues one urgent job and waits for it."""
-        return await _answer(service, tenant, request, endpoint.url, body)
+        return await _answer(service, caller, request, endpoint.url, body)
 
 
 for _endpoint in ENDPOINTS.values():
     _add_blocking_route(_endpoint)
 
 
-async def _answer(service: Service, tenant: str, request: Request, url: str, body: Any) -> AsciiJson:
+async def _answer(service: Service, caller: Rights, request: Request, url: str, body: Any) -> AsciiJson:
     """Queues an urgent job and returns its response. The job is cancelled if the client disconnects."""
-    job = await run_in_threadpool(_submit, service, tenant, url, body, Idempotency(), priority=URGENT)
+    tenant = caller.tenant
+    job = await run_in_threadpool(_submit, service, tenant, url, body, Idempotency(), priority=caller.capped(URGENT))
     while (ended := await service.waiter.wait(job.pk, DISCONNECT_CHECK_SECONDS)) is None:
         if await request.is_disconnected():
             await run_in_threadpool(cancel_job, job.id, service, tenant)

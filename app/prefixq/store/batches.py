@@ -25,6 +25,7 @@ def submit(
     submission: BatchSubmission,
     idempotency: Idempotency,
     admit: Callable[[Connection, str, int], None],
+    priority: int = 0,
 ) -> Record:
     """Create a batch of an uploaded file, or return the one that its idempotency key made before.
 
@@ -43,6 +44,7 @@ def submit(
         SERVICE,
         file.id,
         tenant=tenant,
+        priority=priority,
         endpoint=submission.endpoint,
         completion_window=submission.completion_window,
         expires_at=Now() + submission.window_seconds,

@@ -70,7 +70,7 @@ def add_lines(
     """Add a job for each line, and end at once those that have a result. Workers see `held` jobs after `release`."""
     prompts.save_chunks(connection, batch.pk, (job.prompt for _, job in lines if isinstance(job, Prepared)))
     shared = {"batch_pk": batch.pk, "model_pk": batch.model_pk, "tenant": batch.tenant, "created_at": batch.created_at}
-    shared["status"] = "held" if held else "queued"
+    shared |= {"priority": batch.priority, "status": "held" if held else "queued"}
     rows = [
         {"id": new_id("batch_req_"), "line": line.number, "custom_id": line.custom_id, "url": line.url}
         | shared

@@ -4,24 +4,31 @@ import hashlib
 import secrets
 from collections.abc import Sequence
 
-from sqlalchemy import Connection, delete, insert, select
+from sqlalchemy import Connection, delete, insert, select, update
 
 from prefixq.store.columns import Now, Record, has_id
 from prefixq.store.schema import api_keys
 
 
-def create(connection: Connection, tenant: str) -> tuple[str, str]:
+def create(connection: Connection, tenant: str, max_priority: int | None = None) -> tuple[str, str]:
     """Make a key for a tenant. Returns the key's id, which is also its beginning, and the key."""
     key_id = f"pq-{secrets.token_hex(4)}"
     key = f"{key_id}-{secrets.token_urlsafe(32)}"
-    connection.execute(insert(api_keys).values(id=key_id, digest=_digest(key), tenant=tenant, created_at=Now()))
+    row = {"id": key_id, "digest": _digest(key), "tenant": tenant, "max_priority": max_priority}
+    connection.execute(insert(api_keys).values(**row, created_at=Now()))
     return key_id, key
 
 
-def tenant_of(connection: Connection, key: str) -> str | None:
-    """Return the key's tenant, or None if the key is unknown or revoked."""
-    tenant: str | None = connection.scalar(select(api_keys.c.tenant).where(api_keys.c.digest == _digest(key)))
-    return tenant
+def find(connection: Connection, key: str) -> Record | None:
+    """Return the key's `tenant` and `max_priority`, or None if the key is unknown or revoked."""
+    query = select(api_keys.c.tenant, api_keys.c.max_priority).where(api_keys.c.digest == _digest(key))
+    return connection.execute(query).first()
+
+
+def cap(connection: Connection, key_id: str, max_priority: int | None) -> bool:
+    """Set or lift the highest priority of a key's later requests. Returns whether the key exists."""
+    query = update(api_keys).where(has_id(api_keys.c.id, key_id)).values(max_priority=max_priority)
+    return bool(connection.execute(query).rowcount)
 
 
 def any_exists(connection: Connection) -> bool:

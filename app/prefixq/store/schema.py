@@ -115,6 +115,7 @@ batches = Table(
         Column(name, BigInteger, nullable=False, server_default="0")
         for name in ("reasoning_tokens", "cut_off_answers", "empty_answers")
     ),
+    Column("priority", Integer, nullable=False, server_default="0"),  # That of its jobs.
     CheckConstraint(f"status IN {OPEN_BATCH + ENDED_BATCH}", "status"),
     CheckConstraint("completed + failed <= prepared AND prepared <= total", "counts"),
     Index("ix_batches_status", "status", "scope"),
@@ -178,6 +179,7 @@ jobs = Table(
     Index("ix_jobs_retention", "finished_at", **_where("batch_pk IS NULL")),
     Index("ix_jobs_urgency", "model_pk", text("priority DESC"), "tenant", "pk", **_where("status = 'queued'")),
     Index("ix_jobs_neighbours", "model_pk", "priority", "sort_key", "pk", **_where("status = 'queued'")),
+    Index("ix_jobs_suspects", "model_pk", text("priority DESC"), "pk", **_where("status = 'queued' AND crashes >= 2")),
     Index("ix_jobs_lease", "lease_pk", **_where("lease_pk IS NOT NULL")),
     Index("ix_jobs_idempotency", "idempotency_key", unique=True, **_where("idempotency_key IS NOT NULL")),
     sqlite_autoincrement=True,
@@ -196,6 +198,7 @@ api_keys = Table(
     Column("digest", String, nullable=False, unique=True),
     Column("tenant", String, nullable=False),
     Column("created_at", Double, nullable=False),
+    Column("max_priority", Integer),  # Null allows any.
 )
 
 shares = Table(
