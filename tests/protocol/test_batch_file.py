@@ -7,6 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefixq.protocol.batch_file import Line, Survey, read_lines
+from prefixq.protocol.endpoints.chat import Chat
+from prefixq.protocol.errors import RequestError
 from tests.support.processes import CHAT, jsonl, line
 
 LINES = [line("1", "é \u2028 \x85 \x00"), line("2")]
@@ -56,6 +58,18 @@ def test_ordinary_variations_read_as_the_clean_file(content):
 def test_a_malformed_line_is_reported_with_its_number(bad, code):
     problems = Survey(io.BytesIO(CLEAN.encode() + b"\n" + bad), CHAT).problems
     assert [(problem.code, problem.line) for problem in problems] == [(code, 4)]
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_a_line_with_too_many_values_fails_alone_under_its_id(order):
+    large = line('é " }', messages=[{}] * 600_000)
+    content = jsonl([dict(order(large.items())), line("2")])
+    survey = Survey(io.BytesIO(content), CHAT)
+    assert (survey.problems, survey.total) == ([], 2)
+    first, second = read_lines(io.BytesIO(content), CHAT)
+    assert (first.custom_id, second.body) == (large["custom_id"], line("2")["body"])
+    with pytest.raises(RequestError, match="more than 500,000 objects"):
+        Chat().parse(first.body)
 
 
 def test_an_empty_file_is_reported():

@@ -6,6 +6,7 @@ from prefixq.protocol.errors import RequestError
 from prefixq.protocol.requests import Options
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
+LARGE_CALL = {"function": {"name": "f", "arguments": str([7] * 300_000)}}
 
 
 @pytest.mark.parametrize(
@@ -36,11 +37,24 @@ MESSAGES = [{"role": "user", "content": "Hi"}]
         ({"messages": ["Hi"]}, r"messages\[0\].*object"),
         ({"messages": [{"role": "user"}]}, "content"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
+        ({"messages": MESSAGES * 50_001}, "'messages'.*50,000 messages"),
+        ({"messages": [{"role": "user", "content": [{}] * 50_001}]}, "content.*50,000 parts"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}] * 25_001}] * 2}, "50,000 tool calls"),
+        ({"messages": [{"role": "assistant", "tool_calls": [LARGE_CALL]}] * 2}, "arguments.*500,000 values"),
+        ({"structured_outputs": {"json": "[" + "{}," * 500_000 + "{}]"}}, "structured_outputs.*500,000 objects"),
+        ({"logit_bias": dict.fromkeys(map(str, range(4097)), "wrong")}, "'logit_bias'.*4,096 entries"),
+        (dict.fromkeys(map(str, range(300)), 1), "256 fields"),
     ],
 )
 def test_an_option_that_is_wrong_or_unsupported_is_refused_by_name(options, named):
     with pytest.raises(RequestError, match=named):
         Chat().parse({"messages": MESSAGES} | options)
+
+
+def test_a_request_has_a_limit_of_prompts():
+    assert len(Completions().parse({"prompt": [[1]] * 2048}).prompts) == 2048
+    with pytest.raises(RequestError, match="at most 2,048 prompts"):
+        Completions().parse({"prompt": [""] * 2049})
 
 
 def test_nulls_neutral_values_and_harmless_fields_change_nothing():

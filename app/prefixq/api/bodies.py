@@ -1,5 +1,6 @@
 """Reading request bodies within their limits, and writing responses."""
 
+import json
 from typing import Annotated, Any
 
 from fastapi import Depends, Request
@@ -7,8 +8,8 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.types import Message
 
-from prefixq.protocol.errors import RequestError
-from prefixq.protocol.json_text import MAX_REQUEST_BYTES, parse_json, to_json
+from prefixq.protocol.errors import RequestError, too_many_values
+from prefixq.protocol.json_text import MAX_REQUEST_BYTES, TooManyValuesError, parse_json, to_json
 from prefixq.protocol.shape import Shape
 
 
@@ -41,7 +42,9 @@ def with_size_limit(request: Request, limit: int, fix: str) -> Request:
 async def _json_body(request: Request) -> Any:
     try:
         body = await with_size_limit(request, MAX_REQUEST_BYTES, "Shorten the request.").body()
-        return parse_json(body)
+        return parse_json(body.decode(json.detect_encoding(body), "surrogatepass"))
+    except TooManyValuesError as error:
+        raise too_many_values(str(error)) from None
     except ValueError as error:
         raise RequestError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
 

@@ -19,7 +19,7 @@ from prefixq.protocol.batch_file import Line, Survey, valid_lines
 from prefixq.protocol.endpoints.registry import ENDPOINTS
 from prefixq.protocol.errors import RequestError
 from prefixq.protocol.file_text import WESTERN
-from prefixq.protocol.json_text import to_json
+from prefixq.protocol.json_text import Unparsed, to_json
 from prefixq.store.folder import read_parts
 
 
@@ -62,8 +62,9 @@ def open_table(path: Path, wanted_columns: Iterable[str | None], encoding: str |
 def write_lines(file: IO[bytes], lines: Iterable[Line], changes: RequestChanges) -> None:
     """Writes the lines as a batch file, with the changes made to each."""
     for line in lines:
-        entry = {"custom_id": line.custom_id, "method": "POST", "url": line.url, "body": changes.applied_to(line.body)}
-        file.write(f"{to_json(entry)}\n".encode())
+        body = line.body.text if isinstance(line.body, Unparsed) else to_json(changes.applied_to(line.body)).encode()
+        start = f'{{"custom_id":{to_json(line.custom_id)},"method":"POST","url":{to_json(line.url)},"body":'
+        file.writelines([start.encode(), body, b"}\n"])
 
 
 def content_id(file: IO[bytes], context: object) -> str:

@@ -20,10 +20,10 @@ from prefixq.batches.progress import FAILURES_KEPT, OnNotice, OnProgress, Outcom
 from prefixq.client import ENDED, Client, ClientError
 from prefixq.protocol.batch_file import Survey, valid_lines
 from prefixq.protocol.objects import Json
+from prefixq.protocol.submissions import MAX_METADATA_KEYS
 from prefixq.store.folder import write_atomically
 
 DEFAULT_WINDOW = "24h"
-MAX_METADATA_KEYS = 16
 MAX_POLL_SECONDS = 2
 REASONS_GIVEN = 3
 

@@ -4,19 +4,23 @@ Every function takes a file that can seek, and reads it from its start.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
+
+import msgspec
+import xxhash
 
 from prefixq.protocol import file_text
 from prefixq.protocol.endpoints.registry import URLS
 from prefixq.protocol.errors import quoted
-from prefixq.protocol.json_text import MAX_REQUEST_BYTES, parse_json
+from prefixq.protocol.json_text import MAX_OBJECTS, MAX_REQUEST_BYTES, TooManyValuesError, Unparsed, parse_json
 
 MAX_LINES = 2_000_000
 MAX_CUSTOM_ID = 512
 MAX_PROBLEMS = 100
 MAX_MODELS_NOTED = 100
+MAX_MODEL_NAME = 1024
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ class Line:
     custom_id: str
     url: str
     body: Any
-    """It is not checked here, since a bad body fails its own line and not the file."""
+    """It is not checked here, since a bad body fails its own line and not the file. It may be `Unparsed`."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,15 @@ class Problem:
     param: str | None = None
 
 
+class _Envelope(msgspec.Struct):
+    """The fields of a request's line, each as the JSON text that it is. Reading them builds none of their values."""
+
+    custom_id: msgspec.Raw = msgspec.Raw(b"null")
+    method: msgspec.Raw = msgspec.Raw(b"null")
+    url: msgspec.Raw = msgspec.Raw(b"null")
+    body: msgspec.Raw = msgspec.Raw(b"null")
+
+
 class Survey:
     """Checks a whole file before any of it runs. The file is a valid batch file if `problems` is empty."""
 
@@ -57,7 +70,8 @@ class Survey:
         """The first models that the lines name, each with the line where it first appears."""
         self.endpoint = endpoint
         """If none was given, that of the first line."""
-        self._line_of_id: dict[str, int] = {}
+        self._line_of_id: dict[int, int] = {}
+        """By a hash of the id, which takes the same room however long the id is."""
         for entry in read_lines(file, endpoint):
             if isinstance(entry, Problem):
                 self.problems.append(entry)
@@ -75,7 +89,8 @@ class Survey:
 
     def _add(self, line: Line) -> None:
         self.endpoint = self.endpoint or line.url
-        first_line = self._line_of_id.setdefault(line.custom_id, line.number)
+        id_hash = xxhash.xxh3_128_intdigest(line.custom_id.encode(errors="surrogatepass"))
+        first_line = self._line_of_id.setdefault(id_hash, line.number)
         if first_line != line.number:
             message = f"The custom_id {quoted(line.custom_id)} is also on line {first_line}. Give each line its own."
             self.problems.append(Problem("duplicate_custom_id", message, line.number, "custom_id"))
@@ -84,12 +99,13 @@ class Survey:
             self.problems.append(Problem("too_many_lines", message, line.number))
         elif isinstance(line.body, dict) and len(self.models) < MAX_MODELS_NOTED:
             model = line.body.get("model")
-            self.models.setdefault(None if model is None else str(model), line.number)
+            name = model[:MAX_MODEL_NAME] if isinstance(model, str) else quoted(model)
+            self.models.setdefault(None if model is None else name, line.number)
 
 
 def read_lines(file: IO[bytes], endpoint: str | None) -> Iterator[Line | Problem]:
     """Yields a request or a problem for each line that is not blank. With an `endpoint`, every line must name it."""
-    for entry in read_objects(file):
+    for entry in read_objects(file, _parse_request):
         yield entry if isinstance(entry, Problem) else _as_request(entry, endpoint)
 
 
@@ -98,7 +114,7 @@ def valid_lines(file: IO[bytes]) -> Iterator[Line]:
     return (entry for entry in read_lines(file, None) if isinstance(entry, Line))
 
 
-def read_objects(file: IO[bytes]) -> Iterator[JsonObject | Problem]:
+def read_objects(file: IO[bytes], parse: Callable[[str], Any] = parse_json) -> Iterator[JsonObject | Problem]:
     """Yields an object or a problem for each line that is not blank. A problem of the whole file is the last entry."""
     try:
         unsupported = file_text.unsupported_format(file)
@@ -110,14 +126,14 @@ def read_objects(file: IO[bytes]) -> Iterator[JsonObject | Problem]:
         errors = "strict" if encoding == file_text.UTF_16 else "surrogateescape"
         # Only "\n" ends a line: U+2028 and the like may stand unescaped inside a JSON string.
         with file_text.open_text(file, encoding, errors=errors, newline="\n") as text:
-            yield from _objects(text)
+            yield from _objects(text, parse)
     except UnicodeError:
         yield Problem("invalid_encoding", "The file starts as UTF-16 but is damaged. Save it as UTF-8.")
     except file_text.BROKEN_GZIP:
         yield Problem("invalid_encoding", "The file starts as gzip but is damaged or cut off. Compress it again.")
 
 
-def _objects(text: IO[str]) -> Iterator[JsonObject | Problem]:
+def _objects(text: IO[str], parse: Callable[[str], Any]) -> Iterator[JsonObject | Problem]:
     is_first = True
     for number, raw_line in enumerate(iter(lambda: text.readline(MAX_REQUEST_BYTES + 1), ""), 1):
         line = raw_line.removeprefix("\ufeff").strip()  # Files that were joined have a byte order mark on any line.
@@ -126,7 +142,7 @@ def _objects(text: IO[str]) -> Iterator[JsonObject | Problem]:
         if too_long:
             entry = Problem("line_too_long", f"The line is over {MAX_REQUEST_BYTES >> 20} MiB. Shorten it.", number)
         elif line:
-            entry = _as_object(number, line)
+            entry = _as_object(number, line, parse)
         else:
             continue
         if is_first and isinstance(entry, Problem):
@@ -151,11 +167,29 @@ def _explain_layout(first_line: str) -> str | None:
     return None
 
 
-def _as_object(number: int, line: str) -> JsonObject | Problem:
+def _parse_request(line: str) -> Any:
+    """Parses as `parse_json` does, but a line with too many values keeps its id and url and gets an `Unparsed` body."""
+    try:
+        return parse_json(line)
+    except TooManyValuesError as error:
+        reason = str(error)
+    try:
+        envelope = msgspec.json.decode(line.encode(), type=_Envelope)
+    except (msgspec.DecodeError, RecursionError):
+        raise TooManyValuesError(reason) from None
+    fields = {name: parse_json(bytes(getattr(envelope, name)).decode()) for name in ("custom_id", "method", "url")}
+    body = bytes(envelope.body)
+    # If the excess is in a field that means nothing here, the body is read like any other.
+    return fields | {"body": parse_json(body.decode()) if len(body) <= MAX_OBJECTS else Unparsed(body, reason)}
+
+
+def _as_object(number: int, line: str, parse: Callable[[str], Any]) -> JsonObject | Problem:
     if not line.isascii() and file_text.UNDECODED.search(line):
         return Problem("invalid_encoding", "The line is not valid UTF-8. Save the file as UTF-8.", number)
     try:
-        value = parse_json(line)
+        value = parse(line)
+    except TooManyValuesError as error:
+        return Problem("too_many_values", f"The line is too large: {error}. Shorten it.", number)
     except ValueError as error:
         message = f"The line is not valid JSON: {error}. Write each request as one JSON object on one line."
         return Problem("invalid_json_line", message, number)
@@ -172,14 +206,15 @@ def _as_request(entry: JsonObject, endpoint: str | None) -> Line | Problem:
         if fields.get(name) is None:
             message = f"The line has no '{name}'. Each needs custom_id, method, url and body."
             return Problem("missing_required_parameter", message, number, name)
-    custom_id = str(fields["custom_id"])
-    if type(fields["custom_id"]) not in (str, int, float) or len(custom_id) > MAX_CUSTOM_ID:
+    custom_id = fields["custom_id"]
+    if type(custom_id) not in (str, int, float) or len(str(custom_id)) > MAX_CUSTOM_ID:
         message = f"The custom_id must be a string of at most {MAX_CUSTOM_ID} characters."
         return Problem("invalid_custom_id", message, number, "custom_id")
-    if str(fields.get("method") or "POST").upper() != "POST":
-        return Problem("invalid_method", f"The method is {quoted(fields['method'])}. Write POST.", number, "method")
+    method = fields.get("method") or "POST"
+    if not isinstance(method, str) or not re.fullmatch("POST", method, re.IGNORECASE):
+        return Problem("invalid_method", f"The method is {quoted(method)}. Write POST.", number, "method")
     allowed = URLS if endpoint is None else (endpoint,)
     if fields["url"] not in allowed:
         message = f"The url is {quoted(fields['url'])}. This batch takes {' or '.join(allowed)}."
         return Problem("invalid_url", message, number, "url")
-    return Line(number=number, custom_id=custom_id, url=fields["url"], body=fields["body"])
+    return Line(number=number, custom_id=str(custom_id), url=fields["url"], body=fields["body"])

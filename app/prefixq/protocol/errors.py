@@ -1,5 +1,6 @@
 """OpenAI's error body."""
 
+import reprlib
 from typing import Any
 
 from pydantic import ValidationError
@@ -21,7 +22,10 @@ class RequestError(Exception):
 
 def quoted(value: object) -> str:
     """Return a user's value as a message shows it: short, on one line, and without control characters."""
-    text = repr(value)
+    shortener = reprlib.Repr()  # Unlike `repr`, it does not copy all of a large value.
+    shortener.maxlevel = 3
+    shortener.maxstring = 200
+    text = shortener.repr(value)
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
@@ -29,10 +33,14 @@ def not_found(kind: str, name: str) -> RequestError:
     return RequestError(f"There is no {kind} {quoted(name)}.", code="not_found", status=404)
 
 
+def too_many_values(reason: str) -> RequestError:
+    return RequestError(f"The request is too large: {reason}. Shorten it, or split it.", code="too_many_values")
+
+
 def invalid(error: ValidationError) -> RequestError:
     """Return the first problem that pydantic found, with the option's path as its `param`."""
-    problem = error.errors()[0]
-    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"])
+    problem = error.errors(include_url=False)[0]
+    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in problem["loc"])
     param = path[1:81] or None  # Without the leading dot, and at most 80 characters.
     if problem["type"] == "extra_forbidden":
         message = f"The option {quoted(param)} is not supported. Remove it, or check its spelling."

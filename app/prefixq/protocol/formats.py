@@ -41,7 +41,7 @@ class StructuredOutputs(Shape):
     """vLLM's spelling."""
 
     choice: list[Annotated[str, Field(min_length=1, max_length=4096)]] | None = Field(
-        None, min_length=1, max_length=10_000
+        None, min_length=1, max_length=10_000, fail_fast=True
     )
     regex: str | None = Field(None, min_length=1, max_length=4096)
     json_: Schema | None = Field(None, alias="json")

@@ -6,12 +6,14 @@ from typing import Annotated, Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from prefixq.protocol.formats import AnswerFormat, ResponseFormat, StructuredOutputs
-from prefixq.protocol.shape import Shape
+from prefixq.protocol.shape import Shape, at_most
 
 MAX_N = 128
+MAX_BIASES = 4096
 
 TokenCount = Annotated[int, Field(ge=1, lt=2**31)]
 TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 
 
@@ -28,8 +30,8 @@ class _SharedOptions(Shape):
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
-    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=4096)
-    stop: list[Annotated[str, Field(max_length=1024)]] = Field([], max_length=64)
+    logit_bias: Annotated[dict[TokenId, Bias], Field(max_length=MAX_BIASES), at_most(MAX_BIASES)] = {}
+    stop: list[Annotated[str, Field(max_length=1024)]] = Field([], max_length=64, fail_fast=True)
     ignore_eos: bool = False
     return_token_ids: bool = False
     cache_prompt: bool = True

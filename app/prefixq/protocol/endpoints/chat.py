@@ -18,11 +18,17 @@ from prefixq.protocol.endpoints.endpoint import Endpoint
 from prefixq.protocol.endpoints.prompts import AnswerForm, FormCompiler, PromptEncoder, Tokens
 from prefixq.protocol.errors import quoted
 from prefixq.protocol.formats import NamedTool, Tool, ToolUse
+from prefixq.protocol.json_text import MAX_OBJECTS, measure
 from prefixq.protocol.objects import Json
 from prefixq.protocol.requests import GenerationRequest, Options
 from prefixq.protocol.shape import Shape, example
 
 MAX_TOOLS = 128
+MAX_MESSAGES = 50_000
+MAX_PARTS = 50_000
+"""Of one message."""
+MAX_TOOL_CALLS = 50_000
+"""Of all messages together."""
 
 
 class ToolCall(Shape):
@@ -36,7 +42,7 @@ class Message(Shape):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[dict[str, Any]] | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: list[ToolCall] | None = Field(None, fail_fast=True)
 
     @field_validator("content", mode="before")
     @classmethod
@@ -45,6 +51,8 @@ class Message(Shape):
             return content
         if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
             raise ValueError("content must be a string or a list of text parts")
+        if len(content) > MAX_PARTS:
+            raise ValueError(f"give at most {MAX_PARTS:,} parts")
         for part in content:
             if part.get("type") != "text":
                 raise ValueError(f"content of type {quoted(part.get('type'))} is not supported, only text")
@@ -60,12 +68,33 @@ class Message(Shape):
 
 
 class ChatRequest(GenerationRequest):
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
     chat_template_kwargs: dict[str, Any] = {}
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _bounded_lists(cls, messages: Any) -> Any:
+        if not isinstance(messages, list):
+            return messages
+        if len(messages) > MAX_MESSAGES:
+            raise ValueError(f"give at most {MAX_MESSAGES:,} messages")
+        call_lists = [message.get("tool_calls") for message in messages if isinstance(message, dict)]
+        if sum(len(calls) for calls in call_lists if isinstance(calls, list)) > MAX_TOOL_CALLS:
+            raise ValueError(f"give at most {MAX_TOOL_CALLS:,} tool calls")
+        return messages
+
+    @field_validator("messages")
+    @classmethod
+    def _bounded_arguments(cls, messages: list[Message]) -> list[Message]:
+        """A call's arguments are JSON in a string, which is parsed for the chat template."""
+        arguments = [call.function.get("arguments") for message in messages for call in message.tool_calls or ()]
+        if sum(measure(text).values for text in arguments if isinstance(text, str)) > MAX_OBJECTS:
+            raise ValueError(f"the tool calls' arguments hold more than {MAX_OBJECTS:,} values; shorten them")
+        return messages
 
     @field_validator("tool_choice", mode="before")
     @classmethod

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any, Literal, Self, cast
 
-from pydantic import BaseModel, Field, field_validator, model_validator
+from pydantic import BaseModel, Field, SkipValidation, field_validator, model_validator
 
 from prefixq.protocol.endpoints.answers import (
     Answer,
@@ -28,7 +28,8 @@ MAX_CHOICES = 2048
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: str | list[int] | list[str | list[int]]
+    prompt: SkipValidation[str | list[int] | list[str | list[int]]]
+    """`_texts_or_tokens` checks all of it. pydantic would copy each list of ids."""
     logprobs: Alternatives | None = None
     echo: bool = False
 
@@ -39,6 +40,8 @@ class CompletionRequest(GenerationRequest):
             return prompt
         if not isinstance(prompt, list) or not all(map(_is_one_prompt, prompt)):
             raise ValueError("give a string, a list of token ids, or a list of those")
+        if len(prompt) > MAX_CHOICES:
+            raise ValueError(f"give at most {MAX_CHOICES:,} prompts; split the request")
         return prompt[0] if len(prompt) == 1 else prompt
 
     @model_validator(mode="after")

@@ -8,7 +8,8 @@ from pydantic import BaseModel
 
 from prefixq.protocol.endpoints.answers import AnswerDecoder, FinishedJob
 from prefixq.protocol.endpoints.prompts import AnswerForm, FormCompiler, PromptEncoder, Tokens
-from prefixq.protocol.errors import RequestError, quoted
+from prefixq.protocol.errors import RequestError, quoted, too_many_values
+from prefixq.protocol.json_text import Unparsed
 from prefixq.protocol.objects import Json
 from prefixq.protocol.requests import GenerationRequest
 from prefixq.protocol.shape import validated
@@ -48,6 +49,8 @@ class Endpoint(ABC, Generic[RequestT]):
 
     def parse(self, body: Any) -> RequestT:
         """Check all of a body that can be checked without a model. Raises RequestError, which names the option."""
+        if isinstance(body, Unparsed):
+            raise too_many_values(body.reason)
         if not isinstance(body, dict):
             raise RequestError("The request's body must be a JSON object.", code="invalid_value", param="body")
         unsupported = {**NEUTRAL_VALUES, **self.neutral_values}
