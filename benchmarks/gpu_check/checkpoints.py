@@ -3,18 +3,14 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from benchmarks.gpu_check.models import prompt_tree, small_engine
 from benchmarks.gpu_check.report import Failed, Report, row, table
-from benchmarks.gpu_check.runs import require_kernels, run
+from benchmarks.gpu_check.runs import SAME_STATE_ERROR, largest_error, require_kernels, run
 from prefixq_engine.checkpoints.store import Content, Part
 from prefixq_engine.tokens import as_tokens
 from prefixq_engine.weights.gguf_file import GGUFFile
 
 STATE_KINDS = {"full": "qwen3", "window": "cohere2", "recurrent": "qwen35"}
-ERROR = 0.02
-"""Both engines compute the same rows from the same state, so only the order of sums may differ."""
 
 
 class MemoryStore:
@@ -40,7 +36,8 @@ class MemoryStore:
 
 def check_checkpoints(files: dict[str, GGUFFile], device: str, length: int, report: Report) -> None:
     table(
-        f"Checkpoints, in the default precision. The tokens must be the same, and their logprobs within {ERROR}.",
+        f"Checkpoints on {device}, in the default precision. The tokens must be the same, and their logprobs within "
+        f"{SAME_STATE_ERROR}.",
         *("state", "architecture", "restored tokens", "largest error"),
     )
     forks = prompt_tree(length)[:2]
@@ -49,17 +46,19 @@ def check_checkpoints(files: dict[str, GGUFFile], device: str, length: int, repo
         if name not in files:
             continue
         with report.attempt(f"{kind} checkpoint"):
-            report.time_left(0.6)
+            report.time_left()
             store, first, second = MemoryStore(), small_engine(files[name], device), small_engine(files[name], device)
             for engine in (first, second):
                 engine.use_store(store, name, least_tokens=32)
+                assert engine.checkpoints is not None
+                engine.checkpoints.skip_nothing()
             run(first, forks, report)
             first.flush()
             (expected,), (answer,) = (run(engine, later, report).answers for engine in (first, second))
             require_kernels(second)
-            error = np.abs([a.chosen - b.chosen for a, b in zip(answer.logprobs, expected.logprobs, strict=True)]).max()
+            error = largest_error([answer], [expected])
             row(kind, name, answer.restored_tokens, f"{error:.1e}")
             if not answer.restored_tokens:
                 raise Failed("nothing was restored")
-            if not (answer.tokens == expected.tokens and error <= ERROR):
+            if not error <= SAME_STATE_ERROR:
                 raise Failed("the answer from the checkpoint differs")

@@ -18,12 +18,18 @@ FLOAT32_ERROR = 2e-3
 MEAN_ERROR, MEAN_ERROR_WITH_EXPERTS = 0.06, 0.15
 """The logits have a deviation of one, so a model that is simply wrong is off by about one. Rounding may change
 which experts a token gets."""
+FORMS = (("float32", False), ("auto", False), ("auto", True))
+"""The dtype, and whether weights are expanded."""
+
+
+def small_settings(device: str, dtype: str = "auto", expand: bool = False) -> EngineSettings:
+    return EngineSettings(CACHE_MEMORY, dtype=dtype, device=device, expand_weights=expand)
 
 
 def small_engine(file: GGUFFile, device: str, dtype: str = "auto", expand: bool = False) -> Engine:
-    if device == "cuda":  # An earlier engine's memory comes back only now.
+    if device != "cpu":  # An earlier engine's memory comes back only now.
         gc.collect()
-    return Engine(file, EngineSettings(CACHE_MEMORY, dtype=dtype, device=device, expand_weights=expand))
+    return Engine(file, small_settings(device, dtype, expand))
 
 
 def prompt_tree(length: int) -> list[Request]:
@@ -50,11 +56,11 @@ def check_models(files: dict[str, GGUFFile], device: str, length: int, report: R
     )
     for name, file in files.items():
         with report.attempt(name):
-            report.time_left(0.5)  # The rest is for the benchmarks.
+            report.time_left()
             reference = small_engine(file, "cpu", "float32")
-            *exact, regrets = _errors(small_engine(file, device, "float32"), reference, length, report)
-            forms = (small_engine(file, device, "auto", expand) for expand in (False, True))
-            rounded = [errors for engine in forms for errors in _errors(engine, reference, length, report)[:2]]
+            engines = (small_engine(file, device, *form) for form in FORMS)
+            *exact, regrets = _errors(next(engines), reference, length, report)
+            rounded = [errors for engine in engines for errors in _errors(engine, reference, length, report)[:2]]
             largest, means = np.concatenate(exact).max(), np.array([errors.mean() for errors in rounded])
             row(name, f"{largest:.1e}", *(f"{mean:.4f}" for mean in means))
             if not regrets.max() <= FLOAT32_ERROR:

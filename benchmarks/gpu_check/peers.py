@@ -64,8 +64,8 @@ def compare_server(url: str, model: str, scale: float, ours: dict[str, Timings],
                 )
 
 
-def compare_transformers(name: str, sizes: Sizes, ours: Timings, device: torch.device, report: Report) -> None:
-    report.time_left(0.9)  # Building the model cannot be interrupted.
+def compare_transformers(name: str, sizes: Sizes, ours: Timings, device: torch.device) -> None:
+    """The architecture must be among MODEL_TYPES."""
     longest, answer = max(len(request.prompt) for request in ours.sample), ours.sample[0].max_tokens
     padded = [[0] * (longest - len(request.prompt)) + request.prompt.tolist() for request in ours.sample]
     lengths = torch.tensor([len(request.prompt) for request in ours.sample])

@@ -13,6 +13,7 @@ from benchmarks.workloads import WORKLOADS, batch
 from prefixq_engine.engine import Engine
 from prefixq_engine.request import Request, Sampling
 from prefixq_engine.text.chat.template import ChatTemplate
+from prefixq_engine.text.grammars.grammar import Grammar
 
 MARKERS = ["<|im_start|>", "<|im_end|>"]
 
@@ -48,14 +49,25 @@ def vocabulary() -> dict[str, Any]:
 
 
 def requests(engine: Engine, workload: str, scale: float, seed: int = 0) -> list[Request]:
-    template, now = ChatTemplate(CHATML, {}), datetime.now(UTC)
+    """Their keys are their indices. They share no prefix with those of another workload or seed."""
+    template = ChatTemplate(CHATML, {})
+    now = datetime.now(UTC)
     return [
         Request(
             key,
             engine.tokenizer.encode(template.render(body["messages"], now, {})),
             body["max_tokens"],
             Sampling(body["temperature"], seed=body.get("seed")),
-            ignore_eos=True,
+            ignore_eos=body["ignore_eos"],
+            salt=f"{workload} {seed}",
+            grammar=_grammar(body),
         )
         for key, body in enumerate(bodies(workload, scale, seed))
     ]
+
+
+def _grammar(body: Any) -> str | None:
+    if "response_format" not in body:
+        return None
+    grammar = Grammar()
+    return grammar.text([grammar.json(body["response_format"]["json_schema"]["schema"])])

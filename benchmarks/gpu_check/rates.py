@@ -52,7 +52,9 @@ def measure(device: torch.device, small: bool) -> Rates:
 def prefill_operations(sizes: Sizes, length: int) -> float:
     """Of matrix products and causal attention, for one prompt."""
     blocks = shape_of(sizes).blocks
-    matrices = [{name: math.prod(shape) for name, shape in block.items() if len(shape) == 2} for block in blocks]
+    matrices = [
+        {name: _weights_a_row(sizes, shape) for name, shape in block.items() if len(shape) > 1} for block in blocks
+    ]
     # Once the last layer has attended, only the last row goes on.
     once = sum(count for name, count in matrices[-1].items() if name.startswith(("attn_output", "ffn")))
     every_row = sum(sum(block.values()) for block in matrices) - once
@@ -61,9 +63,12 @@ def prefill_operations(sizes: Sizes, length: int) -> float:
 
 
 def decode_bytes(engine: Engine, sizes: Sizes, batch: int, context: float) -> float:
-    """The weights and the state that one step reads. Embeddings are only looked up, unless they are the output head."""
-    parameters = sum(map(math.prod, shape_of(sizes).tensors.values()))
-    unread = 0 if sizes.tied else sizes.vocabulary * sizes.width / parameters
+    """The weights and the state that one step reads, if its rows choose their experts evenly and independently."""
+    shapes = shape_of(sizes).tensors.values()
+    looked_up = 0 if sizes.tied else sizes.vocabulary * sizes.width
+    idle_share = (1 - sizes.used_experts / sizes.experts) ** batch
+    idle = idle_share * sum(math.prod(shape) for shape in shapes if len(shape) == 3)
+    unread = (looked_up + idle) / sum(map(math.prod, shapes))
     attending, heads = _attending_layers(sizes), 2 * sizes.key_heads
     token = attending * 2 * sizes.kv_heads * sizes.head_size * engine.backend.memory.key_dtype.itemsize
     recurrent = Recurrent(2 * heads * DELTA_SIZE, TAPS, heads, DELTA_SIZE, DELTA_SIZE).slot_bytes
@@ -87,8 +92,17 @@ def time_decode(engine: Engine, sizes: Sizes, rates: Rates, batch: int, length: 
         raise Failed(f"the engine never decoded {batch} answers in one step")
     seconds, context = map(float, np.median(whole, 0))
     rate = decode_bytes(engine, sizes, batch, context) / seconds
-    speeds = round(batch / seconds), f"{rate / 1e9:,.1f} GB/s"
-    row(f"decode, batch {batch}, context {context:,.0f}", *speeds, *_verdict(rate / rates.memory, DECODE_TARGET))
+    name = f"decode, batch {batch}, context {context:,.0f}"
+    speed = f"{rate / 1e9:,.1f} GB/s"
+    if sizes.routed:  # Rows that favour the same experts read fewer of them.
+        row(name, round(batch / seconds), f"{speed} or less", f"{rate / rates.memory:.1%} or less", "none")
+    else:
+        row(name, round(batch / seconds), speed, *_verdict(rate / rates.memory, DECODE_TARGET))
+
+
+def _weights_a_row(sizes: Sizes, shape: tuple[int, ...]) -> int:
+    """Of a matrix, or of a stack of experts."""
+    return math.prod(shape[-2:]) * (sizes.used_experts if len(shape) == 3 else 1)
 
 
 def _attending_layers(sizes: Sizes) -> int:

@@ -2,6 +2,7 @@
 
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,8 +11,8 @@ class Failed(Exception):
     """A check did not hold."""
 
 
-class OutOfTime(Exception):
-    """The deadline has passed."""
+class Skipped(Exception):
+    """A check cannot run. The message says why, and follows the word "Skipped"."""
 
 
 def row(*cells: object) -> None:
@@ -24,37 +25,57 @@ def table(title: str, *columns: str) -> None:
     row(*["---"] * len(columns))
 
 
+def paragraph(text: str) -> None:
+    print(f"\n{text}", flush=True)
+
+
 class Report:
     def __init__(self, seconds: float) -> None:
-        self._start, self._seconds = time.monotonic(), seconds
+        self._start = time.monotonic()
+        self._seconds = seconds
+        self._deadline = self._start + seconds
         self._failed: list[str] = []
-        self._skipped: list[str] = []
+        self._skipped: dict[str, list[str]] = defaultdict(list)
+        """By reason."""
 
-    def time_left(self, share: float = 1.0) -> float:
-        """Until this share of the time has passed. Raises OutOfTime if there is none."""
-        if (left := self._start + share * self._seconds - time.monotonic()) <= 0:
-            raise OutOfTime
+    def time_left(self, least: float = 0) -> float:
+        """Raises Skipped if that is no more than `least` seconds."""
+        left = self._deadline - time.monotonic()
+        if left <= least:
+            raise Skipped(f"to end within {self._seconds:.0f} s (see --deadline)")
         return left
 
     @contextmanager
-    def attempt(self, name: str) -> Iterator[None]:
-        """Whatever happens to one check, the others still run."""
+    def within(self, share: float) -> Iterator[None]:
+        """Brings the deadline forward, so that only this share of the time that is left can be spent."""
+        deadline = self._deadline
+        self._deadline -= (1 - share) * max(0, deadline - time.monotonic())
         try:
             yield
-        except OutOfTime:
-            self._skipped.append(name)
+        finally:
+            self._deadline = deadline
+
+    @contextmanager
+    def attempt(self, name: str) -> Iterator[None]:
+        """Whatever happens to one check, the others still run. A failure is printed at once, and again at the end."""
+        try:
+            yield
+        except Skipped as reason:
+            self._skipped[str(reason)].append(name)
         except Exception as error:
             if not isinstance(error, Failed):
                 traceback.print_exc()
-            self._failed.append(f"{name}: {error if isinstance(error, Failed) else repr(error)}")
-            row(name, "FAILED")
+            cause = str(error) if isinstance(error, Failed) else repr(error)
+            self._failed.append(f"{name}: {cause}")
+            row(name, f"FAILED: {cause}")
 
     def close(self) -> int:
         """Returns the exit status."""
         print()
         for failure in self._failed:
             print(f"FAILED {failure}")
-        if self._skipped:
-            print(f"Skipped to end within {self._seconds:.0f} s (see --deadline): {', '.join(self._skipped)}.")
-        print(f"{len(self._failed)} failed, {len(self._skipped)} skipped, in {time.monotonic() - self._start:.0f} s.")
+        for reason, names in self._skipped.items():
+            print(f"Skipped {reason}: {', '.join(names)}.")
+        skipped = sum(map(len, self._skipped.values()))
+        print(f"{len(self._failed)} failed, {skipped} skipped, in {time.monotonic() - self._start:.0f} s.")
         return int(bool(self._failed))

@@ -1,14 +1,19 @@
 """Driving an engine, against the deadline."""
 
 import gc
+import math
 import time
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 from benchmarks.gpu_check.report import Failed, Report
 from prefixq_engine.engine import Engine
 from prefixq_engine.request import Completion, Failure, Request
+
+SAME_STATE_ERROR = 0.02
+"""For two engines that compute the same rows from the same state, so that only the order of sums may differ."""
 
 
 @dataclass
@@ -18,11 +23,19 @@ class Run:
     steps: list[tuple[float, int, int]] = field(default_factory=list)
     """Each step's seconds, rows, and decoded rows."""
     seconds: float = 0.0
+    graph_share: float = 0.0
+    """Of the steps, those that ran as a CUDA graph."""
 
 
 def run(engine: Engine, requests: list[Request], report: Report) -> Run:
-    """A step that samples waits for the device, and the last one always does."""
-    result, start = Run(), time.perf_counter()
+    """It ends when the last token has arrived on the host. What earlier runs have cached stays."""
+    if len(engine):  # The last run was cut short.
+        report.time_left()
+        engine.reset()
+    result = Run()
+    steps_before = engine.steps
+    graph_steps_before = engine.graph_steps
+    start = time.perf_counter()
     engine.submit(requests)
     while len(engine):
         report.time_left()
@@ -34,8 +47,17 @@ def run(engine: Engine, requests: list[Request], report: Report) -> Run:
         seconds = time.perf_counter() - began
         result.steps.append((seconds, engine.computed_tokens - rows, engine.decoded_tokens - decoded))
     result.seconds = time.perf_counter() - start
+    result.graph_share = (engine.graph_steps - graph_steps_before) / max(1, engine.steps - steps_before)
     result.answers.sort(key=lambda answer: answer.key)
     return result
+
+
+def largest_error(answers: list[Completion], expected: list[Completion]) -> float:
+    """Of their logprobs. It is infinite if their tokens differ."""
+    if [answer.tokens for answer in answers] != [answer.tokens for answer in expected]:
+        return math.inf
+    ours, theirs = ([each.chosen for answer in some for each in answer.logprobs] for some in (answers, expected))
+    return float(np.abs(np.subtract(ours, theirs)).max())
 
 
 def require_kernels(engine: Engine) -> None:

@@ -6,7 +6,7 @@ from benchmarks.random_model import Shape
 from prefixq_engine.models.registry import ARCHITECTURES, WINDOWED
 
 Tensors = dict[str, tuple[int, ...]]
-DELTA_SIZE, TAPS, WINDOW, EXPERTS, PER_LAYER = 128, 4, 64, 8, 64
+DELTA_SIZE, TAPS, WINDOW, PER_LAYER = 128, 4, 64, 64
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,13 @@ class Sizes:
     """Of DeltaNet, which has twice as many value heads."""
     period: int = 2
     """The last of so many layers has full attention, where the others have a window or DeltaNet."""
+    experts: int = 8
+    used_experts: int = 4
+    """For the architectures that have experts. With fewer in use, a choice that rounding changes weighs more."""
+
+    @property
+    def routed(self) -> bool:
+        return self.architecture.endswith(("moe", "next", "gemma4"))
 
     @property
     def hybrid(self) -> bool:
@@ -43,6 +50,9 @@ _SPECIAL = [
 ]
 SMALL = {name: Sizes(name) for name in ARCHITECTURES} | {sizes.architecture: sizes for sizes in _SPECIAL}
 REAL = {
+    "Qwen3.5-35B-A3B": Sizes(
+        "qwen35moe", 16, 2, 256, 40, 2048, 512, 248_320, tied=False, key_heads=16, period=4, experts=256, used_experts=8
+    ),
     "Qwen3-8B": Sizes("qwen3", 32, 8, 128, 36, 4096, 12288, 151_936, tied=False),
     "Qwen3.5-4B": Sizes("qwen35", 16, 4, 256, 32, 2560, 9216, 248_320, key_heads=16, period=4),
 }
@@ -61,8 +71,8 @@ def shape_of(sizes: Sizes) -> Shape:
         "rope.freq_base": 1e6,
     }
     others: Tensors = {} if sizes.tied else {"output.weight": (sizes.vocabulary, width)}
-    if _routed(sizes):
-        metadata |= {"expert_count": EXPERTS, "expert_used_count": 4}  # With fewer, a rounded choice weighs more.
+    if sizes.routed:
+        metadata |= {"expert_count": sizes.experts, "expert_used_count": sizes.used_experts}
     if ARCHITECTURES[name] in WINDOWED:
         metadata |= {"attention.sliding_window": WINDOW, "attention.sliding_window_pattern": sizes.period}
     if sizes.hybrid:
@@ -91,10 +101,6 @@ def shape_of(sizes: Sizes) -> Shape:
     full = [(layer + 1) % sizes.period == 0 for layer in range(sizes.layers)]
     mixers = [_delta_net(sizes) if sizes.hybrid and not each else _attention(sizes, each) for each in full]
     return Shape(name, metadata, sizes.vocabulary, width, [_named(each | _rest(sizes)) for each in mixers], others)
-
-
-def _routed(sizes: Sizes) -> bool:
-    return sizes.architecture.endswith(("moe", "next", "gemma4"))
 
 
 def _named(tensors: Tensors) -> Tensors:
@@ -138,20 +144,20 @@ def _rest(sizes: Sizes) -> Tensors:
 
     norms = {"llama": "ffn", "cohere": "", "gemma": "post_attention ffn post_ffw", "qwen_hybrid": "post_attention"}
     tensors: Tensors = {f"{norm}_norm": (width,) for norm in ["attn", *norms[ARCHITECTURES[name]].split()]}
-    if not _routed(sizes):
+    if not sizes.routed:
         return tensors | network()
-    tensors["ffn_gate_inp"] = (EXPERTS, width)
+    tensors["ffn_gate_inp"] = (sizes.experts, width)
     if name != "gemma4":
         shared = network("_shexp") | {"ffn_gate_inp_shexp": (width,)} if sizes.hybrid else {}
-        return tensors | network("_exps", EXPERTS) | shared
+        return tensors | network("_exps", sizes.experts) | shared
     vectors = "post_ffw_norm_1 pre_ffw_norm_2 post_ffw_norm_2 post_norm ffn_gate_inp.scale".split()
     return {
         **tensors,
         **network(),
         **dict.fromkeys(vectors, (width,)),
-        "ffn_gate_up_exps": (EXPERTS, 2 * inner, width),
-        "ffn_down_exps": (EXPERTS, width, inner),
-        "ffn_down_exps.scale": (EXPERTS,),
+        "ffn_gate_up_exps": (sizes.experts, 2 * inner, width),
+        "ffn_down_exps": (sizes.experts, width, inner),
+        "ffn_down_exps.scale": (sizes.experts,),
         "inp_gate": (PER_LAYER, width),
         "proj": (width, PER_LAYER),
         "layer_output_scale": (1,),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -47,9 +48,9 @@ def every_type(model: Shape, name: str) -> Type:
 def q4_k_m(model: Shape, name: str) -> Type:
     """Q4_K, with Q6_K for the output head, and for the values and down projections of half the layers."""
     *block, role, _ = name.split(".")
-    if role == "ssm_conv1d":
+    if role in ("ssm_conv1d", "ffn_gate_inp"):
         return Type.F32
-    if role in ("attn_v", "attn_qkv", "ffn_down"):
+    if role in ("attn_v", "attn_qkv", "ffn_down", "ffn_down_exps", "ffn_down_shexp"):
         return Type.Q4_K if int(block[1]) % 4 in (1, 2) else Type.Q6_K
     return Type.Q6_K if role == ("output" if "output.weight" in model.others else "token_embd") else Type.Q4_K
 
@@ -71,6 +72,19 @@ def write_model(path: Path, model: Shape, type_of: Callable[[Shape, str], Type])
             writer.write_tensor_data(_vector(random, model, name, shape[0]).astype(np.float32))
     writer.close()
     return read_gguf(path)
+
+
+def deepened(file: GGUFFile, layers: int) -> GGUFFile:
+    """A model that repeats the file's layers. Each layer still gets its own copy of the weights when it is loaded."""
+    stored = file.require("block_count")
+    tensors = dict(file.tensors)
+    for layer in range(stored, layers):
+        source = f"blk.{layer % stored}."
+        for tensor in file.tensors.values():
+            if tensor.name.startswith(source):
+                name = f"blk.{layer}.{tensor.name.removeprefix(source)}"
+                tensors[name] = replace(tensor, name=name)
+    return GGUFFile(file.paths, file.metadata | {f"{file.architecture}.block_count": layers}, tensors)
 
 
 def _vector(random: np.random.Generator, model: Shape, name: str, size: int) -> NDArray[Any]:
