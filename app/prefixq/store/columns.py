@@ -1,15 +1,15 @@
 """Column types and expressions that behave alike on SQLite and Postgres."""
 
-import json
 import re
 import secrets
 from typing import Any
 
+import msgspec
 from sqlalchemy import BigInteger, ColumnElement, Double, Integer, Row, Text, TypeDecorator, false
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
-from prefixq.protocol.json_text import to_json
+from prefixq.protocol.json_text import from_json, to_json
 
 Record = Row[*tuple[Any, ...]]
 
@@ -27,7 +27,16 @@ class JsonText(TypeDecorator[Any]):
         return None if value is None else to_json(value)
 
     def process_result_value(self, value: str | None, dialect: Any) -> Any:
-        return None if value is None else json.loads(value)
+        return None if value is None else from_json(value)
+
+
+class RawJsonText(JsonText):
+    """Reads a `JsonText` without parsing it, for a response that only passes it on."""
+
+    cache_ok = True
+
+    def process_result_value(self, value: str | None, dialect: Any) -> msgspec.Raw | None:
+        return None if value is None else msgspec.Raw(value)
 
 
 class Now(FunctionElement[float]):

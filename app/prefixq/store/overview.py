@@ -82,6 +82,11 @@ def backlog_of(connection: Connection, tenant: str) -> int:
     return int(connection.scalar(in_batches) or 0) + int(connection.scalar(alone) or 0)
 
 
+def open_batches_of(connection: Connection, tenant: str) -> int:
+    own = (batches.c.scope == SERVICE, batches.c.tenant == tenant)
+    return connection.execute(select(func.count()).where(batches.c.status.in_(OPEN_BATCH), *own)).scalar_one()
+
+
 def note_sweep(connection: Connection) -> None:
     connection.execute(update(installation).values(swept_at=Now()))
 
