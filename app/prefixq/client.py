@@ -80,7 +80,12 @@ class Client:
 
     def batches(self, limit: int) -> list[Json]:
         """Returns the latest batches, newest first."""
-        return list(self._call("GET", "/v1/batches", params={"limit": limit})["data"])
+        page = self._call("GET", "/v1/batches", params={"limit": limit})
+        batches = list(page["data"])
+        while page["has_more"] and len(batches) < limit:  # A page of large objects is short.
+            page = self._call("GET", "/v1/batches", params={"limit": limit - len(batches), "after": page["last_id"]})
+            batches += page["data"]
+        return batches
 
     def cancel(self, batch_id: str) -> Json:
         """Asks for the batch to be cancelled, and returns it."""

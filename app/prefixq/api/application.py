@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry
 
 from prefixq.api import batches, files, jobs, models, status
 from prefixq.api.access import authenticate
-from prefixq.api.bodies import AsciiJson
+from prefixq.api.bodies import AsciiJson, JsonBodies
 from prefixq.api.errors import handle_errors
 from prefixq.api.metrics import CountRequests, QueueMetrics
 from prefixq.api.service import Service
@@ -26,6 +26,7 @@ def create_app(service: Service) -> FastAPI:
     """Returns the application. Every route but those of `status` needs a key, once one exists."""
     app = FastAPI(title="prefixq", version=version("prefixq"), default_response_class=AsciiJson, redoc_url=None)
     app.state.service = service
+    app.state.bodies = JsonBodies()
     app.state.registry = CollectorRegistry()
     app.state.registry.register(QueueMetrics(service.database))
     app.add_middleware(CountRequests, registry=app.state.registry)

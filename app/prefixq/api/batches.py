@@ -1,12 +1,13 @@
 """OpenAI's Batches API, and a batch's results while it runs."""
 
-from typing import Annotated, Literal
+from functools import partial
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Header, Query
+from fastapi import APIRouter, Header, Query, Request
 
-from prefixq.api.access import Caller, Tenant
-from prefixq.api.bodies import JsonBody, request_docs, response_docs
-from prefixq.api.service import CurrentService
+from prefixq.api.access import Caller, Rights, Tenant
+from prefixq.api.bodies import StoredJson, handle_body, request_docs, response_docs
+from prefixq.api.service import CurrentService, Service
 from prefixq.logs import event
 from prefixq.protocol import schemas
 from prefixq.protocol.endpoints.chat import Chat
@@ -22,17 +23,10 @@ EXAMPLE = {"input_file_id": "file-abc123", "endpoint": Chat.url, "completion_win
 
 
 @router.post("", openapi_extra=request_docs(BatchSubmission, EXAMPLE), responses=response_docs(schemas.Batch))
-def create_batch(
-    body: JsonBody, service: CurrentService, caller: Caller, idempotency_key: Annotated[str | None, Header()] = None
+async def create_batch(
+    request: Request, service: CurrentService, caller: Caller, idempotency_key: Annotated[str | None, Header()] = None
 ) -> Json:
-    tenant = caller.tenant
-    submission = validated(BatchSubmission, body)
-    idempotency = Idempotency.of(tenant, idempotency_key, body)
-    with service.database.write() as connection:
-        batch = batches.submit(connection, tenant, submission, idempotency, service.limits.admit, caller.capped(0))
-    service.wake()
-    event("batch submitted", batch=batch.id, tenant=tenant)
-    return batch_object(batch)
+    return await handle_body(request, caller.tenant, partial(_create, service, caller, idempotency_key))
 
 
 @router.get("", responses=response_docs(schemas.Page[schemas.Batch]))
@@ -40,7 +34,8 @@ def list_batches(
     service: CurrentService, tenant: Tenant, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
 ) -> Json:
     with service.database.read() as connection:
-        return page([batch_object(batch) for batch in batches.page(connection, tenant, after, limit)], limit)
+        rows = batches.page(connection, tenant, after, limit)
+    return page([batch_object(batch) for batch in rows], has_more=rows.has_more)
 
 
 @router.get("/{batch_id}", responses=response_docs(schemas.Batch))
@@ -66,7 +61,7 @@ def list_results(
     after: Annotated[int, Query(ge=0, lt=2**31)] = 0,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
     order: Literal["finished", "input"] = "finished",
-) -> Json:
+) -> StoredJson:
     """The results so far. Pass `next` as `after` to get the following ones.
 
     In the order in which they finished, none is ever skipped. In input order, those that finish behind the cursor are.
@@ -74,10 +69,21 @@ def list_results(
     with service.database.read() as connection:
         batch = batches.get(connection, tenant, batch_id)
         read = results.since if order == "finished" else results.by_line
-        rows = read(connection, batch.pk, after, limit + 1)
-    shown = rows[:limit]
+        rows = read(connection, batch.pk, after, limit)
     cursor = after
-    if shown:
-        cursor = shown[-1].result_number if order == "finished" else shown[-1].line
-    data = [output_line(row) for row in shown]
-    return {"object": "list", "data": data, "next": str(cursor), "has_more": len(rows) > limit}
+    if rows:
+        cursor = rows[-1].result_number if order == "finished" else rows[-1].line
+    data = [output_line(row) for row in rows]
+    return StoredJson({"object": "list", "data": data, "next": str(cursor), "has_more": rows.has_more})
+
+
+def _create(service: Service, caller: Rights, idempotency_key: str | None, body: Any) -> Json:
+    tenant = caller.tenant
+    submission = validated(BatchSubmission, body)
+    idempotency = Idempotency.of(tenant, idempotency_key, body)
+    admit = service.limits.admit_batch
+    with service.database.write() as connection:
+        batch = batches.submit(connection, tenant, submission, idempotency, admit, caller.capped(0))
+    service.wake()
+    event("batch submitted", batch=batch.id, tenant=tenant)
+    return batch_object(batch)

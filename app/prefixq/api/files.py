@@ -57,7 +57,7 @@ def list_files(
 ) -> Json:
     with service.database.read() as connection:
         rows = files.page(connection, tenant, purpose, after, limit, order == "desc")
-    return page([file_object(row) for row in rows], limit)
+    return page([file_object(row) for row in rows], has_more=rows.has_more)
 
 
 @router.get("/{file_id}", responses=response_docs(schemas.File))

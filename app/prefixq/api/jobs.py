@@ -1,12 +1,13 @@
 """Jobs sent one by one: queued and polled, or awaited on the connection."""
 
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Request
 from starlette.concurrency import run_in_threadpool
 
 from prefixq.api.access import Caller, Rights, Tenant
-from prefixq.api.bodies import AsciiJson, JsonBody, request_docs, response_docs
+from prefixq.api.bodies import StoredJson, handle_body, request_docs, response_docs
 from prefixq.api.service import CurrentService, Service
 from prefixq.logs import event
 from prefixq.protocol import schemas
@@ -14,7 +15,8 @@ from prefixq.protocol.endpoints.chat import Chat
 from prefixq.protocol.endpoints.endpoint import Endpoint
 from prefixq.protocol.endpoints.registry import ENDPOINTS
 from prefixq.protocol.errors import RequestError
-from prefixq.protocol.objects import Json, job_object, page
+from prefixq.protocol.json_text import from_json
+from prefixq.protocol.objects import job_object, page
 from prefixq.protocol.shape import validated
 from prefixq.protocol.submissions import URGENT, JobSubmission
 from prefixq.store import jobs, models
@@ -33,43 +35,48 @@ DISCONNECT_CHECK_SECONDS = 0.5
     openapi_extra=request_docs(JobSubmission, {"url": Chat.url, "body": Chat.example}),
     responses=response_docs(schemas.Job, 202),
 )
-def create_job(
-    body: JsonBody, service: CurrentService, caller: Caller, idempotency_key: Annotated[str | None, Header()] = None
-) -> Json:
+async def create_job(
+    request: Request, service: CurrentService, caller: Caller, idempotency_key: Annotated[str | None, Header()] = None
+) -> StoredJson:
+    return await handle_body(request, caller.tenant, partial(_create, service, caller, idempotency_key))
+
+
+def _create(service: Service, caller: Rights, idempotency_key: str | None, body: Any) -> StoredJson:
     job = validated(JobSubmission, body)
     if "priority" in job.model_fields_set:
         caller.check(job.priority)
     priority = caller.capped(job.priority)
     idempotency = Idempotency.of(caller.tenant, idempotency_key, body)
     row = _submit(service, caller.tenant, job.url, job.body, idempotency, priority=priority, custom_id=job.custom_id)
-    return job_object(row)
+    return StoredJson(job_object(row), 202)
 
 
 @router.get("/v1/jobs", responses=response_docs(schemas.Page[schemas.Job]))
 def list_jobs(
     service: CurrentService, tenant: Tenant, after: str | None = None, limit: Annotated[int, Query(ge=1, le=1000)] = 100
-) -> Json:
+) -> StoredJson:
     """Newest first. A batch's lines are under its own results."""
     with service.database.read() as connection:
-        return page([job_object(job) for job in jobs.page(connection, tenant, after, limit)], limit)
+        rows = jobs.page(connection, tenant, after, limit)
+    return StoredJson(page([job_object(job) for job in rows], has_more=rows.has_more))
 
 
 @router.get("/v1/jobs/{job_id}", responses=response_docs(schemas.Job))
 async def retrieve_job(
     job_id: str, service: CurrentService, tenant: Tenant, wait: Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS)] = 0
-) -> Json:
+) -> StoredJson:
     """With `wait`, answers as soon as the job has ended, or after so many seconds."""
     job = await run_in_threadpool(_read, service, tenant, job_id)
     if wait and job.finished_at is None:
         ended = await service.waiter.wait(job.pk, wait)
         job = ended or await run_in_threadpool(_read, service, tenant, job_id)
-    return job_object(job)
+    return StoredJson(job_object(job))
 
 
 @router.post("/v1/jobs/{job_id}/cancel", responses=response_docs(schemas.Job))
-def cancel_job(job_id: str, service: CurrentService, tenant: Tenant) -> Json:
+def cancel_job(job_id: str, service: CurrentService, tenant: Tenant) -> StoredJson:
     with service.database.write() as connection:
-        return job_object(jobs.cancel(connection, tenant, job_id))
+        return StoredJson(job_object(jobs.cancel(connection, tenant, job_id)))
 
 
 def _add_blocking_route(endpoint: Endpoint[Any]) -> None:
@@ -79,25 +86,27 @@ def _add_blocking_route(endpoint: Endpoint[Any]) -> None:
         openapi_extra=request_docs(endpoint.request_shape, endpoint.example),
         responses=response_docs(endpoint.response_shape),
     )
-    async def answer(body: JsonBody, service: CurrentService, caller: Caller, request: Request) -> AsciiJson:
+    async def answer(service: CurrentService, caller: Caller, request: Request) -> StoredJson:
         """Queues one urgent job and waits for it."""
-        return await _answer(service, caller, request, endpoint.url, body)
+        return await _answer(service, caller, request, endpoint.url)
 
 
 for _endpoint in ENDPOINTS.values():
     _add_blocking_route(_endpoint)
 
 
-async def _answer(service: Service, caller: Rights, request: Request, url: str, body: Any) -> AsciiJson:
+async def _answer(service: Service, caller: Rights, request: Request, url: str) -> StoredJson:
     """Queues an urgent job and returns its response. The job is cancelled if the client disconnects."""
     tenant = caller.tenant
-    job = await run_in_threadpool(_submit, service, tenant, url, body, Idempotency(), priority=caller.capped(URGENT))
+    submit = partial(_submit, service, tenant, url, idempotency=Idempotency(), priority=caller.capped(URGENT))
+    job = await handle_body(request, tenant, submit)
     while (ended := await service.waiter.wait(job.pk, DISCONNECT_CHECK_SECONDS)) is None:
         if await request.is_disconnected():
             await run_in_threadpool(cancel_job, job.id, service, tenant)
     if ended.status_code is None:  # It was cancelled or has expired, so there is no response.
-        raise RequestError(ended.error["message"], code=ended.error["code"], status=409)
-    return AsciiJson(ended.response, ended.status_code, {"x-request-id": ended.id})
+        error = from_json(bytes(ended.error).decode())
+        raise RequestError(error["message"], code=error["code"], status=409)
+    return StoredJson(ended.response, ended.status_code, {"x-request-id": ended.id})
 
 
 def _submit(

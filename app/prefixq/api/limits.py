@@ -1,4 +1,4 @@
-"""The limits that an operator sets."""
+"""The limits on what a tenant may upload and queue."""
 
 import time
 from dataclasses import dataclass, field
@@ -8,7 +8,9 @@ from sqlalchemy import Connection
 
 from prefixq.protocol.errors import RequestError
 from prefixq.store import overview
+from prefixq.store.database import advisory_lock
 
+MAX_OPEN_BATCHES = 10_000
 RECOUNT_SECONDS = 1.0
 JOBS_COUNTED_PER_SECOND = 100_000
 
@@ -38,6 +40,17 @@ class Limits:
             )
             raise RequestError(message, code="too_many_queued_jobs", status=429)
         self._backlogs[tenant] = _Backlog(backlog.jobs + jobs, backlog.counted_at)
+
+    def admit_batch(self, connection: Connection, tenant: str, lines: int) -> None:
+        """Does as `admit` does, and also raises a RequestError with 429 if the tenant has too many open batches."""
+        advisory_lock(connection, f"batches of {tenant}")
+        if overview.open_batches_of(connection, tenant) >= MAX_OPEN_BATCHES:
+            message = (
+                f"You have {MAX_OPEN_BATCHES:,} open batches, which is the limit. "
+                "Try again when some have ended, and put more lines into each."
+            )
+            raise RequestError(message, code="too_many_open_batches", status=429)
+        self.admit(connection, tenant, lines)
 
     def _recent_backlog(self, connection: Connection, tenant: str, new_jobs: int) -> _Backlog:
         """Counting a long queue takes a while, so a count is reused for at least as long as a new one would take."""

@@ -40,15 +40,15 @@ class Size:
 
 def parse_json(text: str) -> Any:
     """Parse JSON of bounded depth and size. Raises ValueError with a message that is fit for the user."""
-    too_deep = ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
+    too_deep = f"it is nested more than {MAX_DEPTH} levels deep"
     try:
         value = json.loads(text) if len(text) <= MAX_OBJECTS else _parse_long(text)
     except RecursionError:
-        raise too_deep from None
+        raise ValueError(too_deep) from None
     except json.JSONDecodeError as error:
         raise ValueError(f"{error.msg.removesuffix(' at')} at character {error.pos + 1}") from None
     if text.count("[") + text.count("{") > MAX_DEPTH and _is_too_deep(value):
-        raise too_deep
+        raise ValueError(too_deep)
     return value
 
 

@@ -92,11 +92,9 @@ def output_line(job: Any) -> Json:
     return {"id": job.id, "custom_id": job.custom_id, "response": response, "error": job.error}
 
 
-def page(objects: Sequence[Json], limit: int) -> Json:
-    """Takes up to `limit` + 1 objects; the extra one only says that there are more."""
-    data = objects[:limit]
+def page(data: Sequence[Json], *, has_more: bool) -> Json:
     ends = {"first_id": data[0]["id"], "last_id": data[-1]["id"]} if data else {"first_id": None, "last_id": None}
-    return {"object": "list", "data": data, **ends, "has_more": len(objects) > limit}
+    return {"object": "list", "data": data, **ends, "has_more": has_more}
 
 
 def _seconds(moment: float | None) -> int | None:

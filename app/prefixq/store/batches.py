@@ -12,7 +12,7 @@ from prefixq.store import files
 from prefixq.store.columns import Now, Record, has_id, new_id
 from prefixq.store.idempotency import Idempotency
 from prefixq.store.models import SERVICE
-from prefixq.store.paging import read_page
+from prefixq.store.paging import Page, read_page
 from prefixq.store.schema import OPEN_BATCH, batches, leases, models, token_chunks
 from prefixq.store.schema import files as files_table
 
@@ -74,7 +74,7 @@ def by_key(connection: Connection, pk: int) -> Record:
     return connection.execute(_BATCHES.where(batches.c.pk == pk)).one()
 
 
-def page(connection: Connection, tenant: str, after: str | None, limit: int, scope: str = SERVICE) -> Sequence[Record]:
+def page(connection: Connection, tenant: str, after: str | None, limit: int, scope: str = SERVICE) -> Page:
     """Return a page as `read_page` does, newest first."""
     return read_page(connection, batches, _BATCHES.where(batches.c.scope == scope), tenant, after, limit)
 

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, exists, insert, or_, select, update
 from prefixq.protocol.errors import not_found
 from prefixq.store.columns import Now, Record, has_id
 from prefixq.store.models import SERVICE
-from prefixq.store.paging import read_page
+from prefixq.store.paging import Page, read_page
 from prefixq.store.schema import OPEN_BATCH, batches, files
 
 _VISIBLE = select(files).where(files.c.scope == SERVICE, or_(files.c.expires_at.is_(None), files.c.expires_at > Now()))
@@ -31,7 +31,7 @@ def get(connection: Connection, tenant: str, file_id: str) -> Record:
 
 def page(
     connection: Connection, tenant: str, purpose: str | None, after: str | None, limit: int, newest_first: bool
-) -> Sequence[Record]:
+) -> Page:
     query = _VISIBLE if purpose is None else _VISIBLE.where(has_id(files.c.purpose, purpose))
     return read_page(connection, files, query, tenant, after, limit, newest_first)
 

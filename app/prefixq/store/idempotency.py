@@ -10,6 +10,8 @@ from sqlalchemy import Connection, Table, select
 from prefixq.protocol.errors import RequestError
 from prefixq.store.database import advisory_lock
 
+MAX_KEY_LENGTH = 512
+
 
 @dataclass(frozen=True)
 class Idempotency:
@@ -18,8 +20,12 @@ class Idempotency:
 
     @classmethod
     def of(cls, tenant: str, key: str | None, request: Any) -> "Idempotency":
+        """Raises RequestError for a key that is too long."""
         if not key:
             return cls()
+        if len(key) > MAX_KEY_LENGTH:
+            message = f"The Idempotency-Key is over {MAX_KEY_LENGTH} characters. Use a shorter one, such as a UUID."
+            raise RequestError(message, code="invalid_value", param="Idempotency-Key")
         return cls(idempotency_key=_digest([tenant, key]), request_hash=_digest(request))
 
     def earlier_id(self, connection: Connection, table: Table) -> str | None:

@@ -11,13 +11,13 @@ from prefixq.protocol.errors import not_found
 from prefixq.store import prompts, results
 from prefixq.store.columns import Now, Record, has_id, new_id
 from prefixq.store.idempotency import Idempotency
-from prefixq.store.paging import read_page
+from prefixq.store.paging import Page, first_rows, read_page
 from prefixq.store.prompts import StoredPrompt
 from prefixq.store.results import Result
 from prefixq.store.schema import RECEIVED, jobs, models
 
 PAGE = 500
-_JOBS = select(*results.OUTPUT_COLUMNS, *jobs.c["pk", "tenant", "url", "priority", "created_at", "finished_at"])
+_JOBS = select(*results.RAW_OUTPUT_COLUMNS, *jobs.c["pk", "tenant", "url", "priority", "created_at", "finished_at"])
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def get(connection: Connection, tenant: str, job_id: str) -> Record:
     return job
 
 
-def page(connection: Connection, tenant: str, after: str | None, limit: int) -> Sequence[Record]:
+def page(connection: Connection, tenant: str, after: str | None, limit: int) -> Page:
     return read_page(connection, jobs, _JOBS.where(jobs.c.batch_pk.is_(None)), tenant, after, limit)
 
 
@@ -108,8 +108,9 @@ def cancel(connection: Connection, tenant: str, job_id: str) -> Record:
 
 
 def ended(connection: Connection, pks: Collection[int]) -> Sequence[Record]:
-    """Return those of these jobs that have ended."""
-    return connection.execute(_JOBS.where(jobs.c.pk.in_(pks), jobs.c.finished_at.is_not(None))).all()
+    """Return those of these jobs that have ended, as many as fit on a page."""
+    query = _JOBS.where(jobs.c.pk.in_(pks), jobs.c.finished_at.is_not(None))
+    return first_rows(connection, jobs, query, len(pks))
 
 
 def any_expired(connection: Connection, batch_pk: int) -> bool:

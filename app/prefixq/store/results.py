@@ -1,20 +1,26 @@
 """The one way in which a job ends, and the reading of a batch's results."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, select, text, update
+from sqlalchemy import Connection, bindparam, select, text, type_coerce, update
 
 from prefixq.protocol.errors import RequestError
 from prefixq.protocol.json_text import to_json
-from prefixq.store.columns import Now, Record
+from prefixq.store.columns import Now, RawJsonText, Record
+from prefixq.store.paging import Page, first_rows
 from prefixq.store.schema import batches, jobs, totals
 
 TOKEN_COUNTS = ("prompt_tokens", "cached_tokens", "generated_tokens", "restored_tokens")
 ANSWER_COUNTS = ("reasoning_tokens", "cut_off_answers", "empty_answers")
 OUTPUT_COLUMNS = (jobs.c.id, jobs.c.custom_id, jobs.c.status, jobs.c.status_code, jobs.c.response, jobs.c.error)
+RAW_OUTPUT_COLUMNS = (
+    *jobs.c["id", "status", "status_code"],
+    *(type_coerce(column, RawJsonText).label(column.name) for column in jobs.c["custom_id", "response", "error"]),
+)
+"""The same, with their JSON left as text."""
 
 
 @dataclass(frozen=True)
@@ -149,15 +155,15 @@ def end_open_jobs(connection: Connection, batch_pk: int, result: Result, limit: 
     return len(commit(connection, dict.fromkeys(connection.scalars(query), result)).job_pks)
 
 
-def since(connection: Connection, batch_pk: int, after: int, limit: int) -> Sequence[Record]:
-    """Return a batch's results behind the number `after`, in the order of their commits."""
-    query = select(*OUTPUT_COLUMNS, jobs.c.result_number).where(
-        jobs.c.batch_pk == batch_pk, jobs.c.result_number > after
-    )
-    return connection.execute(query.order_by(jobs.c.result_number).limit(limit)).all()
+def since(connection: Connection, batch_pk: int, after: int, limit: int) -> Page:
+    """Return a page of a batch's results behind the number `after`, in the order of their commits."""
+    query = select(*RAW_OUTPUT_COLUMNS, jobs.c.result_number)
+    query = query.where(jobs.c.batch_pk == batch_pk, jobs.c.result_number > after)
+    return first_rows(connection, jobs, query.order_by(jobs.c.result_number), limit)
 
 
-def by_line(connection: Connection, batch_pk: int, after: int, limit: int) -> Sequence[Record]:
-    """Return the results that a batch has behind the line `after`, in input order."""
-    query = select(*OUTPUT_COLUMNS, jobs.c.line).where(jobs.c.batch_pk == batch_pk, jobs.c.line > after)
-    return connection.execute(query.where(jobs.c.finished_at.is_not(None)).order_by(jobs.c.line).limit(limit)).all()
+def by_line(connection: Connection, batch_pk: int, after: int, limit: int) -> Page:
+    """Return a page of the results that a batch has behind the line `after`, in input order."""
+    query = select(*RAW_OUTPUT_COLUMNS, jobs.c.line)
+    query = query.where(jobs.c.batch_pk == batch_pk, jobs.c.line > after, jobs.c.finished_at.is_not(None))
+    return first_rows(connection, jobs, query.order_by(jobs.c.line), limit)
