@@ -48,6 +48,8 @@ def random_request(rng, key, prompt):
         stop=rng.choice([(), ("e",), ("a", "o")]),
         grammar=rng.choice([None, None, "start: /[a-z]{3,9}/"]),
         n=rng.choice([1, 1, 3]),
+        priority=rng.randrange(2),
+        tenant=rng.choice("ab"),
         score_prompt=rng.random() < 0.15,
     )
 
@@ -68,7 +70,8 @@ def test_answers_are_those_of_steps_in_turn_with_stops_forks_cancels_and_preempt
     requests = [random_request(rng, 10 * key, prompt) for key, prompt in enumerate(prompts)]
     expected = {answer.key: answer for answer in in_turn(path, requests)}
     longest = max(len(each.prompt) + each.max_tokens for each in requests)
-    engine = load_ahead(path, pools=(longest * rng.choice([1, 2, 20]), 8), prefill_tokens=rng.choice([7, 64]))
+    limits = {"prefill_tokens": rng.choice([7, 64]), "sequences": rng.choice([2, 64])}
+    engine = load_ahead(path, pools=(longest * rng.choice([1, 2, 20]), 8), **limits)
 
     pending, answers, cancelled = requests.copy(), {}, set()
     while pending or len(engine):

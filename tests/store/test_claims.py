@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from sqlalchemy import func, select, update
 
-from prefixq.store import batches, claims, jobs, leases, results, schema
+from prefixq.store import batches, claims, jobs, leases, results, schema, shares
 from prefixq.store.results import Result
 from prefixq_engine.tokens import common_length
 
@@ -115,14 +115,39 @@ def test_a_job_that_crashes_every_worker_fails_alone(queue):
     assert (crashes, claims_made) == (6, 19)
 
 
-def test_tenants_take_turns_by_the_work_that_they_have_had(queue):
-    queue.add_batch([range(at, at + 1000) for at in range(0, 100_000, 1000)], "long")
+def test_tenants_take_turns_by_the_tokens_that_they_have_used(queue):
+    lease, used = queue.lease(), {"long": 1000, "short": 250}
+
+    def turn():
+        (tenant,) = {job.tenant for job in queue.claim(lease, size=4)}
+        queue.do(shares.charge, queue.model_pk, {tenant: used[tenant]})
+        return tenant
+
+    queue.add_batch([[at] for at in range(100)], "long", max_tokens=1)
+    for _ in range(5):  # Being alone costs nothing later, but for the last claim.
+        turn()
+    queue.add_batch([[at] for at in range(100)], "short", max_tokens=4096)
+    turns = [turn() for _ in range(14)]
+    assert (turns.count("long"), turns.count("short")) == (2, 12)
+
+
+def test_a_claim_is_bounded_in_bytes_and_takes_at_least_one_job(queue, monkeypatch):
+    monkeypatch.setattr(claims, "CLAIM_BYTES", 10_000)
+    queue.add_batch([[5] * 1000] * 4)
+    queue.add_batch([[6]] * 2, grammar="x" * 20_000)
     lease = queue.lease()
-    for _ in range(5):  # Being alone costs nothing later.
-        queue.claim(lease, size=4)
-    queue.add_batch([[at] * 10 for at in range(100)], "short")
-    turns = [{job.tenant for job in queue.claim(lease, size=4)} for _ in range(10)]
-    assert (turns.count({"long"}), turns.count({"short"})) == (2, 8)
+    sizes = [[job.size // 1000 for job in queue.claim(lease)] for _ in range(3)]
+    assert sizes == [[4, 4, 4], [4, 20], [20]]
+
+
+def test_a_suspect_holds_up_no_job_of_any_tenant_or_priority(queue):
+    queue.add_batch([[1]], "ann")
+    queue.execute(update(schema.jobs).values(crashes=leases.SUSPECT_CRASHES, priority=9))
+    queue.add_batch([[2]], "ann")
+    queue.add_batch([[3]], "bob")
+    lease = queue.lease()
+    assert [list(map(tokens, queue.claim(lease, idle=False))) for _ in range(3)] == [[[2]], [[3]], []]
+    assert [job.suspect for job in queue.claim(lease)] == [True]
 
 
 def test_a_small_batch_is_shared_between_the_live_workers(queue):

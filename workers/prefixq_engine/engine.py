@@ -143,18 +143,13 @@ class Engine:
         """The keys of the unfinished answers that have been in a step."""
         return [key for key, answer in self._answers.by_key.items() if answer.started_at]
 
-    @property
-    def started_requests(self) -> set[int]:
-        """The keys of their requests."""
-        return {self._answers.by_key[key].request.key for key in self.started}
-
     def waiting_at(self, priority: int) -> list[int]:
-        """The keys of the answers that would start before a new request of this priority, in their order."""
+        """The keys of the answers that wait at this priority or a higher one, in their order."""
         return [sequence.key for sequence in self._scheduler.waiting if sequence.priority >= priority]
 
-    def waiting_requests(self, priority: int) -> list[int]:
-        """For each of those answers, the key of its request."""
-        return [self._answers.by_key[key].request.key for key in self.waiting_at(priority)]
+    def waiting_requests(self) -> list[int]:
+        """For each answer that waits for its turn, the key of its request."""
+        return [self._answers.by_key[sequence.key].request.key for sequence in self._scheduler.waiting]
 
     def memory_use(self) -> dict[str, tuple[int, int]]:
         """For each kind of state: the bytes in use, and the bytes that there are. Any thread may ask."""

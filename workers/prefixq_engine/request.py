@@ -47,6 +47,8 @@ class Request:
     """None leaves any thinking in the text."""
     score_prompt: bool = False
     """Report the prompt's logprobs too. All of it is then computed, and `max_tokens` may be 0."""
+    tenant: str = ""
+    """At equal priority, tenants get equal shares of the tokens that are computed."""
 
     @property
     def keys(self) -> range:

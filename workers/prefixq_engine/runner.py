@@ -100,7 +100,7 @@ class Runner:
             self.fit(scheduler.waiting[:1])  # Its answer has grown.
         if self._wanted_sizes != scheduler.cache.sizes:
             if scheduler.running:
-                return scheduler.plan(may_start=lambda _: False)
+                return scheduler.plan(may_start=self._may_delay_division())
             log.info("dividing the cache anew, for %s tokens", f"{self._wanted_sizes.tokens:,}")
             self.empty_cache()
         if self.checkpoints is None:
@@ -143,6 +143,12 @@ class Runner:
         self._backend.memory.tidy()
         self._allocate()
         self.scheduler.cache.reset(self._wanted_sizes)
+
+    def _may_delay_division(self) -> Callable[[Sequence], bool]:
+        """While the running sequences drain, only those start that outrank one of them and fit the present pools."""
+        lowest = min(sequence.priority for sequence in self.scheduler.running)
+        slots = self.scheduler.cache.sizes.tokens
+        return lambda sequence: sequence.priority > lowest and sequence.most_slots <= slots
 
     def _allocate(self) -> None:
         self.state = ModelState(self.model.state_kinds, self._wanted_sizes, self._backend.memory)

@@ -2,35 +2,43 @@
 
 import math
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from sqlalchemy import Connection, bindparam, func, select, update
+from sqlalchemy import Connection, bindparam, func, literal_column, select, update
 
 from prefixq.protocol.endpoints.endpoint import Endpoint
 from prefixq.protocol.endpoints.registry import ENDPOINTS
 from prefixq.protocol.requests import Options
 from prefixq.store import leases, neighbours, prompts, schema, shares
 from prefixq.store.columns import Now, Record
-from prefixq.store.schema import QUEUED, batches, jobs
+from prefixq.store.schema import QUEUED, batches, jobs, token_chunks
 
 MOST_TENANTS = 1000
-DEFAULT_ANSWER_TOKENS = 256
-"""What a tenant is charged for an answer without `max_tokens`."""
 ANSWERS_PER_JOB = 8
 """A claim of `size` jobs ends once it has this many times `size` answers, of which one job may have thousands."""
+CLAIM_BYTES = 32 << 20
+"""It also ends once its tokens and options take so much."""
 
-_QUEUED = (QUEUED, jobs.c.model_pk == bindparam("model"))
+_SUSPECT = jobs.c.crashes >= literal_column(str(leases.SUSPECT_CRASHES))
+"""A literal, as in the condition of its index."""
+_SUSPECTS = (
+    select(jobs.c.pk, jobs.c.priority, jobs.c.crashes)
+    .where(QUEUED, _SUSPECT, jobs.c.model_pk == bindparam("model"))
+    .order_by(jobs.c.priority.desc(), jobs.c.pk)
+    .limit(bindparam("limit"))
+)
+_QUEUED = (QUEUED, ~_SUSPECT, jobs.c.model_pk == bindparam("model"))
 _AT_PRIORITY = (*_QUEUED, jobs.c.priority == bindparam("level"))
 _FIRST = select(jobs.c.priority, jobs.c.tenant).where(*_QUEUED).order_by(jobs.c.priority.desc(), jobs.c.tenant).limit(1)
 _NEXT_TENANT = (
     select(jobs.c.tenant).where(*_AT_PRIORITY, jobs.c.tenant > bindparam("name")).order_by(jobs.c.tenant).limit(1)
 )
 _OLDEST = (
-    select(jobs.c.pk, jobs.c.priority, jobs.c.sort_key, jobs.c.crashes)
+    select(jobs.c.pk, jobs.c.priority, jobs.c.sort_key)
     # As a range, so that the order can only come from the index of queued jobs, and not from the primary key's.
     .where(*_AT_PRIORITY, jobs.c.tenant.between(bindparam("name"), bindparam("name")))
     .order_by(jobs.c.tenant, jobs.c.pk)
@@ -38,6 +46,13 @@ _OLDEST = (
 )
 _PROMPT = (jobs.c.pk, jobs.c.tenant, jobs.c.batch_pk, jobs.c.options, jobs.c.chunks, jobs.c.tail)
 _CLAIMED = (*_PROMPT, jobs.c.id, jobs.c.url, jobs.c.priority, jobs.c.crashes, (Now() - jobs.c.created_at).label("age"))
+_CHUNK_LIST = (token_chunks.c.batch_pk == jobs.c.batch_pk, token_chunks.c.digest == jobs.c.chunks)
+_CHUNK_LIST_BYTES = select(func.length(token_chunks.c.tokens)).where(*_CHUNK_LIST).scalar_subquery()
+_SIZE = (
+    func.length(jobs.c.options)
+    + func.length(jobs.c.tail)
+    + func.coalesce(_CHUNK_LIST_BYTES, 0) * (prompts.CHUNK_BYTES // prompts.DIGEST_BYTES)
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +68,8 @@ class ClaimedJob:
     options: Options
     tokens: NDArray[np.int32]
     """Its prompts, end to end. Read-only."""
+    size: int
+    """The bytes of its tokens and stored options."""
     suspect: bool
     """Whether it has been in so many crashes that it may be their cause."""
     submitted_at: float
@@ -72,13 +89,11 @@ class Claim:
     jobs: tuple[ClaimedJob, ...] = ()
     relatives: tuple[Relative, ...] = ()
     """One for each position at which queued prompts branch off from the claimed ones."""
-    passed_over_suspects: bool = False
-    """Whether suspects are next in the queue, and the worker was not fit to take them."""
 
 
 @dataclass(frozen=True)
 class QueueHead:
-    """The highest priority among a model's queued jobs, and the tenants that have jobs there."""
+    """The highest priority among a model's queued jobs that are no suspects, and the tenants that have jobs there."""
 
     priority: int
     tenants: list[str]
@@ -98,49 +113,50 @@ def queue_head(connection: Connection, model_pk: int) -> QueueHead | None:
     return QueueHead(first.priority, tenants)
 
 
-def claim(connection: Connection, lease_pk: int, model_pk: int, size: int, *, idle: bool) -> Claim:
+def suspects_are_next(connection: Connection, model_pk: int, head: QueueHead | None) -> bool:
+    """Return whether a suspect is queued that no other job outranks."""
+    suspect = connection.execute(_SUSPECTS, {"model": model_pk, "limit": 1}).first()
+    return suspect is not None and (head is None or suspect.priority >= head.priority)
+
+
+def claim(
+    connection: Connection, lease_pk: int, model_pk: int, size: int, *, idle: bool, supplied: Collection[str] = ()
+) -> Claim:
     """Put about `size` jobs of the highest priority under a lease, or up to twice that to keep a group whole.
 
-    Suspects go only to a worker that is `idle` and known to work, in ever smaller groups. The claim is empty if the
-    lease has expired.
+    They are of the tenant that has used least, but for the `supplied` ones. Suspects go only to a worker that is `idle`
+    and known to work, in ever smaller groups. The claim is empty if the lease has expired.
     """
     if not leases.hold(connection, lease_pk):
         return Claim()
     leases.lock_model(connection, model_pk)
     head = queue_head(connection, model_pk)
-    if head is None:
+    if idle and suspects_are_next(connection, model_pk, head):
+        return _claim_suspects(connection, lease_pk, model_pk, size)
+    if head is None or not (tenants := [tenant for tenant in head.tenants if tenant not in supplied]):
         return Claim()
-    tenant, served = shares.least_served(connection, model_pk, head.tenants)
+    tenant = shares.next_tenant(connection, model_pk, tenants)
     parameters = {"model": model_pk, "level": head.priority, "name": tenant, "limit": size}
     oldest = connection.execute(_OLDEST, parameters).all()
-    if oldest and _is_suspect(oldest[0]):
-        return _claim_suspects(connection, lease_pk, oldest, size) if idle else Claim(passed_over_suspects=True)
 
     all_leases = connection.execute(select(schema.leases).where(schema.leases.c.model_pk == model_pk)).all()
     room = min(size, _fair_part(connection, model_pk, head.priority, lease_pk, all_leases, size))
-    seeds = _by_preference([job for job in oldest if not _is_suspect(job)], lease_pk, all_leases)
+    seeds = _by_preference(oldest, lease_pk, all_leases)
     chosen, relatives = _choose_around(connection, lease_pk, model_pk, seeds, room)
     if not chosen:
         return Claim()
     fitting = _oldest_that_fit(connection, chosen, size)
-    if fitting != chosen:
-        relatives.add(min(chosen - fitting))
-    claimed = _take(connection, lease_pk, fitting)
-    if len(head.tenants) > 1:
-        shares.charge(connection, model_pk, tenant, served, _estimated_tokens(claimed))
-    return Claim(claimed, _read_relatives(connection, relatives - fitting))
+    if left_out := chosen - fitting.keys():
+        relatives.add(min(left_out))
+    return Claim(_take(connection, lease_pk, fitting), _read_relatives(connection, relatives - fitting.keys()))
 
 
-def _is_suspect(job: Record) -> bool:
-    return bool(job.crashes >= leases.SUSPECT_CRASHES)
-
-
-def _claim_suspects(connection: Connection, lease_pk: int, oldest: Sequence[Record], size: int) -> Claim:
-    """Claim a group of the jobs that have been in as many crashes as the oldest."""
-    crashes = oldest[0].crashes
-    alike = [job.pk for job in oldest if job.crashes == crashes]
-    group = _oldest_that_fit(connection, alike[: leases.group_size(crashes)], size)
-    return Claim(_take(connection, lease_pk, group))
+def _claim_suspects(connection: Connection, lease_pk: int, model_pk: int, size: int) -> Claim:
+    """Claim a group of the suspects that have been in as many crashes as the first."""
+    suspects = connection.execute(_SUSPECTS, {"model": model_pk, "limit": size}).all()
+    alike = [job.pk for job in suspects if job.crashes == suspects[0].crashes]
+    group = alike[: leases.group_size(suspects[0].crashes)] if suspects else []
+    return Claim(_take(connection, lease_pk, _oldest_that_fit(connection, group, size)))
 
 
 def _fair_part(
@@ -163,7 +179,7 @@ def _fair_part(
     return even_part - held.get(lease_pk, 0)
 
 
-def _by_preference(seeds: list[Record], lease_pk: int, all_leases: Sequence[Record]) -> list[Record]:
+def _by_preference(seeds: Sequence[Record], lease_pk: int, all_leases: Sequence[Record]) -> list[Record]:
     """Put first the jobs near this worker's last claim, whose prefix it still has, and last those near another's."""
     own_key = next(lease.range_key or b"" for lease in all_leases if lease.pk == lease_pk)
     other_keys = [lease.range_key for lease in all_leases if lease.pk != lease_pk and lease.range_key]
@@ -198,13 +214,14 @@ def _choose_around(
     return chosen, relatives
 
 
-def _oldest_that_fit(connection: Connection, pks: Collection[int], size: int) -> set[int]:
-    """Return the oldest of these jobs, up to the one whose answers fill the claim."""
-    fitting = set()
+def _oldest_that_fit(connection: Connection, pks: Collection[int], size: int) -> dict[int, int]:
+    """Return the oldest of these jobs with their bytes, up to the one whose bytes or answers fill the claim."""
+    sizes = _within_bytes(connection, pks)
+    fitting = {}
     room = size * ANSWERS_PER_JOB
-    with connection.execute(select(jobs.c.pk, jobs.c.options).where(jobs.c.pk.in_(pks)).order_by(jobs.c.pk)) as rows:
+    with connection.execute(select(jobs.c.pk, jobs.c.options).where(jobs.c.pk.in_(sizes)).order_by(jobs.c.pk)) as rows:
         for row in rows:
-            fitting.add(row.pk)
+            fitting[row.pk] = sizes[row.pk]
             # Counted on the stored fields, so that only the jobs that are taken have their options parsed.
             prompt_count = max(1, len(row.options.get("prompt_lengths", ())))
             room -= prompt_count * row.options.get("n", 1)
@@ -213,9 +230,21 @@ def _oldest_that_fit(connection: Connection, pks: Collection[int], size: int) ->
     return fitting
 
 
-def _take(connection: Connection, lease_pk: int, pks: set[int]) -> tuple[ClaimedJob, ...]:
+def _within_bytes(connection: Connection, pks: Collection[int]) -> dict[int, int]:
+    """Return the oldest of these jobs with their bytes, up to the one that reaches CLAIM_BYTES. It reads no more."""
+    sizes = {}
+    room = CLAIM_BYTES
+    for pk, size in connection.execute(select(jobs.c.pk, _SIZE).where(jobs.c.pk.in_(pks)).order_by(jobs.c.pk)).all():
+        sizes[pk] = size
+        room -= size
+        if room <= 0:
+            break
+    return sizes
+
+
+def _take(connection: Connection, lease_pk: int, sizes: Mapping[int, int]) -> tuple[ClaimedJob, ...]:
     """Put those of these jobs that are still queued under the lease, and return them, oldest first."""
-    unclaimed = select(jobs.c.pk, jobs.c.status).where(jobs.c.pk.in_(pks), jobs.c.lease_pk.is_(None))
+    unclaimed = select(jobs.c.pk, jobs.c.status).where(jobs.c.pk.in_(sizes), jobs.c.lease_pk.is_(None))
     locked = connection.execute(unclaimed.with_for_update(skip_locked=True))
     queued = [row.pk for row in locked if row.status == "queued"]
     take = update(jobs).where(jobs.c.pk.in_(queued)).values(status="running", lease_pk=lease_pk)
@@ -236,7 +265,8 @@ def _take(connection: Connection, lease_pk: int, pks: set[int]) -> tuple[Claimed
             endpoint=ENDPOINTS[row.url],
             options=Options(**row.options),
             tokens=np.frombuffer(packed, prompts.DTYPE),
-            suspect=_is_suspect(row),
+            size=sizes[row.pk],
+            suspect=row.crashes >= leases.SUSPECT_CRASHES,
             submitted_at=now - row.age,
         )
         for row, packed in zip(rows, prompts.unpack(connection, rows), strict=True)
@@ -244,20 +274,10 @@ def _take(connection: Connection, lease_pk: int, pks: set[int]) -> tuple[Claimed
 
 
 def _read_relatives(connection: Connection, pks: set[int]) -> tuple[Relative, ...]:
-    rows = connection.execute(select(*_PROMPT).where(jobs.c.pk.in_(pks))).all()
+    rows = connection.execute(select(*_PROMPT).where(jobs.c.pk.in_(_within_bytes(connection, pks)))).all()
     relatives = []
     for row, packed in zip(rows, prompts.unpack(connection, rows), strict=True):
         options = Options(**row.options)
         tokens = np.frombuffer(packed, prompts.DTYPE)
         relatives.append(Relative(salt=options.salt(row.tenant), first_prompt=tokens[options.prompt_spans()[0]]))
     return tuple(relatives)
-
-
-def _estimated_tokens(claimed: Sequence[ClaimedJob]) -> int:
-    """Estimate the tokens that these jobs will compute: their prompts' distinct chunks, and their answers."""
-    chunks = {chunk for job in claimed for chunk in prompts.pieces(job.tokens.tobytes(), prompts.CHUNK_BYTES)}
-    tokens = sum(map(len, chunks)) // prompts.TOKEN_BYTES
-    for job in claimed:
-        max_tokens = DEFAULT_ANSWER_TOKENS if job.options.max_tokens is None else job.options.max_tokens
-        tokens += job.options.answer_count * max_tokens
-    return tokens

@@ -23,6 +23,7 @@ def test_everything_that_fits_alone_finishes_reading_only_its_own_prefix(kind, s
             as_tokens(prompt),
             max_tokens=rng.choice([1, 2, 5, 90]),
             priority=rng.randrange(2),
+            tenant=rng.choice("aab"),
             salt=rng.choice(["", "", "b", None]),
             message_starts=sorted(rng.sample(range(1, 60), rng.randrange(5))),
         )

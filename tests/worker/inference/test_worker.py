@@ -7,53 +7,14 @@ import pytest
 from sqlalchemy import select, update
 from sqlalchemy.exc import OperationalError
 
-from prefixq.store import claims, jobs, leases, models, schema
+from prefixq.store import claims, jobs, leases, schema
 from prefixq_worker.inference import database_thread
-from prefixq_worker.inference.database_thread import DatabaseThread
 from prefixq_worker.inference.messages import Stop
-from prefixq_worker.inference.metrics import WorkerMetrics
-from prefixq_worker.inference.worker import BrokenDevice, Worker
+from prefixq_worker.inference.worker import BrokenDevice
 from tests.support.engines import load
+from tests.support.pipeline import Pipeline
 
 OUTAGE = OperationalError("SELECT", None, ConnectionError("the server is gone"))
-
-
-class Pipeline:
-    def __init__(self, queue, engine, lease_seconds=60):
-        self.queue = queue
-        self.engine = engine
-        self.metrics = WorkerMetrics("m", engine)
-        self.database = DatabaseThread(
-            queue.database, queue.model_pk, lease_seconds, self.metrics.results, lambda: None
-        )
-        model = queue.do(models.get, queue.model_pk)
-        self.worker = Worker(engine, model, self.database, self.metrics, stall_seconds=600, poll_seconds=0)
-        self.engine_round()
-        self.database_round()  # The engine's next round learns of the lease, and polls.
-        self.engine_round()
-
-    def engine_round(self, count=1):
-        for _ in range(count):
-            self.worker.advance(0)
-
-    def database_round(self):
-        self.database.advance(0)
-
-    def rounds(self, count=1):
-        for _ in range(count):
-            self.database_round()
-            self.engine_round()
-
-    def finish(self):
-        for _ in range(1000):
-            self.rounds()
-            if None not in self.queue.column("finished_at"):
-                return
-        raise AssertionError(f"the jobs never end: {self.queue.column('status')}")
-
-    def counter(self, name):
-        samples = [sample for family in self.metrics.collect() for sample in family.samples]
-        return sum(sample.value for sample in samples if sample.name == f"prefixq_{name}_tokens_total")
 
 
 @pytest.fixture
@@ -216,13 +177,28 @@ def test_a_job_that_makes_every_step_raise_fails_alone(queue, pipeline):
 def test_suspects_wait_for_a_rehearsal_and_then_run_without_other_jobs(queue, pipeline):
     add_jobs(queue, 1, max_tokens=10)
     queue.execute(update(schema.jobs).values(crashes=leases.ALONE_CRASHES))
-    add_jobs(queue, 1, max_tokens=10)
     pipeline.rounds()
-    assert queue.column("status") == ["queued", "queued"]
+    assert queue.column("status") == ["queued"]
     assert pipeline.counter("discarded") > 0
+    add_jobs(queue, 1, max_tokens=10)
     pipeline.rounds(5)
     assert queue.column("status") == ["running", "queued"]
     pipeline.finish()
+
+
+def test_a_busy_worker_goes_on_past_a_suspect_until_that_is_overdue(queue, pipeline, monkeypatch):
+    add_jobs(queue, 1, max_tokens=30, tenant="bob")
+    pipeline.rounds()
+    add_jobs(queue, 1, max_tokens=1, tenant="ann")
+    queue.execute(update(schema.jobs).where(schema.jobs.c.tenant == "ann").values(crashes=leases.SUSPECT_CRASHES))
+    add_jobs(queue, 1, max_tokens=1, tenant="bob")
+    pipeline.rounds(3)
+    assert queue.column("status") == ["running", "queued", "completed"]
+    monkeypatch.setattr(database_thread, "SUSPECT_PATIENCE_SECONDS", 0)
+    add_jobs(queue, 1, max_tokens=1, tenant="bob")
+    pipeline.finish()
+    ended_at = queue.column("finished_at")
+    assert ended_at[0] <= ended_at[1] <= ended_at[3]
 
 
 def test_a_worker_that_fails_its_rehearsal_takes_no_suspect(queue, pipeline):
@@ -231,25 +207,6 @@ def test_a_worker_that_fails_its_rehearsal_takes_no_suspect(queue, pipeline):
     with replaced(pipeline.engine, "step", raising(ValueError())), pytest.raises(BrokenDevice):
         pipeline.rounds()
     assert queue.column("status") == ["queued"]
-
-
-def test_jobs_far_from_their_turn_are_given_back_when_another_tenant_comes(queue, pipeline):
-    add_jobs(queue, 200, max_tokens=100)
-    pipeline.rounds()
-    add_jobs(queue, 1, max_tokens=1, tenant="other")
-    pipeline.rounds()
-    assert len(pipeline.engine) == 4 + 32
-    pipeline.database_round()
-    assert Counter(queue.column("status")) == {"running": 4 + 32, "queued": 164 + 1}
-    assert (pipeline.counter("discarded"), set(queue.column("crashes"))) == (0, {0})
-
-
-def test_jobs_stay_when_another_tenant_comes_though_they_have_many_prompts(queue, pipeline):
-    queue.add_batch([[5] * 200] * 3, prompt_lengths=[1] * 200)
-    pipeline.rounds()
-    add_jobs(queue, 1, max_tokens=1, tenant="other")
-    pipeline.rounds(3)
-    assert queue.column("status") == ["running"] * 3 + ["queued"]
 
 
 def test_a_job_that_is_too_long_for_the_cache_fails_and_the_others_run(queue, llama):

@@ -5,6 +5,7 @@ from prefixq_engine.cache.path import TreePath
 from prefixq_engine.cache.prefix_cache import PrefixCache
 from prefixq_engine.cache.slots import NO_SLOTS, Slots
 from prefixq_engine.scheduling.scheduler import Scheduler
+from prefixq_engine.scheduling.sequence import Sequence
 from prefixq_engine.tokens import Tokens
 
 
@@ -76,8 +77,18 @@ class Reservation:
         self._path.leave()
 
 
-def reserve(scheduler: Scheduler, salt: str | None, prefix: Tokens, *, first_in_line: bool) -> Reservation | None:
-    """Returns None if there is no room. Unless its sequence is the first in line, it leaves half to those before it."""
+def reserve(scheduler: Scheduler, sequence: Sequence, length: int, *, first_in_line: bool) -> Reservation | None:
+    """For the first tokens of a waiting sequence. Returns None if there is no room.
+
+    The first in line may preempt others, as it would to start. Any other leaves half to those before it.
+    """
+    while (reservation := _try_to_reserve(scheduler, sequence.salt, sequence.tokens[:length], first_in_line)) is None:
+        if not (first_in_line and scheduler.make_way(sequence)):
+            break
+    return reservation
+
+
+def _try_to_reserve(scheduler: Scheduler, salt: str | None, prefix: Tokens, first_in_line: bool) -> Reservation | None:
     cache = scheduler.cache
     path = TreePath(cache.tree, salt)
     missing = len(prefix) - path.follow(prefix)

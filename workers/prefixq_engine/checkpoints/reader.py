@@ -102,7 +102,7 @@ class CheckpointReader:
         self._finish_read()
         in_memory: set[Part] = set()
         skipped: set[Part] = set()
-        for place, sequence in enumerate(self._scheduler.waiting):
+        for place, sequence in enumerate(self._scheduler.waiting.copy()):
             stored = self._by_key.get(sequence.key)
             if stored is None or stored.best is None or stored.best in in_memory:
                 continue
@@ -217,7 +217,7 @@ class CheckpointReader:
         """Does nothing if there is no memory for the prefix that ends with `last`."""
         sequence = stored.sequence
         gain = self._gain(sequence, last)
-        reservation = reserve(self._scheduler, sequence.salt, sequence.tokens[: last.stop], first_in_line=first_in_line)
+        reservation = reserve(self._scheduler, sequence, last.stop, first_in_line=first_in_line)
         if reservation is None:
             return
         chain = next(chain for chain in stored.chains if last.parent in chain.edges)

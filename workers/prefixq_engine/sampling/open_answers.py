@@ -137,6 +137,7 @@ class OpenAnswers:
             salt=salt,
             message_starts=self._message_starts(request.prompt),
             scored_alternatives=(request.logprobs or 0) if request.score_prompt else None,
+            tenant=request.tenant,
         )
         return Answer(request, 0, sequence, self._tokenizer, self._chooser.constraints if request.grammar else None)
 

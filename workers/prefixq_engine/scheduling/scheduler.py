@@ -1,6 +1,8 @@
 """Continuous batching with chunked prefill: which pieces of which sequences run in the next step."""
 
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass, field
 
 from prefixq_engine.cache.cursor import Cursor, Extent
 from prefixq_engine.cache.prefix_cache import PrefixCache
@@ -8,16 +10,31 @@ from prefixq_engine.cache.prompt_trie import Entry
 from prefixq_engine.scheduling.history import History
 from prefixq_engine.scheduling.piece import PENDING, Piece, Scoring
 from prefixq_engine.scheduling.sequence import Sequence
+from prefixq_engine.scheduling.shares import Party, Shares
 from prefixq_engine.scheduling.step_size import StepSize
 from prefixq_engine.settings import StepLimits
 from prefixq_engine.tokens import Tokens
 
 
-class Scheduler:
-    """Every answer under way gets one token a step, and prompts fill the step up, one after another.
+@dataclass
+class _Draft:
+    """A step while it is planned, and the room that is left in it."""
 
-    A sequence is admitted only when all prompts before it are planned to their ends. So it finds in the tree all
-    that it shares with them, and requests that arrive together compute their prefix once without waiting.
+    seats: int
+    admissions: int
+    extents: dict[Sequence, Extent] = field(default_factory=dict)
+    decoded: int = 0
+    prefilled: int = 0
+
+
+class Scheduler:
+    """In each step, the party whose turn it is takes all that it can use, and the next ones take the rest.
+
+    A party's answers get one token each, and its prompts fill the step up, one after another. A running sequence that
+    finds no room pauses, and keeps its state.
+
+    A sequence is admitted only when all of its party's prompts before it are planned to their ends. So it finds in the
+    tree all that it shares with them, and requests that arrive together compute their prefix once without waiting.
     """
 
     def __init__(self, cache: PrefixCache, limits: StepLimits) -> None:
@@ -27,6 +44,9 @@ class Scheduler:
         """In the order in which they will start."""
         self.running: dict[Sequence, Cursor] = {}
         """The oldest first."""
+        self._shares = Shares()
+        self._just_preempted: set[Sequence] = set()
+        """Since the last plan. They may still lack their last token, so they are in no piece of the next."""
         self._history = History()
         self._expected: dict[Sequence, Entry] = {}
         """Each waiting sequence's place in `cache.expected`."""
@@ -70,7 +90,7 @@ class Scheduler:
         for sequence, cursor in self.running.items():
             cursor.withdraw()
             self._expect(sequence)
-        self.waiting = [*self.running, *self.waiting]
+        self._sort_waiting([*self.running, *self.waiting])
         self.running = {}
 
     def forget_history(self) -> None:
@@ -84,64 +104,129 @@ class Scheduler:
         get that token, or be removed, before the next plan.
         """
         self.cache.settle()
-        running_before = len(self.running)
-        planned, prefilling = self._plan_decode()
-        preempted = len(self.running) < running_before
+        running = _by_party(self.running)
+        waiting = _by_party(self.waiting)
+        parties = sorted(running.keys() | waiting.keys(), key=self._shares.rank)
+        draft = _Draft(self.step_size.sequences, self.step_size.admissions)
+        tokens = {}
+        held_back = []
+        for party in parties:
+            rows_before = draft.decoded + draft.prefilled
+            if not self._plan_party(draft, running[party], waiting[party], may_start):
+                held_back.append(party)
+            tokens[party] = draft.decoded + draft.prefilled - rows_before
+        self._shares.count_step(tokens, held_back)
+        self._just_preempted.clear()
+        if len(parties) > 1:
+            self._sort_waiting(self.waiting)
 
-        seats = self.step_size.admissions(running=len(planned) + len(prefilling))
-        budget = self.step_size.prefill_tokens(decoding=len(planned))
-        while budget > 0:
-            if prefilling:
-                sequence = prefilling.pop(0)
-            elif seats > 0 and not preempted and (admitted := self._admit(may_start)):
-                sequence = admitted
-                seats -= 1
-            else:
-                break
-            extent = self.running[sequence].prefill(sequence.tokens, budget, alone=len(self.running) == 1)
-            if extent is None:
-                break
-            planned[sequence] = extent
-            if extent.stop < len(sequence.tokens):
-                break
-            budget -= extent.stop - extent.start
-
-        for sequence, extent in planned.items():
+        for sequence, extent in draft.extents.items():
             sequence.usage.count(extent.start, extent.stop)
         # Only now does the tree have its shape for this step.
-        return tuple([_piece(sequence, self.running[sequence], extent) for sequence, extent in planned.items()])
+        return tuple([_piece(sequence, self.running[sequence], extent) for sequence, extent in draft.extents.items()])
 
-    def _plan_decode(self) -> tuple[dict[Sequence, Extent], list[Sequence]]:
-        """Gives each answer its next row. Also returns the sequences that still prefill.
+    def make_way(self, newcomer: Sequence, planned: Container[Sequence] = ()) -> bool:
+        """Preempts one sequence to free memory for a waiting one, if any owes it that. Returns whether it did.
 
-        Out of memory, the youngest sequence gives way. The oldest never does, so whatever fits alone finishes.
+        Those of a lower priority do. So do another tenant's, if it is further ahead than they would lose. Its oldest
+        stays, so that two tenants cannot undo each other's work for ever.
         """
-        planned = {}
+        oldest = {members[0] for members in _by_party(self.running).values()}
+
+        def owes(sequence: Sequence) -> bool:
+            if sequence.priority != newcomer.priority:
+                return sequence.priority < newcomer.priority
+            lead = self._shares.lead(sequence.party) - self._shares.lead(newcomer.party)
+            return sequence not in oldest and lead > len(sequence.tokens)
+
+        return self._preempt_one([each for each in self.running if each not in planned and owes(each)])
+
+    def _plan_party(
+        self, draft: _Draft, running: list[Sequence], waiting: list[Sequence], may_start: Callable[[Sequence], bool]
+    ) -> bool:
+        """Returns whether the party got all that it could use."""
         prefilling = []
-        for sequence, cursor in list(self.running.items()):
-            if cursor.position < sequence.prompt_length or cursor.position < len(sequence.tokens) - 1:
+        satisfied = True
+        for sequence in running:
+            cursor = self.running.get(sequence)
+            if cursor is None:  # It was preempted.
+                satisfied = False
+            elif cursor.position < sequence.prompt_length or cursor.position < len(sequence.tokens) - 1:
                 prefilling.append(sequence)
             elif cursor.position < sequence.most_slots:  # Otherwise it only waits for its last token.
-                while sequence in self.running:
-                    if extent := cursor.decode(sequence.tokens):
-                        planned[sequence] = extent
-                        break
-                    self._preempt(next(reversed(self.running)))
-        return planned, [sequence for sequence in prefilling if sequence in self.running]
+                satisfied &= self._plan_decode(draft, sequence, cursor)
 
-    def _preempt(self, sequence: Sequence) -> None:
+        for sequence in prefilling:
+            if not (sequence in self.running and self._plan_prefill(draft, sequence)):
+                return False
+        if not satisfied:
+            return False
+        for sequence in waiting:
+            if not (draft.admissions and draft.seats and self._prefill_room(draft) > 0):
+                return False
+            if not may_start(sequence):
+                satisfied = False
+            elif not (self._admit(draft, sequence) and self._plan_prefill(draft, sequence)):
+                return False
+        return satisfied
+
+    def _plan_decode(self, draft: _Draft, sequence: Sequence, cursor: Cursor) -> bool:
+        """Gives an answer its next row, and returns whether that was possible."""
+        if not draft.seats:
+            return False
+        while (extent := cursor.decode(sequence.tokens)) is None:
+            if not self._free_memory_for(draft, sequence):
+                return False
+        draft.extents[sequence] = extent
+        draft.seats -= 1
+        draft.decoded += 1
+        return True
+
+    def _plan_prefill(self, draft: _Draft, sequence: Sequence) -> bool:
+        """Gives a prompt the rows that there is room for, and returns whether it has reached its end."""
+        room = self._prefill_room(draft)
+        if not draft.seats or room <= 0:
+            return False
+        cursor = self.running[sequence]
+        while (extent := cursor.prefill(sequence.tokens, room, alone=not draft.extents)) is None:
+            if draft.extents or not self._free_memory_for(draft, sequence):
+                return False
+        draft.extents[sequence] = extent
+        draft.seats -= 1
+        draft.prefilled += extent.stop - extent.start
+        return extent.stop == len(sequence.tokens)
+
+    def _prefill_room(self, draft: _Draft) -> int:
+        return self.step_size.prefill_tokens(draft.decoded) - draft.prefilled
+
+    def _free_memory_for(self, draft: _Draft, sequence: Sequence) -> bool:
+        """Preempts one sequence for a running one, which may be that itself. Returns whether it may try again.
+
+        The oldest of the highest priority never gives way, so whatever fits alone finishes.
+        """
+        draft.admissions = 0
+        first = max(self.running, key=lambda each: each.priority)
+        unplanned = (each for each in self.running if each not in draft.extents and each is not first)
+        preempted = self._preempt_one([each for each in unplanned if each.priority <= sequence.priority])
+        return preempted and sequence in self.running
+
+    def _preempt_one(self, candidates: list[Sequence]) -> bool:
+        """Takes the youngest of the party whose turn is last. Returns False if there is no candidate."""
+        if not candidates:
+            return False
+        sequence = max(reversed(candidates), key=lambda each: self._shares.rank(each.party))
         self._release(sequence)
         self._wait([sequence], first=True)
+        self._just_preempted.add(sequence)
+        return True
 
-    def _admit(self, may_start: Callable[[Sequence], bool]) -> Sequence | None:
-        """Starts the first waiting sequence that may start, if there is memory for it."""
-        sequence = next(filter(may_start, self.waiting), None)
-        if sequence is None:
-            return None
-        cursor = Cursor(self.cache, sequence.salt, sequence.tokens, sequence.most_slots)
-        if not cursor.reserve(len(sequence.tokens), self.running.values()):
-            cursor.withdraw()
-            return None
+    def _admit(self, draft: _Draft, sequence: Sequence) -> bool:
+        """Starts a waiting sequence. If there is no memory for it, none that comes after it may start either."""
+        cursor = None if sequence in self._just_preempted else self._reserve(draft, sequence)
+        if cursor is None:
+            draft.admissions = 0
+            return False
+        draft.admissions -= 1
 
         past_forks = self._history.forks(sequence.salt, sequence.tokens[:-1])
         sequence.usage.note_admitted(cursor, computed_before=past_forks[-1].position if past_forks else 0)
@@ -150,7 +235,16 @@ class Scheduler:
         self.waiting.remove(sequence)
         self._stop_expecting(sequence)
         self.running[sequence] = cursor
-        return sequence
+        return True
+
+    def _reserve(self, draft: _Draft, sequence: Sequence) -> Cursor | None:
+        while True:
+            cursor = Cursor(self.cache, sequence.salt, sequence.tokens, sequence.most_slots)
+            if cursor.reserve(len(sequence.tokens), self.running.values()):
+                return cursor
+            cursor.withdraw()
+            if not self.make_way(sequence, draft.extents):
+                return None
 
     def _release(self, sequence: Sequence) -> None:
         cursor = self.running.pop(sequence)
@@ -162,11 +256,14 @@ class Scheduler:
             self._history.add(sequence.salt, sequence.tokens[: cursor.position])
 
     def _wait(self, sequences: list[Sequence], *, first: bool) -> None:
-        """Puts them first or last among those of their priority."""
+        """Puts them first or last among those of their party."""
         for sequence in sequences:
             self._expect(sequence)
-        in_line = sequences + self.waiting if first else self.waiting + sequences
-        self.waiting = sorted(in_line, key=lambda sequence: -sequence.priority)
+        self._sort_waiting(sequences + self.waiting if first else self.waiting + sequences)
+
+    def _sort_waiting(self, in_line: list[Sequence]) -> None:
+        by_party = _by_party(in_line)
+        self.waiting = [sequence for party in sorted(by_party, key=self._shares.rank) for sequence in by_party[party]]
 
     def _expect(self, sequence: Sequence) -> None:
         if sequence.salt is not None:
@@ -175,6 +272,13 @@ class Scheduler:
     def _stop_expecting(self, sequence: Sequence) -> None:
         if sequence in self._expected:
             self.cache.expected.remove(self._expected.pop(sequence))
+
+
+def _by_party(sequences: Iterable[Sequence]) -> defaultdict[Party, list[Sequence]]:
+    by_party = defaultdict(list)
+    for sequence in sequences:
+        by_party[sequence.party].append(sequence)
+    return by_party
 
 
 def _piece(sequence: Sequence, cursor: Cursor, extent: Extent) -> Piece:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from prefixq_engine.scheduling.shares import Party
 from prefixq_engine.scheduling.usage import TokenUsage
 from prefixq_engine.tokens import Tokens
 
@@ -22,10 +23,12 @@ class Sequence:
         *,
         message_starts: Iterable[int] = (),
         scored_alternatives: int | None = None,
+        tenant: str = "",
     ) -> None:
         """With `scored_alternatives`, the prompt is scored, with so many alternatives for each token."""
         self.key = key
         self.priority = priority
+        self.party = Party(priority, tenant)
         self.prompt_length = len(prompt)
         self.most_slots = len(prompt) + max_tokens - 1
         """The last generated token is never fed to the model."""
@@ -54,7 +57,7 @@ class Sequence:
     def fork(self, key: int) -> "Sequence":
         """Another answer to the prompt that this one has just computed."""
         max_tokens = self.most_slots - self.prompt_length + 1
-        other = Sequence(key, self.tokens, max_tokens, self.priority, self.salt)
+        other = Sequence(key, self.tokens, max_tokens, self.priority, self.salt, tenant=self.party.tenant)
         other.inexact = self.inexact
         other.usage.note_forked()
         return other

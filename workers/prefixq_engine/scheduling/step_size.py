@@ -20,9 +20,9 @@ class StepSize:
     def sequences(self) -> int:
         return max(1, self._full.sequences >> self._halvings)
 
-    def admissions(self, running: int) -> int:
-        """How many sequences may start beside so many."""
-        return min(self.sequences - running, self._full.admissions or self.sequences)
+    @property
+    def admissions(self) -> int:
+        return self._full.admissions or self.sequences
 
     def prefill_tokens(self, decoding: int) -> int:
         """The prompt tokens beside so many decoding rows. Where steps are padded, they leave no padding."""

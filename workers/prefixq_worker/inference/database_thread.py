@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from queue import Empty, SimpleQueue
 from typing import TypeVar
@@ -11,10 +11,11 @@ from typing import TypeVar
 from sqlalchemy.exc import IntegrityError, InterfaceError, InternalError, OperationalError
 
 from prefixq.logs import event
-from prefixq.store import claims, leases
+from prefixq.store import claims, leases, shares
 from prefixq.store.claims import Claim, ClaimedJob, QueueHead
 from prefixq.store.database import Database, failure_reason
 from prefixq.store.results import Result
+from prefixq_worker.inference.appetite import CLAIM_JOBS, Appetite, appetite
 from prefixq_worker.inference.lease import Lease
 from prefixq_worker.inference.messages import (
     Command,
@@ -32,11 +33,8 @@ from prefixq_worker.inference.metrics import ResultCounters
 
 log = logging.getLogger(__name__)
 
-CLAIM_JOBS = 256
-CONTENDED_CLAIM_JOBS = 32
-"""While several tenants compete, claims are small, so that each soon gets its next one."""
-LOW_WATER = 1 / 4
-"""The next claim is made when less than this part of one waits in the engine, so that the engine never runs dry."""
+SUSPECT_PATIENCE_SECONDS = 600
+"""Suspects run when the engine is empty. If they have waited so long for that, the worker claims nothing else."""
 RETRY_SECONDS = 1.0
 IDLE_SECONDS = 3600.0
 OUTAGE_ERRORS = (OperationalError, InterfaceError, InternalError, IntegrityError)
@@ -60,7 +58,7 @@ class DatabaseThread:
         on_batch_ended: Callable[[], None],
         least_waiting: int = 0,
     ) -> None:
-        """`least_waiting` raises the low water, unless tenants compete."""
+        """`least_waiting` is for `appetite`."""
         self._least_waiting = least_waiting
         self._database = database
         self._model_pk = model_pk
@@ -78,6 +76,8 @@ class DatabaseThread:
         self._poll: Poll | None = None
         self._stopping = False
         self._retry_at: float | None = None
+        self._suspects_since: float | None = None
+        """Since when suspects have been next in the queue."""
 
     def start(self) -> None:
         self._thread.start()
@@ -160,6 +160,7 @@ class DatabaseThread:
         with self._counters.committing():
             with self._database.write() as connection:
                 committed = leases.commit(connection, lease_pk, {job.pk: result for job, result in finished})
+                shares.charge(connection, self._model_pk, _used_tokens(finished))
             del self._uncommitted[lease_pk]
             accepted_pks = set(committed.job_pks)
             for job, result in finished:
@@ -175,43 +176,51 @@ class DatabaseThread:
         with self._database.read() as connection:
             held_pks = leases.held_jobs(connection, self.lease.pk)
             head = claims.queue_head(connection, self._model_pk)
+            suspects_are_next = claims.suspects_are_next(connection, self._model_pk, head)
         engine_pks = {job.pk for job in poll.jobs}
 
-        # These are jobs that the engine has dropped for other tenants, or a claim whose answer was lost in an outage.
+        # These are a claim whose answer was lost in an outage.
         unwanted_pks = held_pks - engine_pks
         if unwanted_pks:
             with self._database.write() as connection:
                 leases.give_back(connection, self.lease.pk, unwanted_pks)
 
-        contended_priority = None
-        claim = Claim()
-        if head is not None:
-            kept_jobs = [job for job in poll.jobs if job.pk in held_pks]
-            contended = _tenants_compete(head, kept_jobs)
-            contended_priority = head.priority if contended else None
-            size = CONTENDED_CLAIM_JOBS if contended else CLAIM_JOBS
-            low_water = max(size * LOW_WATER, 0 if contended else self._least_waiting)
-            waiting = sum(job.priority >= head.priority and job.pk in held_pks for job in poll.waiting)
-            # Suspects run without other jobs, so that a crash narrows down which of them causes it.
-            if waiting < low_water and not any(job.suspect for job in kept_jobs):
-                claim = self._claim(size, take_suspects=poll.proven and not poll.jobs)
+        kept = [job for job in poll.jobs if job.pk in held_pks]
+        self._suspects_since = (self._suspects_since or time.monotonic()) if suspects_are_next else None
         return Polled(
             poll=poll,
             lost_job_pks=frozenset(engine_pks - held_pks),
-            contended_priority=contended_priority,
-            claim=claim,
+            claim=self._claim(poll, kept, head),
+            passed_over_suspects=suspects_are_next and not poll.proven,
             answered_at=time.monotonic(),
         )
 
-    def _claim(self, size: int, *, take_suspects: bool) -> Claim:
+    def _claim(self, poll: Poll, kept: list[ClaimedJob], head: QueueHead | None) -> Claim:
+        """Suspects run without other jobs, so that a crash narrows down which of them causes it."""
+        takes_suspects = self._suspects_since is not None and poll.proven and not poll.jobs
+        if takes_suspects:
+            wanted: Appetite | None = Appetite(CLAIM_JOBS, frozenset())
+        elif head is None or any(job.suspect for job in kept) or self._suspects_are_overdue():
+            wanted = None
+        else:
+            wanted = appetite(head, kept, poll.waiting, self._least_waiting)
+        if wanted is None:
+            return Claim()
         with self._database.write() as connection:
-            return claims.claim(connection, self.lease.pk, self._model_pk, size, idle=take_suspects)
+            return claims.claim(
+                connection, self.lease.pk, self._model_pk, wanted.size, idle=takes_suspects, supplied=wanted.supplied
+            )
+
+    def _suspects_are_overdue(self) -> bool:
+        return self._suspects_since is not None and time.monotonic() - self._suspects_since >= SUSPECT_PATIENCE_SECONDS
 
 
-def _tenants_compete(head: QueueHead, own_jobs: list[ClaimedJob]) -> bool:
-    """Return whether several tenants have jobs at the queue's highest priority, queued or with this worker."""
-    own_tenants = {job.tenant for job in own_jobs if job.priority == head.priority}
-    return len(own_tenants.union(head.tenants)) > 1
+def _used_tokens(finished: list[tuple[ClaimedJob, Result]]) -> Counter[str]:
+    """Return the tokens that were computed for these jobs, by tenant."""
+    used: Counter[str] = Counter()
+    for job, result in finished:
+        used[job.tenant] += result.prompt_tokens - result.cached_tokens + result.generated_tokens
+    return used
 
 
 def _receive(queue: SimpleQueue[MessageT], wait_seconds: float) -> Iterator[MessageT]:

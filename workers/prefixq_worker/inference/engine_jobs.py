@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterable
 
 from prefixq.protocol.errors import RequestError
-from prefixq.protocol.submissions import MAX_PRIORITY
 from prefixq.store.claims import Claim, ClaimedJob
 from prefixq.store.results import Result
 from prefixq_engine.engine import Engine
@@ -74,15 +73,9 @@ class EngineJobs:
     def jobs(self) -> tuple[ClaimedJob, ...]:
         return tuple(progress.job for progress in self._by_job_pk.values())
 
-    def waiting(self, least_priority: int = -MAX_PRIORITY) -> tuple[ClaimedJob, ...]:
-        """Return the job of each answer that waits for its turn, in the engine's order."""
-        return tuple(map(self._job_of, self._engine.waiting_requests(least_priority)))
-
-    def started_pks(self) -> set[int]:
-        """Return the jobs of which any answer has been in a step. Their other answers may still be waiting."""
-        under_way = {self._job_of(key).pk for key in self._engine.started_requests}
-        partly_answered = {pk for pk, progress in self._by_job_pk.items() if progress.ended_answers()}
-        return under_way | partly_answered
+    def waiting(self) -> tuple[ClaimedJob, ...]:
+        """Return the job of each answer that waits for its turn."""
+        return tuple(map(self._job_of, self._engine.waiting_requests()))
 
     def submit(self, claim: Claim) -> list[tuple[ClaimedJob, Result]]:
         """Give a claim to the engine. Returns the failed results of those of its jobs that cannot run here."""

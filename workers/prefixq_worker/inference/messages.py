@@ -58,9 +58,9 @@ class Polled:
     poll: Poll
     lost_job_pks: frozenset[int]
     """Those of the poll's jobs that the lease no longer holds, because they were cancelled, for example."""
-    contended_priority: int | None
-    """The queue's highest priority, if several tenants compete there."""
     claim: Claim
+    passed_over_suspects: bool
+    """Whether suspects are next in the queue, and the engine is not known to work."""
     answered_at: float
     """By `time.monotonic`."""
 

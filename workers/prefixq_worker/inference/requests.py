@@ -40,6 +40,7 @@ class RequestBuilder:
                 grammar=options.grammar,
                 thinking=Thinking(options.thinking) if options.thinking else None,
                 score_prompt=options.scores_prompt,
+                tenant=tenant,
             )
             self._next_key = request.keys.stop
             requests.append(request)

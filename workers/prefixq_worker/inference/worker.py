@@ -16,7 +16,7 @@ from prefixq_engine.errors import ModelError
 from prefixq_engine.request import Completion, Failure
 from prefixq_engine.weights.gguf_file import GGUFFile
 from prefixq_worker.inference.checkpoint_store import CheckpointStore
-from prefixq_worker.inference.database_thread import CONTENDED_CLAIM_JOBS, DatabaseThread
+from prefixq_worker.inference.database_thread import DatabaseThread
 from prefixq_worker.inference.engine_jobs import EngineJobs, is_model_error
 from prefixq_worker.inference.messages import Crashed, Failed, Finished, NewLease, Poll, Polled, Reply
 from prefixq_worker.inference.metrics import WorkerMetrics
@@ -30,8 +30,6 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 0.05
 STEPS_TO_CLAIM = 4
 """From a poll until its jobs can start, with their checkpoints looked up, a GPU runs about so many steps."""
-MOST_WAITING_WHILE_CONTENDED = 3 * CONTENDED_CLAIM_JOBS
-"""If more jobs wait in the engine, they were claimed before the other tenants came, and most are given back."""
 
 
 class BrokenDevice(Exception):
@@ -132,22 +130,14 @@ class Worker:
     def _apply(self, reply: Polled) -> None:
         self._next_poll_at = reply.answered_at + self._poll_seconds
         self._jobs.cancel(reply.lost_job_pks)
-        if reply.contended_priority is not None:
-            self._make_way_for_other_tenants(reply.contended_priority)
         if reply.claim.jobs:
             self._send_results(self._jobs.submit(reply.claim))
             return
         was_empty = not reply.poll.jobs
-        if was_empty and reply.claim.passed_over_suspects:
+        if was_empty and reply.passed_over_suspects:
             self._rehearse()
         elif was_empty:
             self._idle = True
-
-    def _make_way_for_other_tenants(self, priority: int) -> None:
-        """Drop the jobs that are far from their turn and have not started. The next poll gives them back."""
-        waiting_pks = list(dict.fromkeys(job.pk for job in self._jobs.waiting(priority)))
-        if len(waiting_pks) > MOST_WAITING_WHILE_CONTENDED:
-            self._jobs.cancel(set(waiting_pks[CONTENDED_CLAIM_JOBS:]) - self._jobs.started_pks())
 
     def _step(self) -> None:
         outcomes = self._try_step()
