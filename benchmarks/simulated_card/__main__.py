@@ -4,6 +4,7 @@ import argparse
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from benchmarks.gpu_check.shapes import REAL
 from benchmarks.scale import refuse_unless_empty
@@ -57,7 +58,7 @@ def _workload(service: SimulatedService, name: str, scale: float) -> bool:
 
 def _labels(service: SimulatedService, scale: float) -> bool:
     """Likewise for answers of one token, on a GPU that takes no time."""
-    lines = batch("classify", scale=LABELS_SCALE * scale)
+    lines: list[Any] = batch("classify", scale=LABELS_SCALE * scale)
     run = service.run([line | {"body": line["body"] | {"max_tokens": 1}} for line in lines], lambda rows: 0)
     rate = run.jobs / run.seconds
     met = rate >= LEAST_LABELS_A_SECOND

@@ -57,13 +57,13 @@ class Layout:
     @cached_property
     def tokens(self) -> Column:
         """Each row's. Those that are pending are negative."""
-        tokens: Column = np.concatenate([NO_SLOTS, *(piece.tokens for piece in self.pieces)], dtype=np.int64)
-        return tokens
+        return np.concatenate([NO_SLOTS, *(piece.tokens for piece in self.pieces)], dtype=np.int64)
 
     @cached_property
     def positions(self) -> Column:
         """Each row's."""
-        return np.arange(self.rows) + np.repeat(self.starts - self.first_rows, self._row_counts)
+        positions: Column = np.arange(self.rows) + np.repeat(self.starts - self.first_rows, self._row_counts)
+        return positions
 
     def pending(self) -> tuple[Column, list[int]]:
         """The rows whose tokens the step before has yet to choose, and their sequences' keys."""
