@@ -30,6 +30,14 @@ def test_products_and_embeddings_equal_those_of_the_dequantised_weights(usual, n
     checks.check_linear(usual, linear, weight, 5, bias)
 
 
+@pytest.mark.parametrize(("name", "inputs"), [("Q5_1", 160), ("MXFP4", 96), ("Q3_K", 256), ("F32", 7)])
+def test_the_memory_that_a_matrix_will_take_is_known_before_it_is_read(usual, name, inputs, tmp_path):
+    matrix = random_matrix(tmp_path, name, 5, inputs)
+    held = planes.quantised(matrix, usual.device)
+    taken = sum(each.nbytes for each in (held.low, held.high, held.scales, held.offsets) if each is not None)
+    assert planes.quantised_bytes(matrix.parts[0].tensor) == taken
+
+
 def test_a_long_matrix_is_checked_on_its_first_rows(usual, tmp_path):
     linear, x = usual.linear(random_matrix(tmp_path, "Q5_K", 70, 256)), usual.place(checks.made_up(3, 256))
     assert torch.equal(linear.shortened(32)(x), linear(x)[:, :38])

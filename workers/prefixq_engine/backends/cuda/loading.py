@@ -16,7 +16,7 @@ from prefixq_engine.errors import ModelError
 from prefixq_engine.machine import format_bytes
 from prefixq_engine.settings import EngineSettings, StepLimits
 from prefixq_engine.weights.gguf_file import GGUFFile
-from prefixq_engine.weights.matrix import Matrix, kept_type
+from prefixq_engine.weights.matrix import Matrix
 
 LEAST_ROOM = 2 << 30
 """On each GPU beside the weights, for a step and some cache."""
@@ -35,7 +35,7 @@ def load_cuda_backend(gpus: Sequence[Gpu], file: GGUFFile, settings: EngineSetti
     expands = True if dtype == torch.float32 else settings.expand_weights
     free = [gpu.free_bytes() for gpu in gpus]
     expanded = WeightBytes.of(file, lambda tensor: tensor.elements * dtype.itemsize)
-    quantised = WeightBytes.of(file, lambda tensor: int(tensor.elements * planes.bits_a_weight(kept_type(tensor)) / 8))
+    quantised = WeightBytes.of(file, planes.quantised_bytes)
     model = f"{file.paths[0]} in float32" if dtype == torch.float32 else str(file.paths[0])
     place = partial(_place, model, gpus, free)
 

@@ -88,7 +88,7 @@ def _multiply(
     INPUTS: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr, GROUP: tl.constexpr, ZERO: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program computes HEIGHT rows by WIDTH of the matrix's. That is the left operand, which may be in registers."""
+    """A program computes WIDTH outputs of HEIGHT rows. The weights are on the left, where registers may hold them."""
     column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     if first_up is not None:  # Each gate is followed by its up.
         matrix_row = (tl.minimum(column // 2, outputs - 1) + column % 2 * first_up).to(tl.int64)

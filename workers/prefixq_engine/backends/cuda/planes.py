@@ -19,7 +19,8 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from prefixq_engine.weights.blocks import FLOATS, FORMATS, Format, take_apart
-from prefixq_engine.weights.matrix import Matrix
+from prefixq_engine.weights.gguf_file import StoredTensor
+from prefixq_engine.weights.matrix import Matrix, kept_type
 
 WEIGHTS_TOGETHER = 1 << 25
 DEPTH = 128
@@ -73,12 +74,15 @@ class Planes:
             out[rows] = self.expand(rows, out.dtype)
 
 
-def bits_a_weight(kind: Type) -> float:
-    form = FORMATS.get(kind)
+def quantised_bytes(tensor: StoredTensor) -> int:
+    """What `quantised` makes of a tensor, with its padding."""
+    form = FORMATS.get(kept_type(tensor))
     if form is None:
-        return 16
-    bits_a_group = 32 if form.has_offsets else 16
-    return form.low_bits + form.high_bits + bits_a_group / form.group
+        return 2 * tensor.elements
+    inputs = tensor.shape[-1]
+    weights = tensor.rows * (inputs + -inputs % DEPTH)
+    bytes_a_group = 4 if form.has_offsets else 2
+    return weights * (form.low_bits + form.high_bits) // 8 + weights // form.group * bytes_a_group
 
 
 def quantised(matrix: Matrix, device: torch.device) -> Planes:
