@@ -160,6 +160,15 @@ def test_a_key_caps_the_priority_of_jobs_batches_and_blocking_requests(tenants):
         assert client.job(client.post_job(line("a") | {"priority": 100}).json()["id"])["priority"] == 100
 
 
+def test_a_job_that_fills_every_step_holds_up_no_blocking_request_and_no_other_tenant(tenants):
+    _, ann, bob = tenants
+    hog = ann.post_job(line("hog", [5], n=128, max_tokens=2000, ignore_eos=True)).json()["id"]
+    until(lambda: ann.http.get(f"/v1/jobs/{hog}").json()["status"] == "running")
+    ann.openai.completions.create(model="default", prompt="a", max_tokens=1)
+    bob.job(bob.post_job(line("a")).json()["id"])
+    assert ann.http.post(f"/v1/jobs/{hog}/cancel").json()["status"] == "cancelled"
+
+
 def test_a_small_tenant_gets_past_a_large_one_whose_queue_is_full(tenants):
     _, ann, bob = tenants
     large = ann.submit([line(str(n), [5, n % 500], max_tokens=200) for n in range(1000)], COMPLETIONS)
