@@ -4,6 +4,7 @@ Every function takes a file that can seek, and reads it from its start.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
@@ -61,18 +62,46 @@ class _Envelope(msgspec.Struct):
     body: msgspec.Raw = msgspec.Raw(b"null")
 
 
+OnLine = Callable[[int], None]
+"""Is told the length of each line before it is parsed, also of a blank one. It may wait, or raise to stop reading."""
+
+
+class _SeenIds:
+    """The ids of a file's lines. Each takes 20 bytes, however long it is."""
+
+    BUCKETS = 4096
+    NUMBER_BYTES = 6
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._buckets: dict[int, bytearray] = defaultdict(bytearray)
+        """Each holds the hashes of its ids, with a line's number behind every one."""
+
+    def add(self, line: Line) -> int:
+        """Returns the number of the first line that had this line's id."""
+        digest = xxhash.xxh3_128_digest(line.custom_id.encode(errors="surrogatepass"))
+        bucket = self._buckets[int.from_bytes(digest[:2]) % self.BUCKETS]
+        key = digest[2:]
+        found = bucket.find(key)
+        if found >= 0:
+            number_start = found + len(key)
+            return int.from_bytes(bucket[number_start : number_start + self.NUMBER_BYTES])
+        bucket.extend(key + line.number.to_bytes(self.NUMBER_BYTES))
+        self.count += 1
+        return line.number
+
+
 class Survey:
     """Checks a whole file before any of it runs. The file is a valid batch file if `problems` is empty."""
 
-    def __init__(self, file: IO[bytes], endpoint: str | None) -> None:
+    def __init__(self, file: IO[bytes], endpoint: str | None, on_line: OnLine | None = None) -> None:
         self.problems: list[Problem] = []
         self.models: dict[str | None, int] = {}
         """The first models that the lines name, each with the line where it first appears."""
         self.endpoint = endpoint
         """If none was given, that of the first line."""
-        self._line_of_id: dict[int, int] = {}
-        """By a hash of the id, which takes the same room however long the id is."""
-        for entry in read_lines(file, endpoint):
+        self._ids = _SeenIds()
+        for entry in read_lines(file, endpoint, on_line):
             if isinstance(entry, Problem):
                 self.problems.append(entry)
             else:
@@ -85,12 +114,11 @@ class Survey:
     @property
     def total(self) -> int:
         """The number of well-formed lines with distinct ids."""
-        return len(self._line_of_id)
+        return self._ids.count
 
     def _add(self, line: Line) -> None:
         self.endpoint = self.endpoint or line.url
-        id_hash = xxhash.xxh3_128_intdigest(line.custom_id.encode(errors="surrogatepass"))
-        first_line = self._line_of_id.setdefault(id_hash, line.number)
+        first_line = self._ids.add(line)
         if first_line != line.number:
             message = f"The custom_id {quoted(line.custom_id)} is also on line {first_line}. Give each line its own."
             self.problems.append(Problem("duplicate_custom_id", message, line.number, "custom_id"))
@@ -103,9 +131,14 @@ class Survey:
             self.models.setdefault(None if model is None else name, line.number)
 
 
-def read_lines(file: IO[bytes], endpoint: str | None) -> Iterator[Line | Problem]:
-    """Yields a request or a problem for each line that is not blank. With an `endpoint`, every line must name it."""
-    for entry in read_objects(file, _parse_request):
+def read_lines(
+    file: IO[bytes], endpoint: str | None, on_line: OnLine | None = None, skip: int = 0
+) -> Iterator[Line | Problem]:
+    """Yields a request or a problem for each line that is not blank. With an `endpoint`, every line must name it.
+
+    The first `skip` of them are left out, and not parsed.
+    """
+    for entry in read_objects(file, _parse_request, on_line, skip):
         yield entry if isinstance(entry, Problem) else _as_request(entry, endpoint)
 
 
@@ -114,7 +147,9 @@ def valid_lines(file: IO[bytes]) -> Iterator[Line]:
     return (entry for entry in read_lines(file, None) if isinstance(entry, Line))
 
 
-def read_objects(file: IO[bytes], parse: Callable[[str], Any] = parse_json) -> Iterator[JsonObject | Problem]:
+def read_objects(
+    file: IO[bytes], parse: Callable[[str], Any] = parse_json, on_line: OnLine | None = None, skip: int = 0
+) -> Iterator[JsonObject | Problem]:
     """Yields an object or a problem for each line that is not blank. A problem of the whole file is the last entry."""
     try:
         unsupported = file_text.unsupported_format(file)
@@ -126,25 +161,32 @@ def read_objects(file: IO[bytes], parse: Callable[[str], Any] = parse_json) -> I
         errors = "strict" if encoding == file_text.UTF_16 else "surrogateescape"
         # Only "\n" ends a line: U+2028 and the like may stand unescaped inside a JSON string.
         with file_text.open_text(file, encoding, errors=errors, newline="\n") as text:
-            yield from _objects(text, parse)
+            yield from _objects(text, parse, on_line, skip)
     except UnicodeError:
         yield Problem("invalid_encoding", "The file starts as UTF-16 but is damaged. Save it as UTF-8.")
     except file_text.BROKEN_GZIP:
         yield Problem("invalid_encoding", "The file starts as gzip but is damaged or cut off. Compress it again.")
 
 
-def _objects(text: IO[str], parse: Callable[[str], Any]) -> Iterator[JsonObject | Problem]:
-    is_first = True
+def _objects(
+    text: IO[str], parse: Callable[[str], Any], on_line: OnLine | None, skip: int
+) -> Iterator[JsonObject | Problem]:
+    is_first = not skip
     for number, raw_line in enumerate(iter(lambda: text.readline(MAX_REQUEST_BYTES + 1), ""), 1):
+        if on_line:
+            on_line(len(raw_line))
         line = raw_line.removeprefix("\ufeff").strip()  # Files that were joined have a byte order mark on any line.
         too_long = len(raw_line) > MAX_REQUEST_BYTES
         entry: JsonObject | Problem
         if too_long:
             entry = Problem("line_too_long", f"The line is over {MAX_REQUEST_BYTES >> 20} MiB. Shorten it.", number)
-        elif line:
-            entry = _as_object(number, line, parse)
-        else:
+        elif not line:
             continue
+        elif skip:
+            skip -= 1
+            continue
+        else:
+            entry = _as_object(number, line, parse)
         if is_first and isinstance(entry, Problem):
             layout = _explain_layout(line)
             if layout:
