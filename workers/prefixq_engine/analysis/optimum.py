@@ -1,5 +1,6 @@
 """The optimum: the number of nodes in the prompts' token trie, which is the least that any engine can compute."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from itertools import pairwise
@@ -11,16 +12,19 @@ from prefixq_engine.tokens import Tokens, common_length
 BLOCK = 256
 """In tokens."""
 MOST_BLOCKS = 500_000
+NODE_BYTES = 300
+"""About what the trie takes for a block, beside its tokens."""
 
 
-def optimum_tokens(prompts: Iterable[tuple[str | None, Tokens]]) -> int | None:
+def optimum_tokens(prompts: Iterable[tuple[str | None, Tokens]], most_bytes: float = math.inf) -> int | None:
     """Takes each prompt after its salt. Only prompts of one salt share tokens, and those with None share none.
 
-    Memory grows with the distinct text, so it returns None beyond `MOST_BLOCKS` distinct blocks.
+    Memory grows with the distinct text, so it returns None beyond `MOST_BLOCKS` distinct blocks or `most_bytes`.
     """
     # A trie of whole blocks. A root is known by its salt, and any other node by a number.
     children: dict[Hashable, dict[bytes, int]] = defaultdict(dict)
     nodes = 0
+    held_bytes = 0
     unshared = 0
     for salt, tokens in prompts:
         if salt is None:
@@ -32,9 +36,10 @@ def optimum_tokens(prompts: Iterable[tuple[str | None, Tokens]]) -> int | None:
             siblings = children[node]
             if block not in siblings:
                 nodes += 1
+                held_bytes += len(block) + NODE_BYTES
                 siblings[block] = nodes
             node = siblings[block]
-        if nodes > MOST_BLOCKS:
+        if nodes > MOST_BLOCKS or held_bytes > most_bytes:
             return None
     return unshared + sum(map(_distinct_tokens, children.values()))
 
