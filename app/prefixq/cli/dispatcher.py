@@ -29,7 +29,7 @@ def dispatcher(
     with reporting_failures(log_format):
         database = storage.open_database(lease_seconds=max(lease_seconds, 10))
         broker = Broker(broker_url, database)
-        tasks = Dispatcher(database, files.open(storage), SERVICE, retention)
+        tasks = Dispatcher(database, files.open(storage), SERVICE, retention, lease_seconds)
         metrics.open()
     log.info("ready")
     run_dispatcher(database, broker, tasks)

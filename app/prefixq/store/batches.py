@@ -4,19 +4,25 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from sqlalchemy import Connection, delete, insert, select, update
+from sqlalchemy import Connection, bindparam, delete, insert, select, text, update
 
+from prefixq.protocol.batch_file import Problem
 from prefixq.protocol.errors import RequestError, not_found
 from prefixq.protocol.submissions import BatchSubmission
 from prefixq.store import files
-from prefixq.store.columns import Now, Record, has_id, new_id
+from prefixq.store.columns import STATEMENT_TIME, Now, Record, has_id, new_id
 from prefixq.store.idempotency import Idempotency
 from prefixq.store.models import SERVICE
 from prefixq.store.paging import Page, read_page
-from prefixq.store.schema import OPEN_BATCH, batches, leases, models, token_chunks
+from prefixq.store.schema import EXPIRABLE_BATCH, OPEN_BATCH, batches, dispatchers, leases, models, token_chunks
 from prefixq.store.schema import files as files_table
 
-_BATCHES = select(batches, models.c.name.label("model_name"), Now().label("now")).outerjoin_from(batches, models)
+_COLUMNS = [column for column in batches.c if column is not batches.c.input_checksums]
+_BATCHES = select(*_COLUMNS, models.c.name.label("model_name"), Now().label("now")).outerjoin_from(batches, models)
+_BY_KEY = _BATCHES.where(batches.c.pk == bindparam("batch_pk"))
+_OVERDUE = select(batches.c.pk).where(
+    text(EXPIRABLE_BATCH), batches.c.scope == bindparam("own_scope"), batches.c.expires_at < STATEMENT_TIME
+)
 
 
 def submit(
@@ -71,7 +77,7 @@ def get(connection: Connection, tenant: str, batch_id: str) -> Record:
 
 
 def by_key(connection: Connection, pk: int) -> Record:
-    return connection.execute(_BATCHES.where(batches.c.pk == pk)).one()
+    return connection.execute(_BY_KEY, {"batch_pk": pk}).one()
 
 
 def page(connection: Connection, tenant: str, after: str | None, limit: int, scope: str = SERVICE) -> Page:
@@ -79,9 +85,30 @@ def page(connection: Connection, tenant: str, after: str | None, limit: int, sco
     return read_page(connection, batches, _BATCHES.where(batches.c.scope == scope), tenant, after, limit)
 
 
-def unfinished(connection: Connection, scope: str) -> Sequence[Record]:
-    query = _BATCHES.where(batches.c.status.in_(OPEN_BATCH), batches.c.scope == scope)
-    return connection.execute(query.order_by(batches.c.pk)).all()
+def any_open(connection: Connection, scope: str) -> bool:
+    query = select(batches.c.pk).where(batches.c.status.in_(OPEN_BATCH), batches.c.scope == scope)
+    return connection.scalar(query.limit(1)) is not None
+
+
+def overdue(connection: Connection, scope: str) -> Sequence[int]:
+    """Return the batches whose completion window has ended, and that `mark_expired` has not marked yet."""
+    return connection.scalars(_OVERDUE, {"own_scope": scope}).all()
+
+
+def mark_expired(connection: Connection, pks: Sequence[int]) -> None:
+    """Mark these batches for the dispatcher to end, unless they are ending already."""
+    for pk in sorted(pks):  # The order in which a commit of results locks them.
+        query = update(batches).where(batches.c.pk == pk, text(EXPIRABLE_BATCH))
+        connection.execute(query.values(ending="expired", retry_at=0))
+
+
+def input_size(connection: Connection, batch: Record) -> int | None:
+    """Return the bytes that the batch's input file had when it was stored."""
+    return connection.scalar(select(files_table.c.bytes).where(files_table.c.id == batch.input_file_id))
+
+
+def input_checksums(connection: Connection, pk: int) -> bytes | None:
+    return connection.scalar(select(batches.c.input_checksums).where(batches.c.pk == pk))
 
 
 def move(connection: Connection, pk: int, expected: str, status: str, **values: Any) -> bool:
@@ -93,7 +120,9 @@ def move(connection: Connection, pk: int, expected: str, status: str, **values: 
 def cancel(connection: Connection, tenant: str, batch_id: str) -> Record:
     """Mark a batch as `cancelling`, for the dispatcher to end. Raises RequestError if it is too late for that."""
     batch = get(connection, tenant, batch_id)
-    moved = any(move(connection, batch.pk, status, "cancelling") for status in ("validating", "in_progress"))
+    moved = any(
+        move(connection, batch.pk, status, "cancelling", retry_at=0) for status in ("validating", "in_progress")
+    )
     batch = by_key(connection, batch.pk)
     if not moved and batch.status not in ("cancelling", "cancelled"):
         raise RequestError(f"The batch is {batch.status} and cannot be cancelled.", code="not_cancellable", status=409)
@@ -101,15 +130,31 @@ def cancel(connection: Connection, tenant: str, batch_id: str) -> Record:
 
 
 def count_prepared(connection: Connection, pk: int, before: int, added: int) -> bool:
-    """Count `added` more lines as prepared. Returns False if another process has prepared them since `before`."""
-    query = update(batches).where(batches.c.pk == pk, batches.c.prepared == before).values(prepared=before + added)
-    return bool(connection.execute(query).rowcount)
+    """Count `added` more lines as prepared. Returns False if they were prepared or given up since `before`."""
+    query = update(batches).where(batches.c.pk == pk, batches.c.prepared == before, batches.c.total >= before + added)
+    return bool(connection.execute(query.values(prepared=before + added)).rowcount)
 
 
-def forgo_unprepared(connection: Connection, pk: int) -> None:
-    """Give up the unread lines of a cancelled or expired batch whose input file is gone."""
-    errors = [{"code": "file_not_found", "message": "The input file is gone, and its last lines were never read."}]
-    connection.execute(update(batches).where(batches.c.pk == pk).values(total=batches.c.prepared, errors=errors))
+def give_up_unread(connection: Connection, pk: int, code: str, cause: str) -> None:
+    """Take a batch's unread lines off its total, note the cause, and mark it for the dispatcher to end.
+
+    It ends as failed, unless it was cancelled or has expired.
+    """
+    query = select(batches.c.total, batches.c.prepared, batches.c.ending, batches.c.errors).where(batches.c.pk == pk)
+    batch = connection.execute(query.with_for_update(key_share=True)).one()
+    unread = batch.total - batch.prepared
+    loss = f" Of its {batch.total:,} requests, the last {unread:,} were never read." if unread else ""
+    errors = [*(batch.errors or ()), asdict(Problem(code, cause + loss))]
+    values = {"total": batch.prepared, "ending": batch.ending or "failed", "errors": errors}
+    connection.execute(update(batches).where(batches.c.pk == pk).values(values))
+
+
+def close_without_files(connection: Connection, pk: int, code: str, cause: str) -> None:
+    """Fail a batch that has no open job, and note the cause. Its results stay in their rows."""
+    batch = by_key(connection, pk)
+    errors = [*(batch.errors or ()), asdict(Problem(code, cause))]
+    if batch.status in OPEN_BATCH and move(connection, pk, batch.status, "failed", errors=errors):
+        drop_chunks(connection, pk)
 
 
 def drop_chunks(connection: Connection, pk: int) -> None:
@@ -119,6 +164,7 @@ def drop_chunks(connection: Connection, pk: int) -> None:
 
 def forget_scope(connection: Connection, scope: str) -> Sequence[str]:
     """Remove all of a finished run. Returns the ids of the files, whose contents the caller deletes."""
+    connection.execute(delete(dispatchers).where(dispatchers.c.scope == scope))
     connection.execute(delete(batches).where(batches.c.scope == scope))
     own_models = select(models.c.pk).where(models.c.scope == scope)
     connection.execute(delete(leases).where(leases.c.model_pk.in_(own_models)))

@@ -5,7 +5,7 @@ import secrets
 from typing import Any
 
 import msgspec
-from sqlalchemy import BigInteger, ColumnElement, Double, Integer, Row, Text, TypeDecorator, false
+from sqlalchemy import BigInteger, ColumnElement, Double, Integer, Row, Text, TypeDecorator, false, select
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
@@ -54,6 +54,10 @@ def _sqlite_now(element: Now, compiler: Any, **options: Any) -> str:
 @compiles(Now, "postgresql")
 def _postgresql_now(element: Now, compiler: Any, **options: Any) -> str:
     return "CAST(extract(epoch FROM clock_timestamp()) AS double precision)"
+
+
+STATEMENT_TIME = select(Now()).scalar_subquery()
+"""`Now`, read once for the whole statement, so that it can bound an index scan."""
 
 
 def new_id(prefix: str) -> str:

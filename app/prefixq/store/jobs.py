@@ -4,20 +4,29 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, insert, select, update
+from sqlalchemy import Connection, Select, Text, func, insert, select, type_coerce, update
 
 from prefixq.protocol.batch_file import Line
 from prefixq.protocol.errors import not_found
+from prefixq.protocol.json_text import to_json
 from prefixq.store import prompts, results
 from prefixq.store.columns import Now, Record, has_id, new_id
 from prefixq.store.idempotency import Idempotency
 from prefixq.store.paging import Page, first_rows, read_page
 from prefixq.store.prompts import StoredPrompt
 from prefixq.store.results import Result
-from prefixq.store.schema import RECEIVED, jobs, models
+from prefixq.store.schema import jobs, token_chunks
 
 PAGE = 500
 _JOBS = select(*results.RAW_OUTPUT_COLUMNS, *jobs.c["pk", "tenant", "url", "priority", "created_at", "finished_at"])
+
+_DIGEST_LIST_BYTES = (
+    select(func.length(token_chunks.c.tokens))
+    .where(token_chunks.c.batch_pk == jobs.c.batch_pk, token_chunks.c.digest == jobs.c.chunks)
+    .scalar_subquery()
+)
+_CHUNKED_BYTES = func.coalesce(_DIGEST_LIST_BYTES, 0) * (prompts.CHUNK_BYTES // prompts.DIGEST_BYTES)
+_TOKEN_BYTES = _CHUNKED_BYTES + func.length(jobs.c.tail)
 
 
 @dataclass(frozen=True)
@@ -44,23 +53,24 @@ def receive(
         admit(connection, tenant, 1)
         job_id = new_id("job_")
         row = {"id": job_id, "tenant": tenant, "status": "received", "created_at": Now(), **asdict(idempotency)}
-        connection.execute(insert(jobs).values(row | values))
+        body = to_json(values["body"])  # Written here, so that its size is known without writing it twice.
+        stored_body = {"body": type_coerce(body, Text), "body_bytes": len(body)}
+        connection.execute(insert(jobs).values(row | values | stored_body))
     return get(connection, tenant, job_id)
 
 
-def received(connection: Connection, scope: str, limit: int) -> Sequence[Record]:
-    """Return the most urgent of the jobs that are not yet tokenised."""
-    query = select(*jobs.c["pk", "tenant", "model_pk", "url", "body", "created_at"]).join_from(jobs, models)
-    query = query.where(RECEIVED, models.c.scope == scope).order_by(jobs.c.priority.desc(), jobs.c.pk)
-    return connection.execute(query.limit(limit)).all()
+def requests(connection: Connection, pks: Collection[int]) -> list[Record]:
+    """Return what those of these jobs ask for that still wait to be tokenised, oldest first."""
+    query = select(*jobs.c["pk", "status", "model_pk", "url", "body", "created_at"]).where(jobs.c.pk.in_(pks))
+    return [job for job in connection.execute(query.order_by(jobs.c.pk)) if job.status == "received"]
 
 
 def enqueue(connection: Connection, prepared: Mapping[int, Prepared | Result]) -> None:
-    """Queue received jobs, or end those that could not be prepared."""
+    """Queue received jobs, or end those that could not be prepared. Workers count their crashes from zero."""
     for pk, job in prepared.items():
         if isinstance(job, Prepared):
             query = update(jobs).where(jobs.c.pk == pk, jobs.c.status == "received")
-            connection.execute(query.values(status="queued", body=None, **_columns(job)))
+            connection.execute(query.values(status="queued", body=None, dispatcher_pk=None, crashes=0, **_columns(job)))
     results.commit(connection, {pk: job for pk, job in prepared.items() if isinstance(job, Result)})
 
 
@@ -120,26 +130,29 @@ def any_expired(connection: Connection, batch_pk: int) -> bool:
 
 def outputs(connection: Connection, batch_pk: int, completed: bool | None = None) -> Iterator[Record]:
     """Yield a batch's jobs in input order: all, the completed ones, or the others."""
-    conditions = [] if completed is None else [(jobs.c.status == "completed") == completed]
-    for rows in _in_line_order(connection, batch_pk, results.OUTPUT_COLUMNS, conditions):
-        yield from rows
-
-
-def completed_prompts(connection: Connection, batch_pk: int) -> Iterator[tuple[dict[str, Any], bytes]]:
-    """Yield the stored options and the packed tokens of each of a batch's completed jobs."""
-    columns = (jobs.c.batch_pk, jobs.c.options, jobs.c.chunks, jobs.c.tail)
-    for rows in _in_line_order(connection, batch_pk, columns, [jobs.c.status == "completed"]):
-        yield from zip((row.options for row in rows), prompts.unpack(connection, rows), strict=True)
-
-
-def _in_line_order(
-    connection: Connection, batch_pk: int, columns: Sequence[ColumnElement[Any]], conditions: list[ColumnElement[bool]]
-) -> Iterator[Sequence[Record]]:
-    query = select(jobs.c.line, *columns).where(jobs.c.batch_pk == batch_pk, *conditions).order_by(jobs.c.line)
     line = 0
-    while rows := connection.execute(query.where(jobs.c.line > line).limit(PAGE)).all():
-        yield rows
+    while rows := output_page(connection, batch_pk, line, completed):
+        yield from rows
         line = rows[-1].line
+
+
+def output_page(connection: Connection, batch_pk: int, after: int, completed: bool | None) -> Page:
+    """Return the next page of `outputs` behind the line `after`. It is empty only at the end."""
+    query = _lines_behind(batch_pk, after).add_columns(*results.OUTPUT_COLUMNS)
+    if completed is not None:
+        query = query.where((jobs.c.status == "completed") == completed)
+    return first_rows(connection, jobs, query, PAGE)
+
+
+def prompt_page(connection: Connection, batch_pk: int, after: int) -> list[tuple[Record, bytes]]:
+    """Return the next completed jobs behind the line `after`: each one's `line` and `options`, and its tokens."""
+    query = _lines_behind(batch_pk, after).add_columns(*jobs.c["batch_pk", "options", "chunks", "tail"])
+    rows = first_rows(connection, jobs, query.where(jobs.c.status == "completed"), PAGE, _TOKEN_BYTES)
+    return list(zip(rows, prompts.unpack(connection, rows), strict=True))
+
+
+def _lines_behind(batch_pk: int, after: int) -> Select[*tuple[Any, ...]]:
+    return select(jobs.c.line).where(jobs.c.batch_pk == batch_pk, jobs.c.line > after).order_by(jobs.c.line)
 
 
 def _columns(job: Prepared | Result) -> dict[str, Any]:

@@ -20,12 +20,19 @@ class Page(list[Record]):
         self.has_more = has_more
 
 
-def first_rows(connection: Connection, table: Table, query: Select[*tuple[Any, ...]], limit: int) -> Page:
+def first_rows(
+    connection: Connection,
+    table: Table,
+    query: Select[*tuple[Any, ...]],
+    limit: int,
+    other_bytes: ColumnElement[int] | int = 0,
+) -> Page:
     """Return the query's first rows: at most `limit`, and within `PAGE_BYTES` unless one alone is larger.
 
-    Their sizes are read first, so the text of the other rows never leaves the database.
+    Their sizes are read first, so the text of the other rows never leaves the database. A row's size is that of its
+    JSON columns, plus `other_bytes`.
     """
-    sizes = query.with_only_columns(table.c.pk, _text_bytes(connection, query)).limit(limit + 1)
+    sizes = query.with_only_columns(table.c.pk, _text_bytes(connection, query) + other_bytes).limit(limit + 1)
     pks: list[int] = []
     total = 0
     has_more = False
@@ -40,7 +47,7 @@ def first_rows(connection: Connection, table: Table, query: Select[*tuple[Any, .
         return Page([], has_more=False)
     rows = connection.execute(query.where(table.c.pk.in_(pks)).limit(len(pks))).all()
     if not rows:  # They were deleted between the two queries.
-        return first_rows(connection, table, query, limit)
+        return first_rows(connection, table, query, limit, other_bytes)
     return Page(rows, has_more=has_more)
 
 

@@ -57,6 +57,10 @@ BATCH_CANCELLED = Result(
 BATCH_EXPIRED = Result(
     "expired", error={"code": "batch_expired", "message": "The completion window ended before this request finished."}
 )
+BATCH_FAILED = Result(
+    "failed",
+    error={"code": "batch_failed", "message": "The batch failed before this request finished. Its errors say why."},
+)
 
 _END_JOB = (
     update(jobs)

@@ -30,6 +30,21 @@ ENDED_BATCH = ("completed", "failed", "cancelled", "expired")
 DEFAULT_TENANT = "default"
 """Owns what is submitted while there is no API key."""
 
+# The conditions of partial indexes. A query must spell one in the same way, or no planner uses its index.
+# `IS TRUE` keeps a planner from taking one apart, and serving its parts from the index of statuses.
+DUE_BATCH = (
+    "(status IN ('validating', 'finalizing', 'cancelling')"
+    " OR (status = 'in_progress' AND (prepared < total OR completed + failed = total OR ending IS NOT NULL))) IS TRUE"
+)
+"""It waits for a dispatcher, and not only for workers."""
+ENDING_BATCH = (
+    "(status IN ('finalizing', 'cancelling')"
+    " OR (status = 'in_progress' AND completed + failed = total)"
+    " OR (status IN ('validating', 'in_progress') AND ending IS NOT NULL)) IS TRUE"
+)
+"""It is due, and none of its lines is still to run."""
+EXPIRABLE_BATCH = "(status IN ('validating', 'in_progress') AND ending IS NULL) IS TRUE"
+
 metadata = MetaData(
     naming_convention={
         "pk": "pk_%(table_name)s",
@@ -116,9 +131,18 @@ batches = Table(
         for name in ("reasoning_tokens", "cut_off_answers", "empty_answers")
     ),
     Column("priority", Integer, nullable=False, server_default="0"),  # That of its jobs.
+    Column("ending", String),  # "expired" or "failed", once it is to end before all its lines have run.
+    Column("input_checksums", LargeBinary),  # Of the file as it was validated. Null in a batch of an older schema.
+    Column("dispatcher_pk", Key),  # The dispatcher that holds it.
+    Column("crashes", Integer, nullable=False, server_default="0"),  # Of dispatchers that held it.
+    Column("retry_at", Double, nullable=False, server_default="0"),  # After an error, it is left alone until then.
     CheckConstraint(f"status IN {OPEN_BATCH + ENDED_BATCH}", "status"),
     CheckConstraint("completed + failed <= prepared AND prepared <= total", "counts"),
     Index("ix_batches_status", "status", "scope"),
+    Index("ix_batches_due", "scope", text("priority DESC"), "tenant", "pk", **_where(DUE_BATCH)),
+    Index("ix_batches_ending", "scope", text("priority DESC"), "tenant", "pk", **_where(ENDING_BATCH)),
+    Index("ix_batches_expirable", "scope", "expires_at", **_where(EXPIRABLE_BATCH)),
+    Index("ix_batches_held", "dispatcher_pk", **_where("dispatcher_pk IS NOT NULL")),
     sqlite_autoincrement=True,
 )
 
@@ -139,6 +163,16 @@ leases = Table(
     Column("worker", String, nullable=False, server_default=""),
     Column("range_key", LargeBinary),  # The sort key of its latest claim.
     sqlite_autoincrement=True,  # A key that came back would let a stale worker through the fence.
+)
+
+dispatchers = Table(
+    "dispatchers",
+    metadata,
+    Column("pk", Key, primary_key=True),
+    Column("scope", String, nullable=False),
+    Column("expires_at", Double, nullable=False),
+    Column("suspect_id", String),  # The batch or job that it works on alone.
+    sqlite_autoincrement=True,
 )
 
 jobs = Table(
@@ -169,13 +203,15 @@ jobs = Table(
     Column("error", JsonText),
     Column("response", JsonText),
     _tenant(),
+    Column("body_bytes", Integer),  # Null in a job that a process of an older version has stored.
+    Column("dispatcher_pk", Key),  # While received: the dispatcher that holds it.
     CheckConstraint(f"status IN {OPEN_JOB + ENDED_JOB}", "status"),
     CheckConstraint("(status = 'running') = (lease_pk IS NOT NULL)", "lease"),
     Index("ix_jobs_line", "batch_pk", "line", unique=True),
     Index("ix_jobs_result", "batch_pk", "result_number", **_where("result_number IS NOT NULL")),
     Index("ix_jobs_open", "batch_pk", "status", **_where("finished_at IS NULL")),
     Index("ix_jobs_alone", "tenant", "pk", **_where("batch_pk IS NULL")),
-    Index("ix_jobs_received", text("priority DESC"), "pk", **_where("status = 'received'")),
+    Index("ix_jobs_received", text("priority DESC"), "tenant", "pk", **_where("status = 'received'")),
     Index("ix_jobs_retention", "finished_at", **_where("batch_pk IS NULL")),
     Index("ix_jobs_urgency", "model_pk", text("priority DESC"), "tenant", "pk", **_where("status = 'queued'")),
     Index("ix_jobs_neighbours", "model_pk", "priority", "sort_key", "pk", **_where("status = 'queued'")),

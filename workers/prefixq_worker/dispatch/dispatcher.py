@@ -1,24 +1,23 @@
-"""The tasks that need no weights. Each does a bounded amount of work, and returns whether more may be due."""
+"""The work that needs no weights. Each method does a bounded amount, and returns whether more may be due."""
 
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from contextlib import suppress
 
-from prefixq.store import batches, files, leases, overview, results, retention
-from prefixq.store.columns import Record
-from prefixq.store.database import Database, failure_reason
+from prefixq.store import files, leases, overview, retention
+from prefixq.store.database import Database
 from prefixq.store.folder import Folder
 from prefixq.store.models import SERVICE
-from prefixq_worker.dispatch.finalize import finalize
-from prefixq_worker.dispatch.prepare import SLICE_LINES, early_ending, prepare_batch, prepare_received, validate
+from prefixq_worker.dispatch.lease import LEASE_SECONDS, Lease, Stopped
+from prefixq_worker.dispatch.open_batches import OpenBatches
+from prefixq_worker.dispatch.poller import attempt
 from prefixq_worker.dispatch.prompter import Prompters
+from prefixq_worker.dispatch.single_jobs import SingleJobs
 
 log = logging.getLogger(__name__)
 
-MOST_BACKGROUND_TASKS = 4
-BACKGROUND_POLL_SECONDS = 0.02
+STOP_SECONDS = 5
 OUTAGE_SECONDS = 10
 """If no dispatcher has swept for so long, the database may have been away."""
 TIDY_SECONDS = 60
@@ -29,48 +28,63 @@ PARTIAL_SECONDS = 86400
 class Dispatcher:
     """Does the work around the jobs of one scope. Several dispatchers may work on one database.
 
-    Different tasks may run side by side, so that a huge file delays neither single jobs nor the sweep. Each task may
+    Different methods may run side by side, so that a huge file delays neither single jobs nor the sweep. Each may
     run in only one thread at a time.
     """
 
-    def __init__(self, database: Database, contents: Folder, scope: str, retention_seconds: float | None) -> None:
+    def __init__(
+        self,
+        database: Database,
+        contents: Folder,
+        scope: str,
+        retention_seconds: float | None,
+        lease_seconds: float = LEASE_SECONDS,
+    ) -> None:
+        """Its lease lasts `lease_seconds`, and at most `LEASE_SECONDS`."""
         self._database = database
         self._contents = contents
         self._scope = scope
         self._retention = retention_seconds
-        self._prompters = Prompters(database)
-        self._preparing: dict[int, Iterator[bool]] = {}
-        """By batch: the generator that prepares its next slice of lines."""
-        self._in_background: dict[int, Future[None]] = {}
-        """By batch: its validation or finalization, while that runs."""
+        self._lease = Lease(database, scope, min(lease_seconds, LEASE_SECONDS))
+        prompters = Prompters(database)
+        self._single_jobs = SingleJobs(database, scope, prompters, self._lease)
+        self._batches = OpenBatches(database, contents, scope, prompters, self._lease)
         self._next_tidy = 0.0
-        self.last_error: Exception | None = None
-        """Why a batch failed to advance in the latest round. It is tried again."""
+
+    @property
+    def last_error(self) -> Exception | None:
+        """Why the batch that was last worked on could not advance. It is tried again."""
+        return self._batches.last_error
 
     def prepare_jobs(self) -> bool:
         """Tokenise and queue some of the jobs that were submitted singly."""
-        return prepare_received(self._database, self._prompters, self._scope)
+        with suppress(Stopped):
+            return self._single_jobs.advance()
+        return False
 
     def advance_batches(self) -> bool:
-        """Take each unfinished batch one step further. An error in one is logged, and holds up no other."""
-        with self._database.read() as connection:
-            unfinished = batches.unfinished(connection, self._scope)
-        open_pks = {batch.pk for batch in unfinished}
-        self._preparing = {pk: slices for pk, slices in self._preparing.items() if pk in open_pks}
-        self._in_background = {pk: future for pk, future in self._in_background.items() if pk in open_pks}
+        """Validate, prepare or finalize a slice of the batch whose turn it is."""
+        with suppress(Stopped):
+            return self._batches.advance()
+        return False
 
-        progressed = False
-        last_error = None
-        for batch in unfinished:
-            try:
-                progressed |= self._advance(batch)
-            except Exception as error:
-                self._preparing.pop(batch.pk, None)
-                last_error = error
-                message = "%s cannot advance, and will be tried again: %s"
-                log.error(message, batch.id, failure_reason(error), extra={"fields": {"batch": batch.id}})
-        self.last_error = last_error
-        return progressed
+    def renew(self) -> bool:
+        """Keep this dispatcher's lease, and free what dead ones held. It must run every second."""
+        with suppress(Stopped):
+            self._lease.renew()
+        return False
+
+    def stop(self) -> None:
+        """Start no more slices, and hand back all work without a crash. It waits only briefly for the database."""
+
+        def give_up() -> bool:
+            self._lease.give_up()
+            return False
+
+        self._batches.abandon_all()
+        giving_up = threading.Thread(target=attempt, args=(give_up,), daemon=True)
+        giving_up.start()
+        giving_up.join(STOP_SECONDS)
 
     def sweep(self) -> bool:
         """Queue the jobs of expired leases again. That counts as a crash, unless the database itself was away."""
@@ -106,59 +120,3 @@ class Dispatcher:
         self._next_tidy = time.monotonic() + min(TIDY_SECONDS, self._retention or TIDY_SECONDS)
         self._contents.delete_partial(time.time() - PARTIAL_SECONDS)
         return False
-
-    def _advance(self, batch: Record) -> bool:
-        if batch.pk in self._in_background:
-            self._wait_for_background(batch)
-            return True
-        if batch.status == "validating":
-            return self._start_in_background(validate, batch)
-        if batch.completed + batch.failed == batch.total:
-            return self._start_in_background(finalize, batch)
-        ending = early_ending(batch)
-        if ending:
-            with self._database.write() as connection:
-                ended_jobs = results.end_open_jobs(connection, batch.pk, ending, SLICE_LINES)
-            if ended_jobs:
-                return True
-        if batch.prepared == batch.total:
-            self._preparing.pop(batch.pk, None)  # Closes its file.
-            return False
-        try:
-            self._prepare_slice(batch)
-        except FileNotFoundError:
-            if not ending:  # The file may come back, as a folder that is mounted late does.
-                raise
-            with self._database.write() as connection:
-                batches.forgo_unprepared(connection, batch.pk)
-        return True
-
-    def _prepare_slice(self, batch: Record) -> None:
-        if batch.pk not in self._preparing:
-            self._preparing[batch.pk] = prepare_batch(self._database, self._contents, self._prompters, batch)
-        prepared_a_slice = next(self._preparing[batch.pk], False)
-        if not prepared_a_slice:
-            del self._preparing[batch.pk]
-
-    def _start_in_background(self, task: Callable[[Database, Folder, Record], None], batch: Record) -> bool:
-        """Run a task that goes through a whole file in a thread of its own. Returns False if too many are running."""
-        if len(self._in_background) >= MOST_BACKGROUND_TASKS:
-            return False
-        future: Future[None] = Future()
-
-        def run() -> None:
-            try:
-                task(self._database, self._contents, batch)
-                future.set_result(None)
-            except Exception as error:
-                future.set_exception(error)
-
-        self._in_background[batch.pk] = future
-        threading.Thread(target=run, daemon=True).start()  # An executor's threads would hold up the process's exit.
-        self._wait_for_background(batch)
-        return True
-
-    def _wait_for_background(self, batch: Record) -> None:
-        """Wait briefly for the batch's task. If it has ended, forget it, and raise what it raised."""
-        if wait([self._in_background[batch.pk]], BACKGROUND_POLL_SECONDS).done:
-            self._in_background.pop(batch.pk).result()

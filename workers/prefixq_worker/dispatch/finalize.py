@@ -1,6 +1,6 @@
-"""The finalize task: write the result files of a batch whose jobs have all ended."""
+"""Writes the result files of a batch whose jobs have all ended."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 from sqlalchemy import Connection
@@ -14,57 +14,76 @@ from prefixq.store.columns import Record
 from prefixq.store.database import Database
 from prefixq.store.folder import Folder
 from prefixq.store.models import SERVICE
+from prefixq.store.schema import ENDED_BATCH
 from prefixq_engine.analysis.optimum import optimum_tokens
 from prefixq_engine.tokens import Tokens
+from prefixq_worker.dispatch.task import Task
+
+OPTIMUM_BYTES = 256 << 20
+"""A batch whose distinct prompts take more memory than this gets no optimum."""
 
 
-def finalize(database: Database, contents: Folder, batch: Record) -> None:
-    """Write the result files and end the batch. Safe to repeat after a kill: the files get the same ids again."""
+def finalize(database: Database, contents: Folder, batch_pk: int, task: Task) -> None:
+    """Write the result files and end the batch. Safe to repeat after a kill: the files get the same ids again.
+
+    Does nothing if the batch still has open lines, or has ended.
+    """
     with database.write() as connection:
+        batch = batches.by_key(connection, batch_pk)
+        if batch.status in ENDED_BATCH or batch.completed + batch.failed < batch.total:
+            return
         batches.move(connection, batch.pk, "in_progress", "finalizing")
-        batch = batches.by_key(connection, batch.pk)
-    if batch.status not in ("finalizing", "cancelling"):  # Another dispatcher was faster.
-        return
-    with database.read() as connection:
-        optimum = optimum_tokens(_salted_prompts(connection, batch))
+        batch = batches.by_key(connection, batch_pk)
         status = _final_status(connection, batch)
-        sizes = _write_files(connection, contents, batch)
+    optimum = optimum_tokens(_salted_prompts(database, batch, task), OPTIMUM_BYTES)
+    sizes = _write_files(database, contents, batch, task)
 
     file_ids = {f"{kind}_file_id": _file_id(batch, kind) for kind in sizes}
     with database.write() as connection:
-        if batches.move(connection, batch.pk, batch.status, status, optimum_tokens=optimum, **file_ids):
-            batches.drop_chunks(connection, batch.pk)
-            for kind, size in sizes.items():
-                _add_file_row(connection, batch, kind, size)
+        if not batches.move(connection, batch.pk, batch.status, status, optimum_tokens=optimum, **file_ids):
+            return
+        batches.drop_chunks(connection, batch.pk)
+        for kind, size in sizes.items():
+            _add_file_row(connection, batch, kind, size)
     event("batch ended", batch=batch.id, status=status, completed=batch.completed, failed=batch.failed)
 
 
-def _salted_prompts(connection: Connection, batch: Record) -> Iterator[tuple[str | None, Tokens]]:
-    for stored_options, packed in jobs.completed_prompts(connection, batch.pk):
-        options = Options(**stored_options)
-        tokens = np.frombuffer(packed, prompts.DTYPE)
-        for span in options.prompt_spans():
-            yield options.salt(batch.tenant), tokens[span]
+def _salted_prompts(database: Database, batch: Record, task: Task) -> Iterator[tuple[str | None, Tokens]]:
+    line = 0
+    while True:
+        with database.read() as connection:
+            page = jobs.prompt_page(connection, batch.pk, line)
+        if not page:
+            return
+        for job, packed in page:
+            task.make_room(len(packed))
+            line = job.line
+            options = Options(**job.options)
+            tokens = np.frombuffer(packed, prompts.DTYPE)
+            for span in options.prompt_spans():
+                yield options.salt(batch.tenant), tokens[span]
 
 
 def _final_status(connection: Connection, batch: Record) -> str:
     if batch.status == "cancelling":
         return "cancelled"
-    # A batch that ran has errors only if it expired while its input file was gone.
-    if batch.errors or jobs.any_expired(connection, batch.pk):
+    if batch.ending == "failed":
+        return "failed"
+    # A window that ended when all lines had run has cost nothing. Errors say that lines were given up.
+    if batch.status == "validating" or batch.errors or jobs.any_expired(connection, batch.pk):
         return "expired"
     return "completed"
 
 
-def _write_files(connection: Connection, contents: Folder, batch: Record) -> dict[str, int]:
+def _write_files(database: Database, contents: Folder, batch: Record, task: Task) -> dict[str, int]:
     """Write the "output" file and the "error" file, each if it has any lines. Returns their sizes by kind."""
     if batch.scope != SERVICE:  # `prefixq run` writes its one file itself.
         return {}
     sizes = {}
     for kind, line_count in (("output", batch.completed), ("error", batch.failed)):
         if line_count:
-            outputs = jobs.outputs(connection, batch.pk, completed=kind == "output")
-            sizes[kind] = contents.write(_file_id(batch, kind), _json_lines(outputs))
+            lines = _json_lines(database, batch, task, completed=kind == "output")
+            sizes[kind] = contents.write(_file_id(batch, kind), lines)
     return sizes
 
 
@@ -85,5 +104,15 @@ def _file_id(batch: Record, kind: str) -> str:
     return f"file-{batch.id.removeprefix('batch_')}-{kind}"
 
 
-def _json_lines(outputs: Iterable[Record]) -> Iterator[bytes]:
-    return (f"{to_json(output_line(job))}\n".encode() for job in outputs)
+def _json_lines(database: Database, batch: Record, task: Task, *, completed: bool) -> Iterator[bytes]:
+    line = 0
+    while True:
+        with database.read() as connection:
+            page = jobs.output_page(connection, batch.pk, line, completed)
+        if not page:
+            return
+        line = page[-1].line
+        for job in page:
+            encoded = f"{to_json(output_line(job))}\n".encode()
+            task.make_room(len(encoded))
+            yield encoded

@@ -1,6 +1,7 @@
 """Turns a request's body into a job's options and tokens, using only what the model's worker published."""
 
 import logging
+import threading
 import time
 from collections.abc import Iterator
 from typing import IO, Any
@@ -90,6 +91,14 @@ class Prompter:
             raise RequestError(message, code="invalid_value", param="logit_bias")
 
 
+def stored_bytes(job: Prepared | Result) -> int:
+    """Return about how much memory a prepared job takes. Templates and grammars may make it larger than its request."""
+    if isinstance(job, Result):
+        return 0
+    prompt = job.prompt
+    return sum(map(len, prompt.chunks.values())) + len(prompt.tail) + len(job.options.get("grammar", ""))
+
+
 def _check_logprobs(options: Options, prompt_lengths: list[int], default_max_tokens: int) -> None:
     """Refuse a response that is too large for the worker to build in memory. The context bounds a single answer."""
     answers = len(prompt_lengths) * options.n
@@ -110,10 +119,19 @@ class Prompters:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._built: dict[tuple[int, int], Prompter] = {}
+        self._building = threading.Lock()
 
     def __getitem__(self, model_pk: int) -> Prompter:
         with self._database.read() as connection:
             length = models.get(connection, model_pk).context_length  # A worker may have changed it.
-            if (model_pk, length) not in self._built:
-                self._built[model_pk, length] = Prompter(models.tokenizer_metadata(connection, model_pk), length)
+        if (model_pk, length) not in self._built:
+            self._build(model_pk, length)
         return self._built[model_pk, length]
+
+    def _build(self, model_pk: int, length: int) -> None:
+        with self._building:
+            if (model_pk, length) in self._built:
+                return
+            with self._database.read() as connection:
+                metadata = models.tokenizer_metadata(connection, model_pk)
+            self._built[model_pk, length] = Prompter(metadata, length)

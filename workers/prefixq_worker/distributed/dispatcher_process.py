@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from prefixq.store import batches, jobs, overview
+from prefixq.store import backlog, batches, overview
 from prefixq.store.database import Database
 from prefixq.store.models import SERVICE
 from prefixq_worker.dispatch.dispatcher import Dispatcher
@@ -24,9 +24,9 @@ def run_dispatcher(database: Database, broker: Broker, dispatcher: Dispatcher) -
     def resend() -> bool:
         """Send a message for all work that remains, in case the first one was lost."""
         with database.read() as connection:
-            if jobs.received(connection, SERVICE, limit=1):
+            if backlog.any_job(connection):
                 broker.wake_dispatcher(PREPARE_JOBS)
-            if batches.unfinished(connection, SERVICE):
+            if batches.any_open(connection, SERVICE):
                 broker.wake_dispatcher(ADVANCE_BATCHES)
         return wake_workers()
 
@@ -47,5 +47,8 @@ def run_dispatcher(database: Database, broker: Broker, dispatcher: Dispatcher) -
 
     register(PREPARE_JOBS, dispatcher.prepare_jobs)
     register(ADVANCE_BATCHES, dispatcher.advance_batches)
-    Poller(dispatcher.sweep, dispatcher.tidy, resend).start()
-    broker.consume(broker.dispatcher_queue, stop, when_idle=lambda: None, pool_cls="threads", concurrency=6)
+    Poller(dispatcher.renew, dispatcher.sweep, dispatcher.tidy, resend).start()
+    try:
+        broker.consume(broker.dispatcher_queue, stop, when_idle=lambda: None, pool_cls="threads", concurrency=6)
+    finally:
+        dispatcher.stop()

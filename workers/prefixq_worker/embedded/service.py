@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from prefixq.protocol.objects import system_fingerprint
-from prefixq.store import leases, models
+from prefixq.store import dispatchers, leases, models
 from prefixq.store.database import Database, StoreError
 from prefixq.store.folder import Folder
 from prefixq.store.models import SERVICE, ModelInfo
@@ -55,10 +55,16 @@ class Embedded:
             log.warning(message, count, name, system_fingerprint(fingerprint))
         # We alone serve this scope, so any lease is left by a process that was killed. That is no job's fault.
         self._revoke_leases(crashed=False)
+        # A dispatcher's lease, however, may be left because what it worked on killed that process.
+        with database.write() as connection:
+            for dispatcher_pk in dispatchers.of_scope(connection, scope):
+                dispatchers.revoke(connection, dispatcher_pk, crashed=True)
 
         dispatcher = Dispatcher(database, contents, scope, retention_seconds)
         self.dispatcher = dispatcher
-        self._poller = Poller(dispatcher.prepare_jobs, dispatcher.advance_batches, dispatcher.sweep, dispatcher.tidy)
+        self._poller = Poller(
+            dispatcher.prepare_jobs, dispatcher.advance_batches, dispatcher.renew, dispatcher.sweep, dispatcher.tidy
+        )
         child = ChildSettings(database_url=database.url, model_path=model_path, model_pk=self.model_pk, worker=settings)
         self.supervisor = Supervisor(
             child, on_batch_ended=self.wake, on_crash=lambda: self._revoke_leases(crashed=True)
@@ -80,6 +86,7 @@ class Embedded:
     def stop(self) -> None:
         """Stop the dispatcher, and wait until the worker has ended. Safe to repeat."""
         self._poller.stop()
+        self.dispatcher.stop()
         self.supervisor.stop()
 
     def _revoke_leases(self, *, crashed: bool) -> None:

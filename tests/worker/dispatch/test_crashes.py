@@ -1,0 +1,177 @@
+import json
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+from sqlalchemy import update
+from sqlalchemy.exc import OperationalError
+
+from prefixq.protocol import batch_file
+from prefixq.store import dispatchers, schema
+from prefixq_worker.dispatch import finalize, lease
+from prefixq_worker.dispatch.prompter import Prompter
+from prefixq_worker.dispatch.task import Abandoned
+from tests.support.cluster import Cluster
+from tests.support.processes import COMPLETIONS, jsonl, line
+
+POISON = 77
+STAGES = {
+    "validating": (batch_file, "parse_json", lambda text: f"[{POISON}]" in text),
+    "preparing": (Prompter, "prepare", lambda self, tenant, url, body, *_, **__: body["prompt"] == [POISON]),
+    "finalizing": (finalize, "output_line", lambda job: job.custom_id == "poison"),
+}
+"""The function that crashes, and the arguments that make it."""
+POISONED = jsonl([*(line(str(number), [5]) for number in range(12)), line("poison", [POISON])])
+
+
+def kill(site):
+    """Leave the database as a dispatcher's death and the next one's start do."""
+    for pk in site.read(dispatchers.of_scope, ""):
+        site.queue.do(dispatchers.revoke, pk, crashed=True)
+    site.dispatcher.stop()
+    site.restart()
+
+
+def poison(monkeypatch, stage, crash):
+    owner, name, is_poison = STAGES[stage]
+    real = getattr(owner, name)
+
+    def poisoned(*arguments, **options):
+        return crash() if is_poison(*arguments, **options) else real(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, poisoned)
+
+
+@pytest.fixture
+def deaths(site):
+    return []
+
+
+@pytest.fixture
+def die(site, deaths):
+    def die():
+        deaths.append(site.dispatcher)
+        kill(site)
+        raise Abandoned
+
+    return die
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_batch_that_kills_dispatchers_fails_by_name_and_no_other_does(site, monkeypatch, die, deaths, stage):
+    poison(monkeypatch, stage, die)
+    innocent = site.submit("innocent", 70, "ann")
+    guilty = site.submit("guilty", POISONED, "bob")
+    site.settle()
+    while site.answer(100):
+        site.settle()
+    (error,) = guilty().errors
+    assert (guilty().status, error["code"], guilty().id in error["message"]) == ("failed", "dispatcher_crashed", True)
+    assert guilty().completed == (13 if stage == "finalizing" else 0)
+    assert guilty().completed + guilty().failed == guilty().total
+    assert (innocent().status, innocent().completed, len(deaths)) == ("completed", 70, dispatchers.FATAL_CRASHES)
+
+
+def test_a_job_that_kills_dispatchers_fails_by_name_and_those_of_its_group_start_afresh(site, monkeypatch, die):
+    poison(monkeypatch, "preparing", die)
+    before, guilty, after = (site.post([token]) for token in (5, POISON, 5))
+    site.settle()
+    assert (guilty().error["code"], guilty().id in guilty().error["message"]) == ("dispatcher_crashed", True)
+    assert [(job().status, job().crashes) for job in (before, after)] == [("queued", 0)] * 2
+
+
+def test_a_batch_that_keeps_running_out_of_memory_fails(site, monkeypatch):
+    def run_out_of_memory():
+        raise MemoryError
+
+    poison(monkeypatch, "validating", run_out_of_memory)
+    batch = site.submit("in", POISONED)
+    site.settle()
+    assert (batch().status, batch().errors[0]["code"]) == ("failed", "dispatcher_crashed")
+
+
+def test_deaths_between_slices_fail_nothing_and_clean_stops_count_for_nothing(site):
+    batch = site.submit("in", 90)
+    site.slices_until(lambda: batch().prepared)
+    site.dispatcher.stop()
+    assert (batch().crashes, batch().dispatcher_pk) == (0, None)
+    site.restart()
+    for _ in range(dispatchers.FATAL_CRASHES + 1):
+        site.dispatcher.advance_batches()
+        kill(site)
+    assert batch().crashes == dispatchers.SUSPECT_CRASHES
+    site.settle()
+    assert (batch().prepared, batch().crashes) == (90, 0)
+
+
+def test_a_lease_that_expires_in_an_outage_goes_on_and_only_a_dead_dispatchers_is_revoked(site, monkeypatch):
+    @contextmanager
+    def unreachable():
+        raise OperationalError("", None, OSError("the database is away"))
+        yield
+
+    holder, other = site.dispatcher, site.restart()
+    batch = site.submit("in", 90)
+    holder.advance_batches()
+    monkeypatch.setattr(lease, "CONTACT_SECONDS", 1e-9)  # One renewal after the first is enough.
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 1e9)
+    other.renew()
+    with monkeypatch.context() as patch:
+        patch.setattr(site.queue.database, "write", unreachable)
+        with pytest.raises(OperationalError):
+            other.renew()
+    site.queue.execute(update(schema.dispatchers).values(expires_at=0))
+    for dispatcher in (other, holder, other):
+        dispatcher.renew()
+    assert (batch().crashes, other.advance_batches()) == (0, False)
+
+    site.queue.execute(update(schema.dispatchers).values(expires_at=0))
+    other.renew()
+    assert batch().crashes == 1
+    site.settle()
+    holder.renew()
+    assert (batch().prepared, holder.advance_batches()) == (90, False)
+
+
+KILL_AT_POISON = f"""
+import os
+from prefixq_worker.dispatch import lease
+from prefixq_worker.dispatch.prompter import Prompter
+real = Prompter.read
+Prompter.read = lambda self, url, body, at: os._exit(9) if body["prompt"] == [{POISON}] else real(self, url, body, at)
+lease.CONTACT_SECONDS = 0
+"""
+
+
+@pytest.mark.slow
+def test_with_celery_a_batch_that_kills_the_dispatcher_fails_and_another_tenants_completes(
+    tmp_path, postgres, redis, llama
+):
+    with Cluster(tmp_path, postgres, redis) as cluster:
+        cluster.add_worker(llama)
+        cluster.ready().dispatcher.popen.terminate()
+        cluster.dispatcher.popen.wait(30)
+        assert cluster.sql("SELECT count(*) FROM dispatchers") == [(0,)]
+        created = [cluster.command("keys", "create", "--tenant", name, "--json") for name in ("ann", "bob")]
+        ann, bob = (cluster.client(json.loads(each.stdout)["key"]) for each in created)
+        guilty = ann.submit(POISONED, COMPLETIONS)
+        innocent = bob.submit([line("a", [5])], COMPLETIONS)
+        dispatcher = cluster.spawn("poisoned", "dispatcher", "--files-url", tmp_path / "files", fault=KILL_AT_POISON)
+        for _ in range(dispatchers.FATAL_CRASHES):
+            assert dispatcher.popen.wait(120) == 9
+            cluster.sql("UPDATE dispatchers SET expires_at = 0")
+            dispatcher.start()
+        assert ann.finish(guilty).errors.data[0].code == "dispatcher_crashed"
+        assert bob.finish(innocent).status == "completed"
+
+
+@pytest.mark.slow
+def test_a_run_that_keeps_being_killed_by_its_file_ends_with_the_cause(tmp_path, llama):
+    (tmp_path / "in.jsonl").write_bytes(POISONED)
+    launcher = f"{KILL_AT_POISON}\nfrom prefixq.cli.main import main\nmain()"
+    options = ["--model", llama, "--data-dir", tmp_path / "data", "-o", tmp_path / "out.jsonl"]
+    command = [sys.executable, "-c", launcher, "run", tmp_path / "in.jsonl", *options]
+    runs = [subprocess.run(command, capture_output=True, text=True) for _ in range(dispatchers.FATAL_CRASHES + 1)]
+    assert [run.returncode for run in runs] == [9] * dispatchers.FATAL_CRASHES + [2]
+    assert "dispatcher crashed" in runs[-1].stderr
