@@ -58,7 +58,7 @@ def run_batch(
         started = time.monotonic()
         batch = _resume(service, on_notice) or _submit(service, source.file)
         batch = _wait(service, batch, on_progress)
-        if batch.errors:
+        if batch.errors and not batch.completed:
             _forget(service)
             raise RunError(batch.errors[0]["message"])
         with service.database.read() as connection:
@@ -67,6 +67,8 @@ def run_batch(
             first_failures = [output_line(job) for job in failed_jobs]
         seconds = time.monotonic() - started
         _forget(service)
+    if batch.errors:
+        raise RunError(f"{batch.errors[0]['message']} The results that had finished are in {output}.")
     return Outcome(batch=batch_object(batch), seconds=seconds, first_failures=first_failures)
 
 
