@@ -27,9 +27,8 @@ EXPIRABLE_BATCH = "(status IN ('validating', 'in_progress') AND ending IS NULL) 
 def upgrade() -> None:
     op.add_column("api_keys", sa.Column("max_priority", sa.Integer()))
     op.add_column("batches", sa.Column("priority", sa.Integer(), nullable=False, server_default="0"))
-    suspects = sa.text("status = 'queued' AND crashes >= 2")
     columns = ["model_pk", sa.text("priority DESC"), "pk"]
-    op.create_index("ix_jobs_suspects", "jobs", columns, sqlite_where=suspects, postgresql_where=suspects)
+    _partial_index("ix_jobs_suspects", "jobs", columns, "status = 'queued' AND crashes >= 2")
     _add_dispatchers()
 
 

@@ -104,11 +104,13 @@ def mark_expired(connection: Connection, pks: Sequence[int]) -> None:
 
 def input_size(connection: Connection, batch: Record) -> int | None:
     """Return the bytes that the batch's input file had when it was stored."""
-    return connection.scalar(select(files_table.c.bytes).where(files_table.c.id == batch.input_file_id))
+    size: int | None = connection.scalar(select(files_table.c.bytes).where(files_table.c.id == batch.input_file_id))
+    return size
 
 
 def input_checksums(connection: Connection, pk: int) -> bytes | None:
-    return connection.scalar(select(batches.c.input_checksums).where(batches.c.pk == pk))
+    checksums: bytes | None = connection.scalar(select(batches.c.input_checksums).where(batches.c.pk == pk))
+    return checksums
 
 
 def move(connection: Connection, pk: int, expected: str, status: str, **values: Any) -> bool:
