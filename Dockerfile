@@ -2,7 +2,8 @@ FROM python:3.11-slim
 
 # It compiles the CPU's kernels now, and Triton needs it at run time.
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -r /var/lib/apt/lists
-# The CPU build of torch is a tenth of the size. Build with TORCH_INDEX=https://pypi.org/simple for CUDA.
+# The CPU build of torch is a tenth of the size. Build with TORCH_INDEX=https://pypi.org/simple for CUDA 13,
+# which needs an NVIDIA driver of version 580 or later on the host.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 COPY requirements.lock /src/
 RUN pip install --no-cache-dir --index-url "$TORCH_INDEX" "$(grep '^torch==' /src/requirements.lock)"

@@ -49,6 +49,7 @@ services:
       POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?run make .env}
     volumes: [postgres:/var/lib/postgresql/data]
     healthcheck:
+      # Over TCP, which the temporary server that sets up an empty volume does not listen on.
       test: [CMD, pg_isready, -h, 127.0.0.1, -U, prefixq]
       interval: 5s
 
@@ -86,9 +87,11 @@ services:
     command: [dispatcher]
     volumes: [files:/data/files]
 
-  worker: *worker
+  worker:
+    <<: *worker
+    profiles: ["", cpu] # Compose takes the empty name for the profile that holds when none is chosen.
 
-  worker-gpu:
+  worker-gpu: # It needs an NVIDIA driver of version 580 or later, for CUDA 13.
     <<: *worker
     profiles: [gpu]
     image: prefixq:cuda

@@ -16,8 +16,9 @@ from tests.support.servers import Redis, free_port
 PASSWORDS = {f"{name}_PASSWORD": f"{name.lower()}-secret" for name in ("POSTGRES", "REDIS", "GRAFANA")}
 
 
-def config(root, **variables):
-    command = [program("docker-compose"), "--env-file", os.devnull, "--profile", "gpu", "config", "--format", "json"]
+def config(root, profiles=("cpu", "gpu"), **variables):
+    flags = [f"--profile={profile}" for profile in profiles]
+    command = [program("docker-compose"), "--env-file", os.devnull, *flags, "config", "--format", "json"]
     return subprocess.run(
         command, cwd=root, env={"PATH": os.environ["PATH"]} | variables, capture_output=True, text=True
     )
@@ -33,6 +34,22 @@ def services(pytestconfig, llama):
 def test_no_password_is_built_in(pytestconfig):
     for missing in PASSWORDS:
         assert missing in config(pytestconfig.rootpath, **PASSWORDS | {missing: ""}).stderr
+
+
+@pytest.mark.parametrize(
+    ("profiles", "variables", "worker"),
+    [((), {}, "worker"), (["gpu"], {}, "worker-gpu"), ((), {"COMPOSE_PROFILES": "gpu"}, "worker-gpu")],
+)
+def test_one_kind_of_worker_starts_beside_all_the_rest(services, pytestconfig, profiles, variables, worker):
+    started = json.loads(config(pytestconfig.rootpath, profiles, **PASSWORDS, **variables).stdout)["services"]
+    assert set(started) == set(services) - {"worker", "worker-gpu"} | {worker}
+
+
+def test_the_restore_recipe_waits_until_postgres_listens_on_tcp(services, pytestconfig):
+    lines = (pytestconfig.rootpath / "docs/deploy.md").read_text().splitlines()
+    (restore,) = [number for number, text in enumerate(lines) if "pg_restore" in text]
+    assert lines[restore - 1] == "docker compose up -d --wait postgres"
+    assert services["postgres"]["healthcheck"]["test"][1:4] == ["pg_isready", "-h", "127.0.0.1"]
 
 
 def test_services_are_checked_unprivileged_and_on_localhost(services, pytestconfig):
