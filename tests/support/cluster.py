@@ -48,6 +48,7 @@ class Process:
 
 class Cluster(ExitStack):
     def __init__(self, folder, postgres, redis, lease_seconds=3, api=(), dispatcher=()):
+        """`api` and `dispatcher` are further arguments of those commands. None starts no dispatcher."""
         super().__init__()
         self.folder, self.url, self.port, self.workers = folder, postgres.new_database(), free_port(), []
         self.database = Database(self.url)
@@ -57,7 +58,7 @@ class Cluster(ExitStack):
         self.environment = os.environ | {f"PREFIXQ_{name}": str(value) for name, value in settings.items()}
         files = ("--files-url", folder / "files")
         self.api = self.spawn("api", "api", "--port", self.port, *files, *api)
-        self.dispatcher = self.spawn("dispatcher", "dispatcher", *files, *dispatcher)
+        self.dispatcher = None if dispatcher is None else self.spawn("dispatcher", "dispatcher", *files, *dispatcher)
 
     def spawn(self, name, *arguments, fault=None):
         """`fault` is Python that runs first, in the same process."""
@@ -75,7 +76,7 @@ class Cluster(ExitStack):
         return self.workers[-1]
 
     def ready(self):
-        for process in (self.api, self.dispatcher, *self.workers):
+        for process in filter(None, (self.api, self.dispatcher, *self.workers)):
             process.ready()
         return self
 

@@ -1,6 +1,7 @@
 """Turns every failure into a response with OpenAI's error body."""
 
 import errno
+from collections.abc import Mapping
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -26,10 +27,13 @@ def handle_errors(app: FastAPI) -> None:
         app.add_exception_handler(kind, _respond)
 
 
+def error_response(error: RequestError, headers: Mapping[str, str] | None = None) -> AsciiJson:
+    """Returns the response with the headers that its status always has, or else with these."""
+    return AsciiJson(error.body(), error.status, HEADERS.get(error.status) or headers)
+
+
 async def _respond(request: Request, exception: Exception) -> AsciiJson:
-    error = _as_request_error(request, exception)
-    headers = HEADERS.get(error.status) or getattr(exception, "headers", None)
-    return AsciiJson(error.body(), error.status, headers)
+    return error_response(_as_request_error(request, exception), getattr(exception, "headers", None))
 
 
 def _as_request_error(request: Request, exception: Exception) -> RequestError:

@@ -9,6 +9,7 @@ from starlette.concurrency import run_in_threadpool
 from prefixq.api.access import Caller, Rights, Tenant
 from prefixq.api.bodies import StoredJson, handle_body, request_docs, response_docs
 from prefixq.api.service import CurrentService, Service
+from prefixq.api.stopping import server_stopping
 from prefixq.logs import event
 from prefixq.protocol import schemas
 from prefixq.protocol.endpoints.chat import Chat
@@ -65,7 +66,7 @@ def list_jobs(
 async def retrieve_job(
     job_id: str, service: CurrentService, tenant: Tenant, wait: Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS)] = 0
 ) -> StoredJson:
-    """With `wait`, answers as soon as the job has ended, or after so many seconds."""
+    """With `wait`, answers as soon as the job has ended, after so many seconds, or when the server stops."""
     job = await run_in_threadpool(_read, service, tenant, job_id)
     if wait and job.finished_at is None:
         ended = await service.waiter.wait(job.pk, wait)
@@ -96,14 +97,17 @@ for _endpoint in ENDPOINTS.values():
 
 
 async def _answer(service: Service, caller: Rights, request: Request, url: str) -> StoredJson:
-    """Queues an urgent job and returns its response. The job is cancelled if the client disconnects."""
+    """Queues an urgent job and returns its response. It is cancelled if the client leaves or the server stops."""
     tenant = caller.tenant
     submit = partial(_submit, service, tenant, url, idempotency=Idempotency(), priority=caller.capped(URGENT))
     job = await handle_body(request, tenant, submit)
     while (ended := await service.waiter.wait(job.pk, DISCONNECT_CHECK_SECONDS)) is None:
-        if await request.is_disconnected():
-            await run_in_threadpool(cancel_job, job.id, service, tenant)
+        if service.waiter.stopped or await request.is_disconnected():
+            ended = await service.waiter.cancel(job.pk)
+            break
     if ended.status_code is None:  # It was cancelled or has expired, so there is no response.
+        if service.waiter.stopped:
+            raise server_stopping()
         error = from_json(bytes(ended.error).decode())
         raise RequestError(error["message"], code=error["code"], status=409)
     return StoredJson(ended.response, ended.status_code, {"x-request-id": ended.id})

@@ -5,7 +5,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 
-from prefixq.store import jobs
+from prefixq.store import jobs, results
 from prefixq.store.columns import Record
 from prefixq.store.database import Database
 
@@ -17,12 +17,18 @@ POLL_SECONDS = 0.05
 class JobWaiter:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._futures: dict[int, set[asyncio.Future[Record]]] = defaultdict(set)
+        self._futures: dict[int, set[asyncio.Future[Record | None]]] = defaultdict(set)
         self._polling: asyncio.Task[None] | None = None
+        self._to_cancel: set[int] = set()
+        self._cancelling: asyncio.Task[dict[int, Record]] | None = None
+        """The task that will cancel those jobs."""
+        self.stopped = False
 
     async def wait(self, job_pk: int, seconds: float) -> Record | None:
-        """Returns the job once it has ended, or None if it is still open after so many seconds."""
-        future: asyncio.Future[Record] = asyncio.get_running_loop().create_future()
+        """Returns the job once it has ended, or None if it is still open after so many seconds, or at `stop`."""
+        if self.stopped:
+            return None
+        future: asyncio.Future[Record | None] = asyncio.get_running_loop().create_future()
         self._futures[job_pk].add(future)
         if self._polling is None or self._polling.done():
             self._polling = asyncio.create_task(self._poll())
@@ -35,6 +41,20 @@ class JobWaiter:
             if not self._futures[job_pk]:
                 del self._futures[job_pk]
 
+    async def cancel(self, job_pk: int) -> Record:
+        """Cancels the job unless it has ended, and returns it. Calls that come together share one transaction."""
+        self._to_cancel.add(job_pk)
+        if self._cancelling is None:
+            self._cancelling = asyncio.create_task(self._cancel_soon())
+        ended = await asyncio.shield(self._cancelling)
+        return ended[job_pk]
+
+    def stop(self) -> None:
+        """Ends every wait, now and from now on. Call it on the event loop."""
+        self.stopped = True
+        for job_pk in self._futures:
+            self._end_waits(job_pk, None)
+
     async def _poll(self) -> None:
         while self._futures:
             await asyncio.sleep(POLL_SECONDS)
@@ -45,9 +65,24 @@ class JobWaiter:
                 await asyncio.sleep(1)
                 continue
             for job in ended:
-                for future in self._futures.get(job.pk, ()):
-                    if not future.done():
-                        future.set_result(job)
+                self._end_waits(job.pk, job)
+
+    def _end_waits(self, job_pk: int, job: Record | None) -> None:
+        for future in self._futures.get(job_pk, ()):
+            if not future.done():
+                future.set_result(job)
+
+    async def _cancel_soon(self) -> dict[int, Record]:
+        await asyncio.sleep(POLL_SECONDS)
+        pks = self._to_cancel
+        self._to_cancel = set()
+        self._cancelling = None
+        return await asyncio.to_thread(self._cancel, pks)
+
+    def _cancel(self, pks: set[int]) -> dict[int, Record]:
+        with self._database.write() as connection:
+            results.commit(connection, dict.fromkeys(pks, results.CANCELLED))
+            return {job.pk: job for job in jobs.ended(connection, pks)}
 
     def _ended(self, pks: list[int]) -> Sequence[Record]:
         with self._database.read() as connection:

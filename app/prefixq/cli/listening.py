@@ -59,11 +59,10 @@ class Listening:
         worker: "EmbeddedWorker | None" = None,
     ) -> "uvicorn.Server":
         """Returns a server for the API, not yet running. `wake` tells the dispatcher that there is work."""
-        import uvicorn
-
         from prefixq.api.application import create_app
         from prefixq.api.limits import Limits
         from prefixq.api.service import Service
+        from prefixq.api.stopping import Server
         from prefixq.api.waiting import JobWaiter
 
         limits = Limits(
@@ -74,10 +73,7 @@ class Listening:
         service = Service(
             database=database, contents=contents, waiter=JobWaiter(database), limits=limits, wake=wake, worker=worker
         )
-        config = uvicorn.Config(
-            create_app(service), log_config=None, access_log=False, timeout_keep_alive=75, timeout_graceful_shutdown=3
-        )
-        return uvicorn.Server(config)
+        return Server(create_app(service), service.waiter)
 
     def _needs_key(self, address: str) -> bool:
         return not self.allow_unauthenticated and not ipaddress.ip_address(address).is_loopback
