@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Collection
 
 from prefixq.store import leases
-from prefixq.store.database import Database
+from prefixq.store.database import Database, failure_reason
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Lease:
             with self._database.write() as connection:
                 renewed = leases.renew(connection, pk, self._seconds)
         except Exception as error:
-            log.warning("the lease could not be renewed (%s); trying again", type(error).__name__)
+            log.warning("the lease could not be renewed (%s); trying again", failure_reason(error))
             return min(RETRY_SECONDS, self._interval)
         if not renewed:
             self._expired_pk = pk
