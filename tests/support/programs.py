@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import os
 import shutil
 from functools import cache
 from pathlib import Path
@@ -21,7 +22,8 @@ PACKAGES = {
 @cache
 def program(name):
     debian = sorted(Path("/usr/lib/postgresql").glob(f"*/bin/{name}"))
-    if found := (debian and debian[-1]) or shutil.which(name) or shutil.which(name, path=TOOLS / name / "usr/bin"):
+    unpacked = sorted(TOOLS.glob(f"{name}/usr/*bin/{name}"))
+    if found := (debian and debian[-1]) or shutil.which(name) or (unpacked and unpacked[0]):
         return str(found)
     if name not in PACKAGES:
         pytest.skip(f"{name} is not installed, and conda-forge lacks it; .ci/run takes it from Debian")
@@ -32,6 +34,11 @@ def program(name):
         if not list(prefix.rglob(name)):
             asyncio.run(_install(PACKAGES[name], prefix))
     return str(next(path for path in prefix.rglob(name) if path.is_file()))
+
+
+def environment_of(name):
+    """Lets a program from Debian find the libraries that .ci/run has unpacked with it."""
+    return os.environ | {"LD_LIBRARY_PATH": ":".join(map(str, TOOLS.glob(f"{name}/usr/lib/*-linux-gnu")))}
 
 
 async def _install(package, prefix):

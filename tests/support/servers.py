@@ -1,4 +1,4 @@
-"""Real, throwaway Postgres and Redis servers on free loopback ports."""
+"""Real, throwaway servers on free loopback ports."""
 
 import os
 import secrets
@@ -9,13 +9,14 @@ import subprocess
 import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from textwrap import dedent
 
 import psutil
 import psycopg
 import redis
 
 from tests.support.processes import until
-from tests.support.programs import program
+from tests.support.programs import environment_of, program
 
 
 def free_port():
@@ -24,15 +25,29 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def _listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def _signal_all(processes, number):
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.send_signal(number)
 
 
+UNPRIVILEGED = {"user": "nobody"} if os.geteuid() == 0 else {}
+
+
 class _Server:
+    user = {}
+    environment = None
+    abrupt = signal.SIGKILL
+
     def __enter__(self):
         self.port, self.folder = free_port(), Path(tempfile.mkdtemp(prefix="prefixq-test-"))
+        if self.user:
+            shutil.chown(self.folder, "nobody")
         self.prepare()
         self.start()
         return self
@@ -46,7 +61,9 @@ class _Server:
 
     def start(self):
         with (self.folder / "log").open("a") as log:
-            self._process = subprocess.Popen(self.command(), stdout=log, stderr=log, cwd=self.folder, **self.user)
+            self._process = subprocess.Popen(
+                self.command(), stdout=log, stderr=log, cwd=self.folder, env=self.environment, **self.user
+            )
         until(lambda: self._process.poll() is not None or self.answers())
         assert self._process.poll() is None, (self.folder / "log").read_text()
 
@@ -57,12 +74,10 @@ class _Server:
 
 
 class Postgres(_Server):
-    user = {"user": "nobody"} if os.geteuid() == 0 else {}  # It refuses to run as root.
+    user = UNPRIVILEGED  # It refuses to run as root.
     abrupt = signal.SIGQUIT
 
     def prepare(self):
-        if self.user:
-            shutil.chown(self.folder, "nobody")
         command = [program("initdb"), "-D", "data", "-U", "prefixq", "-A", "trust", "-E", "UTF8", "--locale=C", "-N"]
         subprocess.run(command, check=True, capture_output=True, cwd=self.folder, **self.user)
 
@@ -95,10 +110,43 @@ class Postgres(_Server):
         return self.url(name).replace("://", "+psycopg://")
 
 
-class Redis(_Server):
-    user = {}
-    abrupt = signal.SIGKILL
+class PgBouncer(_Server):
+    """Stands before a Postgres in transaction mode, and hands out each database's sessions in turn."""
 
+    user = UNPRIVILEGED
+
+    def __init__(self, postgres, sessions):
+        self._postgres = postgres
+        self._sessions = sessions
+        self.environment = environment_of("pgbouncer")
+
+    def prepare(self):
+        settings = f"""
+            [databases]
+            * = host=127.0.0.1 port={self._postgres.port} user=prefixq
+            [pgbouncer]
+            listen_addr = 127.0.0.1
+            listen_port = {self.port}
+            unix_socket_dir =
+            auth_type = any
+            pool_mode = transaction
+            default_pool_size = {self._sessions}
+            server_round_robin = 1
+            query_wait_timeout = 30
+        """
+        (self.folder / "pgbouncer.ini").write_text(dedent(settings))
+
+    def command(self):
+        return [program("pgbouncer"), "pgbouncer.ini"]
+
+    def answers(self):
+        return _listens(self.port)
+
+    def new_database(self):
+        return self._postgres.new_database().replace(f":{self._postgres.port}/", f":{self.port}/")
+
+
+class Redis(_Server):
     def command(self):
         return [program("redis-server"), "--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
 

@@ -6,20 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, create_engine, event, func, inspect, make_url, select, text
+from sqlalchemy import URL, Connection, Engine, create_engine, event, func, inspect, make_url, select, text
 from sqlalchemy.exc import ArgumentError, DBAPIError
-
-POSTGRES_OPTIONS = {
-    "pool_pre_ping": True,
-    "max_overflow": 10,
-    "connect_args": {
-        "connect_timeout": 10,
-        "keepalives_idle": 15,
-        "tcp_user_timeout": 60_000,
-        # A prepared statement may keep a plan that was made while the queue was empty.
-        "prepare_threshold": None,
-    },
-}
 
 
 class StoreError(Exception):
@@ -39,7 +27,6 @@ class Database:
         Postgres ends a transaction that stands idle for half of `lease_seconds`, so a frozen process keeps no lock.
         """
         self.url = url
-        self._lease_seconds = lease_seconds
         try:
             parsed = make_url(url)
             if parsed.drivername in ("postgres", "postgresql"):
@@ -51,16 +38,12 @@ class Database:
                 raise StoreError(
                     "--database-url names an in-memory database, which processes cannot share; give a file"
                 )
-            options: dict[str, Any] = {"max_overflow": -1} if self._sqlite else POSTGRES_OPTIONS
-            self._engine = create_engine(parsed, hide_parameters=True, **options)
+            self._engine = _sqlite_engine(parsed) if self._sqlite else _postgres_engine(parsed, lease_seconds)
         except (ArgumentError, ImportError, ValueError) as error:
             fix = "give one like postgresql://user:password@host/prefixq or sqlite:///prefixq.db"
             raise StoreError(f"--database-url cannot be used ({error}); {fix}") from None
         if self._sqlite:
             self._lock_path = f"{parsed.database}.lock"
-            event.listen(self._engine, "connect", _configure_sqlite)
-        else:
-            event.listen(self._engine, "connect", self._configure_postgres)
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
@@ -118,17 +101,6 @@ class Database:
             reason = failure_reason(error)
             raise StoreError(f"cannot open {self._engine.url} ({reason}); check --data-dir or --database-url") from None
 
-    def _configure_postgres(self, connection: Any, record: Any) -> None:
-        idle_ms = round(self._lease_seconds / 2 * 1000)
-        connection.execute(f"SET idle_in_transaction_session_timeout = {idle_ms}")
-        # A process that freezes while it reads a result is not idle, and only this timeout ends its transaction.
-        unread_ms = round(max(self._lease_seconds, 10) / 2 * 1000)
-        connection.execute(f"SET tcp_user_timeout = {unread_ms}")
-        # The queue fills and drains faster than its statistics follow, and each hot query has an index of its own.
-        for setting in ("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit"):
-            connection.execute(f"SET {setting} = off")
-        connection.commit()
-
     def close(self) -> None:
         self._engine.dispose()
 
@@ -148,6 +120,20 @@ def migrations_folder() -> Path:
     """Return the folder, which is inside the package in a wheel, and at the top of a checkout otherwise."""
     package = Path(__file__).resolve().parents[1]
     return package / "migrations" if (package / "migrations").is_dir() else package.parents[1] / "migrations"
+
+
+def _postgres_engine(url: URL, lease_seconds: float) -> Engine:
+    from prefixq.store import postgres  # Users of SQLite need not wait for psycopg to load.
+
+    engine = create_engine(url, hide_parameters=True, **postgres.ENGINE_OPTIONS)
+    event.listen(engine, "connect", lambda connection, _: postgres.configure(connection, lease_seconds))
+    return engine
+
+
+def _sqlite_engine(url: URL) -> Engine:
+    engine = create_engine(url, hide_parameters=True, max_overflow=-1)
+    event.listen(engine, "connect", _configure_sqlite)
+    return engine
 
 
 def _configure_sqlite(connection: Any, record: Any) -> None:
