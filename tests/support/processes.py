@@ -90,11 +90,11 @@ class Server:
 
 
 @contextmanager
-def serve(model, data_dir, *options):
+def serve(model, data_dir, *options, launcher=()):
     log = data_dir.with_suffix(".log")
     command = [PREFIXQ, "serve", "--model", f"default={model}", "--port", "0", "--data-dir", str(data_dir), *options]
     with log.open("w") as output:
-        process = subprocess.Popen([*command, "--threads", "1"], stderr=output)
+        process = subprocess.Popen([*launcher, *command, "--threads", "1"], stderr=output)
     try:
         until(lambda: "ready" in log.read_text() or process.poll() is not None)
         assert process.poll() is None, log.read_text()

@@ -14,6 +14,8 @@ PACKAGES = {
     "initdb": "postgresql",
     "postgres": "postgresql",
     "redis-server": "redis-server",
+    "rclone": "rclone",
+    "openssl": "openssl",
     "prometheus": "prometheus",
     "docker-compose": "docker-compose",
 }

@@ -1,6 +1,7 @@
 """Real, throwaway servers on free loopback ports."""
 
 import os
+import pwd
 import secrets
 import shutil
 import signal
@@ -10,6 +11,7 @@ import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from textwrap import dedent
+from urllib.parse import quote
 
 import psutil
 import psycopg
@@ -41,6 +43,7 @@ UNPRIVILEGED = {"user": "nobody"} if os.geteuid() == 0 else {}
 
 class _Server:
     user = {}
+    launcher = ()
     environment = None
     abrupt = signal.SIGKILL
 
@@ -60,10 +63,10 @@ class _Server:
         pass
 
     def start(self):
+        command = [*self.launcher, *self.command()]
+        options = {"cwd": self.folder, "env": self.environment, **self.user}
         with (self.folder / "log").open("a") as log:
-            self._process = subprocess.Popen(
-                self.command(), stdout=log, stderr=log, cwd=self.folder, env=self.environment, **self.user
-            )
+            self._process = subprocess.Popen(command, stdout=log, stderr=log, **options)
         until(lambda: self._process.poll() is not None or self.answers())
         assert self._process.poll() is None, (self.folder / "log").read_text()
 
@@ -102,6 +105,18 @@ class Postgres(_Server):
             yield
         finally:
             _signal_all(processes, signal.SIGCONT)
+
+    def keep_databases_on(self, disk):
+        """Start again with a `SmallDisk` in place of the folder that holds the tables and the temporary files."""
+        self.stop()
+        base = self.folder / "data/base"
+        subprocess.run(["cp", "-a", base, disk.outside], check=True)
+        shutil.rmtree(base)
+        base.symlink_to(disk.path / "base")
+        nobody = pwd.getpwnam("nobody")
+        self.launcher = [*disk.enter, f"--wdns={self.folder}", f"--setuid={nobody.pw_uid}", f"--setgid={nobody.pw_gid}"]
+        self.user = {}
+        self.start()
 
     def new_database(self):
         name = f"test_{secrets.token_hex(4)}"
@@ -161,3 +176,65 @@ class Redis(_Server):
     def answers(self):
         with suppress(redis.ConnectionError):
             return self.client.ping()
+
+
+class TlsRedis(Redis):
+    """Speaks only TLS, with a certificate that is its own authority and names only 127.0.0.1."""
+
+    def prepare(self):
+        self.certificate = self.folder / "certificate.pem"
+        command = [program("openssl"), "req", "-x509", "-nodes", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]
+        command += ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+        command += ["-keyout", "key.pem", "-out", self.certificate]
+        subprocess.run(command, check=True, capture_output=True, cwd=self.folder)
+
+    def command(self):
+        tls = ["--tls-port", str(self.port), "--tls-auth-clients", "no"]
+        tls += ["--tls-cert-file", self.certificate, "--tls-key-file", "key.pem"]
+        return [*super().command(), "--port", "0", *tls]
+
+    @property
+    def url(self):
+        return f"rediss://127.0.0.1:{self.port}/0?ssl_ca_certs={self.certificate}"
+
+
+class Sftp(_Server):
+    """rclone's SFTP server, which needs no account on the machine. It serves `root`, to one user of its own."""
+
+    FILE_BYTES = 2 << 20
+    PASSWORD = "p@ss/word"
+    launcher = ("sh", "-c", f'trap "" XFSZ; ulimit -f {FILE_BYTES // 512}; exec "$@"', "sh")
+    """A file that is larger is refused, as on a full disk."""
+
+    def prepare(self):
+        self.root = self.folder / "root"
+        self.root.mkdir()
+        (self.folder / "home/.ssh").mkdir(parents=True)
+        self.host_key = self._new_key("host_key")
+        self.user_key = self._new_key("home/.ssh/id_ecdsa")
+        (self.folder / "authorized_keys").write_text(self.user_key)
+
+    def _new_key(self, name):
+        """Write the private key, and return the public one."""
+        import paramiko
+
+        key = paramiko.ECDSAKey.generate()
+        key.write_private_key_file(self.folder / name)
+        return f"{key.get_name()} {key.get_base64()}"
+
+    def command(self):
+        command = [program("rclone"), "serve", "sftp", "root", "--addr", f"127.0.0.1:{self.port}", "--key", "host_key"]
+        command += ["--user", "prefixq", "--pass", self.PASSWORD, "--authorized-keys", "authorized_keys"]
+        return [*command, "--config", "", "--cache-dir", "cache", "--dir-cache-time", "0"]
+
+    def answers(self):
+        return _listens(self.port)
+
+    def url(self, path, password=None):
+        user = f"prefixq:{quote(password, safe='')}" if password else "prefixq"
+        return f"sftp://{user}@127.0.0.1:{self.port}/{quote(path)}"
+
+    def log_in(self, monkeypatch):
+        """Give the test, and the processes that it starts, a home folder with the key and none of the user's own."""
+        monkeypatch.setenv("HOME", str(self.folder / "home"))
+        monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
