@@ -1,17 +1,18 @@
 """Celery's set-up. A message only says "there is work", so losing one, or all, costs time and never a job."""
 
 import logging
+import os
 import secrets
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
 from celery import Celery, signals
 
 from prefixq.store import checkpoints
-from prefixq.store.database import Database, StoreError
-from prefixq.store.folder import without_password
+from prefixq.store.database import Database
+from prefixq_worker.distributed.broker_url import checked_broker_url
+from prefixq_worker.distributed.broker_watch import BrokerWatch
 from prefixq_worker.distributed.heartbeat import HEARTBEAT, heartbeat_step
 
 log = logging.getLogger(__name__)
@@ -19,15 +20,15 @@ log = logging.getLogger(__name__)
 PREPARE_JOBS = "prefixq.prepare_jobs"
 ADVANCE_BATCHES = "prefixq.advance_batches"
 RUN_JOBS = "prefixq.drain"
-WARN_EVERY_SECONDS = 30
 
 
 class Broker:
     """Sends and receives the wake-ups of one database's processes. Wake a process only after the commit."""
 
     def __init__(self, url: str, database: Database) -> None:
-        if not url.startswith(("redis://", "rediss://", "redis+socket://")):
-            raise StoreError(f"--broker-url is {without_password(url)!r}; give one like redis://localhost:6379/0")
+        """Raises StoreError for a URL that cannot be used. A broker that is down is no error."""
+        url = checked_broker_url(url)
+        _ignore_celery_variables()
         with database.read() as connection:
             self._prefix = f"prefixq.{checkpoints.installation_id(connection)}"
         self.app = Celery("prefixq", broker=url, set_as_current=False)
@@ -47,7 +48,12 @@ class Broker:
         self._due: dict[tuple[str, str], int] = {}
         """By task and queue: the number of messages that are still to be sent."""
         self._changed = threading.Condition()
+        self._watch = BrokerWatch(self.app, f"{self._prefix}.probe")
         threading.Thread(target=self._publish, daemon=True).start()
+
+    def is_up(self) -> bool:
+        """Return whether the broker took a write from this process, a few seconds ago at most."""
+        return self._watch.is_up()
 
     @property
     def dispatcher_queue(self) -> str:
@@ -87,7 +93,6 @@ class Broker:
             self._changed.notify()
 
     def _publish(self) -> None:
-        quiet_until = 0.0
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._due)
@@ -98,6 +103,11 @@ class Broker:
                     for _ in range(count):
                         self.app.send_task(task, queue=queue)
             except Exception as error:  # The dispatcher sends them again while the work remains.
-                if time.monotonic() > quiet_until:
-                    quiet_until = time.monotonic() + WARN_EVERY_SECONDS
-                    log.warning("the broker cannot be reached (%s); jobs are kept, and wait", error)
+                self._watch.warn(error)
+
+
+def _ignore_celery_variables() -> None:
+    """Take Celery's variables out of this process's environment, since it lets them overrule its configuration."""
+    for name in [name for name in os.environ if name.startswith("CELERY_")]:
+        log.warning("%s is ignored; the broker is the one of --broker-url", name)
+        del os.environ[name]
