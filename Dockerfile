@@ -12,7 +12,7 @@ COPY app /src/app
 COPY workers /src/workers
 COPY migrations /src/migrations
 COPY grafana /src/grafana
-RUN pip install --no-cache-dir --constraint /src/requirements.lock '/src[s3]' \
+RUN pip install --no-cache-dir --constraint /src/requirements.lock '/src[s3,sftp]' \
     && useradd --uid 10001 --create-home prefixq \
     && install --directory --owner prefixq /data /data/files /data/checkpoints /data/cache
 

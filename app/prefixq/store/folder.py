@@ -1,22 +1,22 @@
-"""A flat set of named objects: a local folder, or one at any fsspec URL."""
+"""A flat set of named objects: a local folder, or one at an SFTP or fsspec URL."""
 
 import errno
 import os
 import re
-import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Protocol
 
 from prefixq.store.database import StoreError
-
-Parts = Iterable[bytes | memoryview]
-PARTIAL = ".partial"
+from prefixq.store.disk import Disk, has_no_room
+from prefixq.store.partial import PARTIAL, Parts, partial_name
 
 
 class Folder(Protocol):
+    disk: Disk
+
     def open(self, name: str) -> IO[bytes]:
         """Raises FileNotFoundError, as `read` does."""
 
@@ -38,7 +38,20 @@ def open_folder(url: str, *, expendable: bool = False) -> Folder:
     """Open a path or a URL. An `expendable` folder is not synced, and refuses writes when its disk is nearly full."""
     if "://" not in url or url.startswith("file://"):
         return LocalFolder(Path(url.removeprefix("file://")).expanduser(), expendable)
+    if url.startswith(("sftp://", "ssh://")):
+        return _open_sftp(url)
     return RemoteFolder(url)
+
+
+def _open_sftp(url: str) -> Folder:
+    try:
+        from prefixq.store.sftp_folder import SftpFolder
+
+        return SftpFolder(url)
+    except ImportError as error:
+        raise StoreError(f"{without_password(url)} cannot be used ({error}); pip install paramiko") from None
+    except ValueError:  # Its text may quote a part of the password.
+        raise StoreError("an SFTP URL has no host or a wrong port; give one like sftp://user@host/folder") from None
 
 
 def without_password(url: str) -> str:
@@ -51,6 +64,7 @@ class LocalFolder:
     def __init__(self, path: Path, expendable: bool) -> None:
         self._path = path.absolute()
         self._expendable = expendable
+        self.disk = Disk(lambda: has_no_room(self._path))
 
     def open(self, name: str) -> IO[bytes]:
         return (self._path / name).open("rb")
@@ -59,10 +73,11 @@ class LocalFolder:
         return (self._path / name).read_bytes()
 
     def write(self, name: str, parts: Parts) -> int:
-        self._path.mkdir(parents=True, exist_ok=True)
-        if self._expendable and shutil.disk_usage(self._path).free < self.SPARED_BYTES:
-            raise OSError(errno.ENOSPC, "the disk is nearly full", str(self._path))
-        return write_atomically(self._path / name, parts, sync=not self._expendable)
+        with self.disk.writing():
+            self._path.mkdir(parents=True, exist_ok=True)
+            if self._expendable and shutil.disk_usage(self._path).free < self.SPARED_BYTES:
+                raise OSError(errno.ENOSPC, "the disk is nearly full", str(self._path))
+            return write_atomically(self._path / name, parts, sync=not self._expendable)
 
     def delete(self, name: str) -> None:
         (self._path / name).unlink(missing_ok=True)
@@ -87,6 +102,7 @@ class RemoteFolder:
             fix = "; pip install s3fs" if url.startswith("s3") else ""
             raise StoreError(f"{without_password(url)} cannot be used ({error}){fix}") from None
         self._root = root.rstrip("/")
+        self.disk = Disk()
         self._is_object_store = url.partition(":")[0] in ("s3", "gs", "gcs", "abfs", "az")
         """An object store has no folders, and shows an object only once it is whole."""
 
@@ -98,11 +114,15 @@ class RemoteFolder:
         return bytes(self._system.cat_file(f"{self._root}/{name}"))
 
     def write(self, name: str, parts: Parts) -> int:
+        with self.disk.writing():
+            return self._write(name, parts)
+
+    def _write(self, name: str, parts: Parts) -> int:
         path = f"{self._root}/{name}"
         target = path
         if not self._is_object_store:
             self._system.makedirs(self._root, exist_ok=True)
-            target = f"{self._root}/{_partial(name)}"
+            target = f"{self._root}/{partial_name(name)}"
         file = self._system.open(target, "wb", block_size=16 << 20)
         size = 0
         try:
@@ -143,7 +163,7 @@ def read_parts(file: IO[bytes]) -> Iterator[bytes]:
 
 def write_atomically(path: Path, parts: Parts, *, sync: bool = True) -> int:
     """Write a file that appears whole or not at all, and return its size. With `sync`, it survives a power cut."""
-    partial = path.with_name(_partial(path.name))
+    partial = path.with_name(partial_name(path.name))
     try:
         with partial.open("wb") as file:
             size = sum(map(file.write, parts))
@@ -160,8 +180,3 @@ def write_atomically(path: Path, parts: Parts, *, sync: bool = True) -> int:
         finally:
             os.close(folder)
     return size
-
-
-def _partial(name: str) -> str:
-    """Return a temporary name. It is unique, since two processes may write the same object at once."""
-    return f".{name[:200]}.{secrets.token_hex(4)}{PARTIAL}"
