@@ -10,8 +10,26 @@ groups:
           summary: No API answers, or none reaches the database.
           runbook: docs/runbook.md#prefixqdown
 
+      # A write that is too large for what is left shows only for a moment at each attempt.
+      - alert: PrefixqDiskFull
+        expr: max by (disk) (max_over_time(prefixq_disk_full[2m])) == 1
+        for: 3m
+        labels: { severity: critical }
+        annotations:
+          summary: The disk of the {{ $labels.disk }} is full.
+          runbook: docs/runbook.md#prefixqdiskfull
+
+      - alert: PrefixqBrokerDown
+        expr: min(prefixq_broker_up) == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: The broker, Redis, takes no messages. Jobs are kept, and wait.
+          runbook: docs/runbook.md#prefixqbrokerdown
+
+      # The next four alerts stay silent while one of those above is their cause.
       - alert: PrefixqNoDispatcher
-        expr: min(prefixq_dispatcher_silence_seconds) > 60
+        expr: min(prefixq_dispatcher_silence_seconds) > 60 unless on () prefixq_disk_full{disk="database"} == 1
         for: 2m
         labels: { severity: critical }
         annotations:
@@ -19,7 +37,11 @@ groups:
           runbook: docs/runbook.md#prefixqnodispatcher
 
       - alert: PrefixqDispatcherStuck
-        expr: min(prefixq_dispatcher_backlog_seconds) > 3600 and min(prefixq_dispatcher_silence_seconds) <= 60
+        expr: >
+          min(prefixq_dispatcher_backlog_seconds) > 3600
+          and min(prefixq_dispatcher_silence_seconds) <= 60
+          unless on () max_over_time(prefixq_disk_full{disk!="uploads"}[2m]) == 1
+          unless on () prefixq_broker_up == 0
         for: 2m
         labels: { severity: critical }
         annotations:
@@ -27,7 +49,7 @@ groups:
           runbook: docs/runbook.md#prefixqdispatcherstuck
 
       - alert: PrefixqNoWorker
-        expr: max by (model) (prefixq_stranded_jobs) > 0
+        expr: max by (model) (prefixq_stranded_jobs) > 0 unless on () prefixq_disk_full{disk="database"} == 1
         for: 5m
         labels: { severity: critical }
         annotations:
@@ -40,6 +62,8 @@ groups:
           and max by (model) (prefixq_workers) > 0
           unless max by (model) (rate(prefixq_jobs_total[15m])) > 0
           unless sum by (model) (rate(prefixq_step_tokens_sum[15m])) > 0
+          unless on () prefixq_disk_full{disk="database"} == 1
+          unless on () prefixq_broker_up == 0
         for: 2m
         labels: { severity: critical }
         annotations:

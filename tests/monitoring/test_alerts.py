@@ -15,6 +15,9 @@ ALERTS = {rule["alert"]: rule for rule in yaml.safe_load(RULES.read_text())["gro
 # Three hours of a busy, healthy service, a sample a minute.
 HEALTHY = {
     "database_up": "1x180",
+    "broker_up": "1x180",
+    'disk_full{disk="database"}': "0x180",
+    'disk_full{disk="files"}': "0x180",
     "dispatcher_silence_seconds": "1x180",
     "dispatcher_backlog_seconds": "0x180",
     'workers{model="m"}': "2x180",
@@ -37,14 +40,24 @@ HEALTHY = {
 }
 IDLE = {name: "0x180" for name in HEALTHY if name.startswith(("jobs", "step", "prefill", "cached", "recomputed"))}
 IDLE['queue_deadline_seconds{model="m"}'] = "80000x180"
+NO_WORKER = IDLE | {'workers{model="m"}': "0x180", 'stranded_jobs{model="m"}': "5000x180"}
+BACKLOG = {"dispatcher_backlog_seconds": "0+60x180"}
+SILENCE = {"dispatcher_silence_seconds": "0+60x180"}
 FAULTS = [
     (None, {}),
     (None, IDLE | {'queue_jobs{model="m",state="queued"}': "0x180", 'queue_oldest_age_seconds{model="m"}': "0x180"}),
     ("PrefixqDown", {"database_up": "0x180"}),
-    ("PrefixqNoDispatcher", {"dispatcher_silence_seconds": "0+60x180"}),
-    ("PrefixqNoWorker", IDLE | {'workers{model="m"}': "0x180", 'stranded_jobs{model="m"}': "5000x180"}),
+    # The first of each pair began five minutes ago. The second has lasted for hours, with all that follows from it.
+    ("PrefixqDiskFull", {'disk_full{disk="database"}': "0x172 1x7"}),
+    ("PrefixqDiskFull", NO_WORKER | BACKLOG | SILENCE | {'disk_full{disk="database"}': "1x180"}),
+    ("PrefixqBrokerDown", {"broker_up": "1x172 0x7"}),
+    ("PrefixqBrokerDown", IDLE | BACKLOG | {"broker_up": "0x180"}),
+    ("PrefixqDiskFull", BACKLOG | {'disk_full{disk="files"}': " ".join("01" * 90)}),  # Results that never fit.
+    (None, {'disk_full{disk="files"}': "0x174 1 0x4"}),  # One upload that did not fit.
+    ("PrefixqNoDispatcher", SILENCE),
+    ("PrefixqNoWorker", NO_WORKER),
     ("PrefixqNoWorker", {'stranded_jobs{model="m"}': "10x180"}),
-    ("PrefixqDispatcherStuck", {"dispatcher_backlog_seconds": "0+60x180"}),
+    ("PrefixqDispatcherStuck", BACKLOG),
     ("PrefixqQueueStuck", IDLE),
     ("PrefixqJobsFailing", {'jobs_total{model="m",outcome="failed"}': "0+20x180"}),
     ("PrefixqDeadlineAtRisk", {'queue_deadline_seconds{model="m"}': "2000x180"}),

@@ -78,7 +78,8 @@ def test_a_real_prometheus_answers_every_panel_and_alert(service, tmp_path, pyte
 
         # The alerts' own tests make their series up, so check that the service really has them.
         named = set(re.findall(r"(?<![:\w])prefixq_\w+", rules.read_text()))
-        assert [name for name in named if not values(name)] == []
+        missing = [name for name in named if not values(name)]
+        assert missing == (["prefixq_broker_up"] if len(ports) == 1 else [])  # `serve` has no broker.
     finally:
         process.terminate()
         process.wait()

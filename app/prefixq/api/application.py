@@ -13,12 +13,13 @@ from prefixq.api.access import authenticate
 from prefixq.api.bodies import AsciiJson, JsonBodies
 from prefixq.api.errors import handle_errors
 from prefixq.api.metrics import CountRequests, QueueMetrics
+from prefixq.api.outage_metrics import OutageMetrics
 from prefixq.api.service import Service
 from prefixq.protocol import schemas
 
 ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": schemas.Error, "description": "The request is refused."},
-    "5XX": {"model": schemas.Error, "description": "The server has failed, or its database is away."},
+    "5XX": {"model": schemas.Error, "description": "The server has failed, its database is away, or its disk is full."},
 }
 
 
@@ -29,6 +30,7 @@ def create_app(service: Service) -> FastAPI:
     app.state.bodies = JsonBodies()
     app.state.registry = CollectorRegistry()
     app.state.registry.register(QueueMetrics(service.database))
+    app.state.registry.register(OutageMetrics(service.disks, service.broker))
     app.add_middleware(CountRequests, registry=app.state.registry)
     handle_errors(app)
     for module in (files, batches, jobs, models):

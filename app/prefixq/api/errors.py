@@ -1,6 +1,6 @@
 """Turns every failure into a response with OpenAI's error body."""
 
-import errno
+import logging
 from collections.abc import Mapping
 
 from fastapi import FastAPI, Request
@@ -12,6 +12,9 @@ from starlette.requests import ClientDisconnect
 
 from prefixq.api.bodies import AsciiJson
 from prefixq.protocol.errors import RequestError, quoted
+from prefixq.store.disk import is_disk_full
+
+log = logging.getLogger(__name__)
 
 HEADERS = {
     401: {"www-authenticate": "Bearer"},
@@ -19,11 +22,29 @@ HEADERS = {
     429: {"retry-after": "10"},
     503: {"retry-after": "2"},
 }
+FULL_DISKS = {
+    "database": "The disk of the server's database is full. Free some space there, or delete files on it.",
+    "files": "The disk of the server's files is full. Delete files, or free some space there.",
+    "uploads": "The disk of the server's temporary folder, where large bodies wait, is full. Free some space there.",
+}
+EXPECTED = (
+    RequestError,
+    RequestValidationError,
+    HTTPException,
+    ClientDisconnect,
+    OperationalError,
+    PoolTimeout,
+    OSError,
+)
+
+
+def disk_full(disk: str) -> RequestError:
+    return RequestError(FULL_DISKS[disk], code="disk_full", status=507)
 
 
 def handle_errors(app: FastAPI) -> None:
     """Replaces the application's own error responses, also for exceptions that nothing expects."""
-    for kind in (RequestError, RequestValidationError, HTTPException, ClientDisconnect, OperationalError, Exception):
+    for kind in (*EXPECTED, Exception):
         app.add_exception_handler(kind, _respond)
 
 
@@ -51,8 +72,15 @@ def _as_request_error(request: Request, exception: Exception) -> RequestError:
             return RequestError(exception.detail, status=exception.status_code)
         case ClientDisconnect():
             return RequestError("The client closed the connection before it had sent the whole body.")
-        case OSError(errno=errno.ENOSPC | errno.EDQUOT):
-            return RequestError("The server's disk is full. Free some space and try again.", status=507)
+        case OperationalError() if is_disk_full(exception):
+            return disk_full("database")
+        case OSError() if is_disk_full(exception):
+            return disk_full("uploads")
+        case ConnectionError():
+            log.warning("the files cannot be reached (%s)", exception)
+            return RequestError("The server cannot reach its files. Try again.", code="files_unavailable", status=503)
+        case OSError():
+            log.error("a request failed", exc_info=exception)
         case OperationalError() | PoolTimeout():
             return RequestError(
                 "The database is unavailable. Try again, with an Idempotency-Key if you submit.", status=503

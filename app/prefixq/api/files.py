@@ -1,16 +1,18 @@
 """OpenAI's Files API."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import IO, Annotated, Literal
 
 from fastapi import APIRouter, Query, Request
 from fastapi.responses import StreamingResponse
+from sqlalchemy.exc import OperationalError
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import FormData, UploadFile
 
 from prefixq.api.access import Tenant
 from prefixq.api.bodies import response_docs, with_size_limit
+from prefixq.api.errors import disk_full
 from prefixq.api.service import CurrentService, Service
 from prefixq.protocol import schemas
 from prefixq.protocol.batch_file import MAX_LINES
@@ -21,6 +23,7 @@ from prefixq.protocol.shape import validated
 from prefixq.protocol.submissions import Expiry
 from prefixq.store import files
 from prefixq.store.columns import new_id
+from prefixq.store.disk import is_disk_full
 from prefixq.store.folder import read_parts
 from prefixq.store.models import SERVICE
 
@@ -42,8 +45,12 @@ UPLOAD_FORM = {
 async def upload_file(request: Request, service: CurrentService, tenant: Tenant) -> Json:
     """Takes JSON Lines with a request on each line, plain or compressed with gzip."""
     request = with_size_limit(request, service.limits.file_bytes, "Split the file.")
-    async with request.form(max_files=1, max_fields=8) as form:
+    with service.spool.writing():
+        form = await request.form(max_files=1, max_fields=8)
+    try:
         return await run_in_threadpool(_store, service, tenant, form)
+    finally:
+        await form.close()
 
 
 @router.get("", responses=response_docs(schemas.Page[schemas.File]))
@@ -81,9 +88,34 @@ def download_file(file_id: str, service: CurrentService, tenant: Tenant) -> Stre
 @router.delete("/{file_id}", responses=response_docs(schemas.DeletedFile))
 def delete_file(file_id: str, service: CurrentService, tenant: Tenant) -> Json:
     """A batch that still reads the file is not affected."""
-    with service.database.write() as connection:
-        files.delete(connection, tenant, file_id)
+    try:
+        with service.database.write() as connection:
+            files.delete(connection, tenant, file_id)
+    except OperationalError as error:
+        if not is_disk_full(error):
+            raise
+        _delete_on_full_disk(service, tenant, file_id)
     return {"id": file_id, "object": "file", "deleted": True}
+
+
+def _delete_on_full_disk(service: Service, tenant: str, file_id: str) -> None:
+    """Removes the content first, since that may make the room in which the deletion is recorded."""
+    with service.database.read() as connection:
+        file = files.get(connection, tenant, file_id)
+        is_needed = files.is_needed(connection, file.id)
+    if not is_needed:
+        service.contents.delete(file.id)
+    try:
+        with service.database.write(use_reserve=True) as connection:
+            files.delete(connection, tenant, file_id)
+    except OperationalError as error:
+        if is_needed or not is_disk_full(error):
+            raise
+        message = (
+            "The file's content is removed, but the disk of the server's database is still too full to record that. "
+            "Free some space there, and delete the file again."
+        )
+        raise RequestError(message, code="disk_full", status=507) from error
 
 
 def _store(service: Service, tenant: str, form: FormData) -> Json:
@@ -99,8 +131,13 @@ def _store(service: Service, tenant: str, form: FormData) -> Json:
     lifetime = _lifetime(form)
     lines = _count_lines(upload.file, service.limits.file_bytes)
     file_id = new_id("file-")
-    size = service.contents.write(file_id, read_parts(upload.file))
-    with service.database.write() as connection:
+    try:
+        size = service.contents.write(file_id, read_parts(upload.file))
+    except OSError as error:
+        if is_disk_full(error):
+            raise disk_full("files") from error
+        raise
+    with _deleted_on_failure(service, file_id), service.database.write() as connection:
         row = files.add(
             connection,
             file_id,
@@ -113,6 +150,16 @@ def _store(service: Service, tenant: str, form: FormData) -> Json:
             lines=lines,
         )
     return file_object(row)
+
+
+@contextmanager
+def _deleted_on_failure(service: Service, file_id: str) -> Iterator[None]:
+    """Content that gets no row could never be deleted."""
+    try:
+        yield
+    except Exception:
+        service.contents.delete(file_id)
+        raise
 
 
 def _lifetime(form: FormData) -> int | None:

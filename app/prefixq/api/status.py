@@ -3,13 +3,12 @@
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
-from sqlalchemy.exc import DBAPIError
 
 from prefixq.api.bodies import AsciiJson, response_docs
+from prefixq.api.readiness import readiness
 from prefixq.api.service import CurrentService
 from prefixq.protocol import schemas
 from prefixq.protocol.objects import Json
-from prefixq.store import models
 
 router = APIRouter(tags=["Status"])
 
@@ -21,18 +20,12 @@ async def healthz() -> Json:
 
 @router.get("/readyz", responses=response_docs(schemas.Readiness) | response_docs(schemas.Readiness, 503))
 def readyz(service: CurrentService) -> AsciiJson:
-    """200 once the database answers and, in `prefixq serve`, the model is loaded. 503 until then."""
-    checks = {"database": True}
-    if service.worker:
-        checks["worker"] = service.worker.ready()
-    try:
-        with service.database.read() as connection:
-            models.current(connection)
-    except DBAPIError:
-        checks["database"] = False
-    if all(checks.values()):
-        return AsciiJson({"status": "ready", **checks})
-    return AsciiJson({"status": "not ready", **checks}, status_code=503)
+    """200 while jobs can be accepted and kept and, in `prefixq serve`, the model is loaded. Otherwise 503.
+
+    `problems` also names what only makes jobs wait, such as a missing broker or worker.
+    """
+    body = readiness(service)
+    return AsciiJson(body, status_code=200 if body["status"] == "ready" else 503)
 
 
 @router.get("/metrics", response_class=PlainTextResponse)

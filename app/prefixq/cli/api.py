@@ -26,5 +26,5 @@ def api(
         contents = files.open(storage)
         broker = Broker(broker_url, database)
         with listening.open(database) as listener:
-            server = listening.server(listener, database, contents, broker.wake_dispatcher)
+            server = listening.server(listener, database, contents, broker.wake_dispatcher, broker=broker)
             server.run([listener])

@@ -21,6 +21,7 @@ def dispatcher(
     log_format: options.LogFormat = options.Logs.json,
 ) -> None:
     """Tokenise submissions, write result files, and take jobs back from silent workers. It needs no weights."""
+    from prefixq.api.outage_metrics import OutageMetrics
     from prefixq.store.models import SERVICE
     from prefixq_worker.dispatch.dispatcher import Dispatcher
     from prefixq_worker.distributed.broker import Broker
@@ -29,7 +30,8 @@ def dispatcher(
     with reporting_failures(log_format):
         database = storage.open_database(lease_seconds=max(lease_seconds, 10))
         broker = Broker(broker_url, database)
-        tasks = Dispatcher(database, files.open(storage), SERVICE, retention, lease_seconds)
-        metrics.open()
+        contents = files.open(storage)
+        tasks = Dispatcher(database, contents, SERVICE, retention, lease_seconds)
+        metrics.open(OutageMetrics({"files": contents.disk}, broker))
     log.info("ready")
     run_dispatcher(database, broker, tasks)

@@ -13,6 +13,7 @@ from prefixq.cli.options import option, size_option
 if TYPE_CHECKING:
     import uvicorn
 
+    from prefixq.api.outage_metrics import WatchedBroker
     from prefixq.api.service import EmbeddedWorker
     from prefixq.store.database import Database
     from prefixq.store.folder import Folder
@@ -57,6 +58,7 @@ class Listening:
         contents: "Folder",
         wake: Callable[[], None],
         worker: "EmbeddedWorker | None" = None,
+        broker: "WatchedBroker | None" = None,
     ) -> "uvicorn.Server":
         """Returns a server for the API, not yet running. `wake` tells the dispatcher that there is work."""
         from prefixq.api.application import create_app
@@ -71,7 +73,13 @@ class Listening:
             needs_key=self._needs_key(listener.getsockname()[0]),
         )
         service = Service(
-            database=database, contents=contents, waiter=JobWaiter(database), limits=limits, wake=wake, worker=worker
+            database=database,
+            contents=contents,
+            waiter=JobWaiter(database),
+            limits=limits,
+            wake=wake,
+            worker=worker,
+            broker=broker,
         )
         return Server(create_app(service), service.waiter)
 

@@ -24,6 +24,7 @@ def worker(
 
     Exit status 2: it could not start. 3: its device failed. 4: a step never ended.
     """
+    from prefixq.api.outage_metrics import OutageMetrics
     from prefixq.store import models
     from prefixq_worker.distributed.broker import Broker
 
@@ -47,7 +48,7 @@ def worker(
                 )
         running = start_worker(database, engine, model_pk, settings, broker.wake_dispatcher)
         try:
-            metrics.open(running.metrics)
+            metrics.open(running.metrics, OutageMetrics({}, broker))
         except BaseException:
             running.close()
             raise

@@ -172,4 +172,10 @@ class Health(BaseModel):
 class Readiness(BaseModel):
     status: Literal["ready", "not ready"]
     database: bool
-    worker: bool | None = Field(None, description="In `prefixq serve`.")
+    disk: bool = Field(description="Whether the database, the files and uploads all have room.")
+    broker: bool | None = Field(None, description="In `prefixq api`.")
+    dispatcher: bool | None = Field(None, description="Left out while the database cannot tell.")
+    worker: bool | None = Field(
+        None, description="Whether each model has one. In `prefixq serve`: whether it has loaded."
+    )
+    problems: list[str] = Field(description="For each check that fails, the cause and the fix.")

@@ -2,12 +2,15 @@
 
 import fcntl
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, func, inspect, make_url, select, text
 from sqlalchemy.exc import ArgumentError, DBAPIError
+
+from prefixq.store.disk import Disk, has_no_room, is_disk_full
+from prefixq.store.reserve import Reserve
 
 
 class StoreError(Exception):
@@ -44,6 +47,10 @@ class Database:
             raise StoreError(f"--database-url cannot be used ({error}); {fix}") from None
         if self._sqlite:
             self._lock_path = f"{parsed.database}.lock"
+            self._reserve = Reserve(Path(f"{parsed.database}.reserve"))
+            self.disk = Disk(lambda: has_no_room(Path(self._lock_path)))
+        else:
+            self.disk = Disk(self._postgres_has_no_room)
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
@@ -52,17 +59,19 @@ class Database:
             yield connection if self._sqlite else connection.execution_options(isolation_level="AUTOCOMMIT")
 
     @contextmanager
-    def write(self) -> Iterator[Connection]:
-        """One transaction, committed when the block ends. Keep it short, and don't nest it: SQLite has one writer."""
+    def write(self, *, use_reserve: bool = False) -> Iterator[Connection]:
+        """One transaction, committed when the block ends. Keep it short, and don't nest it: SQLite has one writer.
+
+        With `use_reserve`, a small transaction that frees space succeeds although SQLite's disk is full.
+        """
         if not self._sqlite:
-            with self._engine.begin() as connection:
+            with self.disk.writing(), self._engine.begin() as connection:
                 yield connection
             return
-        # Writers queue at a file lock. That is fairer than SQLite's busy polling, and keeps them apart from each
-        # other's WAL checkpoints, a race that has corrupted databases under older SQLite versions.
-        with open(self._lock_path, "ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            with self._engine.begin() as connection:
+        with self.disk.writing(), self._write_lock():
+            if use_reserve:
+                self._reuse_log()
+            with self._reserve.released() if use_reserve else nullcontext(), self._engine.begin() as connection:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
                 yield connection
 
@@ -78,12 +87,40 @@ class Database:
             if not self._is_current(connection):
                 config.attributes["connection"] = connection
                 command.upgrade(config, "head")
+            if self._sqlite:
+                self._reserve.fill()
 
     def check_schema(self) -> None:
         """Raises StoreError unless the schema is exactly this version's."""
         with self._opening(), self.read() as connection:
             if not self._is_current(connection):
                 raise StoreError(f"{self._engine.url} has no schema or an older one; run `prefixq migrate`")
+
+    @contextmanager
+    def _write_lock(self) -> Iterator[None]:
+        """Queue SQLite's writers at a file lock.
+
+        That is fairer than its busy polling, and keeps them apart from each other's WAL checkpoints, a race that has
+        corrupted databases under older SQLite versions.
+        """
+        with open(self._lock_path, "ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def _reuse_log(self) -> None:
+        """Try to move SQLite's log into the database, so that the next write starts it over and needs no new room."""
+        with suppress(DBAPIError), self.read() as connection:
+            connection.exec_driver_sql("PRAGMA wal_checkpoint(PASSIVE)").all()
+
+    def _postgres_has_no_room(self) -> bool:
+        """Postgres does not tell its free space, so have it write a temporary file of about 140 kB."""
+        try:
+            with self._engine.begin() as connection:
+                connection.exec_driver_sql("SET LOCAL work_mem = '64kB'")
+                connection.exec_driver_sql("SELECT count(*) FROM generate_series(1, 10000)")
+        except DBAPIError as error:
+            return is_disk_full(error)
+        return False
 
     def _is_current(self, connection: Connection) -> bool:
         known = sorted(path.name[:4] for path in (migrations_folder() / "versions").glob("[0-9]*.py"))
@@ -99,7 +136,10 @@ class Database:
             yield
         except (DBAPIError, OSError) as error:
             reason = failure_reason(error)
-            raise StoreError(f"cannot open {self._engine.url} ({reason}); check --data-dir or --database-url") from None
+            fix = (
+                "its disk is full, so free some space" if is_disk_full(error) else "check --data-dir or --database-url"
+            )
+            raise StoreError(f"cannot open {self._engine.url} ({reason}); {fix}") from None
 
     def close(self) -> None:
         self._engine.dispose()

@@ -12,6 +12,7 @@ from prefixq.store.paging import Page, read_page
 from prefixq.store.schema import OPEN_BATCH, batches, files
 
 _VISIBLE = select(files).where(files.c.scope == SERVICE, or_(files.c.expires_at.is_(None), files.c.expires_at > Now()))
+_NEEDED = exists().where(batches.c.status.in_(OPEN_BATCH), batches.c.input_file_id == files.c.id)
 
 
 def add(connection: Connection, file_id: str, lifetime: int | None, **values: Any) -> Record:
@@ -42,10 +43,14 @@ def delete(connection: Connection, tenant: str, file_id: str) -> None:
     connection.execute(update(files).where(files.c.pk == file.pk).values(expires_at=Now()))
 
 
+def is_needed(connection: Connection, file_id: str) -> bool:
+    """Return whether an open batch still reads the file."""
+    return connection.scalar(select(files.c.pk).where(files.c.id == file_id, _NEEDED)) is not None
+
+
 def purgeable(connection: Connection, scope: str) -> Sequence[str]:
     """Return the ids of some deleted and expired files that no open batch still reads."""
-    needed = exists().where(batches.c.status.in_(OPEN_BATCH), batches.c.input_file_id == files.c.id)
-    query = select(files.c.id).where(files.c.expires_at <= Now(), ~files.c.purged, files.c.scope == scope, ~needed)
+    query = select(files.c.id).where(files.c.expires_at <= Now(), ~files.c.purged, files.c.scope == scope, ~_NEEDED)
     return connection.scalars(query.limit(1000)).all()
 
 
