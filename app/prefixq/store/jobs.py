@@ -4,29 +4,32 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Select, Text, func, insert, select, type_coerce, update
+from sqlalchemy import Connection, Select, Text, insert, select, text, type_coerce, update
 
 from prefixq.protocol.batch_file import Line
 from prefixq.protocol.errors import not_found
 from prefixq.protocol.json_text import to_json
 from prefixq.store import prompts, results
-from prefixq.store.columns import Now, Record, has_id, new_id
+from prefixq.store.columns import Now, Record, has_id, json_rows, json_text, new_id
 from prefixq.store.idempotency import Idempotency
 from prefixq.store.paging import Page, first_rows, read_page
 from prefixq.store.prompts import StoredPrompt
 from prefixq.store.results import Result
-from prefixq.store.schema import jobs, token_chunks
+from prefixq.store.schema import jobs
 
 PAGE = 500
 _JOBS = select(*results.RAW_OUTPUT_COLUMNS, *jobs.c["pk", "tenant", "url", "priority", "created_at", "finished_at"])
 
-_DIGEST_LIST_BYTES = (
-    select(func.length(token_chunks.c.tokens))
-    .where(token_chunks.c.batch_pk == jobs.c.batch_pk, token_chunks.c.digest == jobs.c.chunks)
-    .scalar_subquery()
-)
-_CHUNKED_BYTES = func.coalesce(_DIGEST_LIST_BYTES, 0) * (prompts.CHUNK_BYTES // prompts.DIGEST_BYTES)
-_TOKEN_BYTES = _CHUNKED_BYTES + func.length(jobs.c.tail)
+_INSERT_LINES = text("""
+    INSERT INTO jobs (
+        batch_pk, model_pk, tenant, created_at, priority, status, crashes,
+        id, line, custom_id, url, options, sort_key, chunks, tail
+    )
+    SELECT :batch_pk, :model_pk, :tenant, :created_at, :priority, :status, 0,
+        id, line, custom_id, url, options, decode(sort_key, 'base64'), decode(chunks, 'base64'), decode(tail, 'base64')
+    FROM json_to_recordset(CAST(:rows AS json))
+        AS new (id text, line integer, custom_id text, url text, options text, sort_key text, chunks text, tail text)
+""")
 
 
 @dataclass(frozen=True)
@@ -82,14 +85,24 @@ def add_lines(
     shared = {"batch_pk": batch.pk, "model_pk": batch.model_pk, "tenant": batch.tenant, "created_at": batch.created_at}
     shared |= {"priority": batch.priority, "status": "held" if held else "queued"}
     rows = [
-        {"id": new_id("batch_req_"), "line": line.number, "custom_id": line.custom_id, "url": line.url}
-        | shared
-        | _columns(job)
+        {"id": new_id("batch_req_"), "line": line.number, "custom_id": line.custom_id, "url": line.url} | _columns(job)
         for line, job in lines
     ]
-    inserted = connection.execute(insert(jobs).returning(jobs.c.line, jobs.c.pk), rows)
-    pks = {row.line: row.pk for row in inserted}
-    results.commit(connection, {pks[line.number]: job for line, job in lines if isinstance(job, Result)})
+    _insert_lines(connection, shared, rows)
+    ended = {line.number: job for line, job in lines if isinstance(job, Result)}
+    if ended:
+        added = select(jobs.c.line, jobs.c.pk).where(
+            jobs.c.batch_pk == batch.pk, jobs.c.line.between(min(ended), max(ended))
+        )
+        results.commit(connection, {job.pk: ended[job.line] for job in connection.execute(added) if job.line in ended})
+
+
+def _insert_lines(connection: Connection, shared: dict[str, Any], rows: list[dict[str, Any]]) -> None:
+    if connection.dialect.name != "postgresql":
+        connection.execute(insert(jobs), [row | shared for row in rows])
+        return
+    stored = [row | {"custom_id": json_text(row["custom_id"]), "options": json_text(row["options"])} for row in rows]
+    connection.execute(_INSERT_LINES, {"rows": json_rows(stored), **shared})
 
 
 def release(connection: Connection, batch_pk: int) -> None:
@@ -147,7 +160,7 @@ def output_page(connection: Connection, batch_pk: int, after: int, completed: bo
 def prompt_page(connection: Connection, batch_pk: int, after: int) -> list[tuple[Record, bytes]]:
     """Return the next completed jobs behind the line `after`: each one's `line` and `options`, and its tokens."""
     query = _lines_behind(batch_pk, after).add_columns(*jobs.c["batch_pk", "options", "chunks", "tail"])
-    rows = first_rows(connection, jobs, query.where(jobs.c.status == "completed"), PAGE, _TOKEN_BYTES)
+    rows = first_rows(connection, jobs, query.where(jobs.c.status == "completed"), PAGE, prompts.JOB_TOKEN_BYTES)
     return list(zip(rows, prompts.unpack(connection, rows), strict=True))
 
 

@@ -1,4 +1,4 @@
-"""Queued jobs whose prompts begin alike, found by range scans over their sort keys. See `prompts.sort_key`."""
+"""Queued jobs whose prompts begin alike, found by range scans over their sort keys. See `prompts.pack`."""
 
 from collections.abc import Sequence
 from itertools import pairwise

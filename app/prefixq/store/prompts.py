@@ -1,14 +1,14 @@
 """Tokenised prompts at rest, as little-endian 32-bit ids. What a batch's lines share is stored once."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from sqlalchemy import Connection, insert, select
+from sqlalchemy import Connection, func, insert, select
 
 from prefixq.store.columns import Record
-from prefixq.store.schema import token_chunks
+from prefixq.store.schema import jobs, token_chunks
 
 DTYPE = "<i4"
 TOKEN_BYTES = 4
@@ -18,7 +18,15 @@ HASHED_BYTES = 32 * TOKEN_BYTES
 """A sort key has one hash for each run of so many bytes."""
 HASH_BYTES = 2
 MAX_KEY_BYTES = 2048
+KEYED_BYTES = MAX_KEY_BYTES // HASH_BYTES * HASHED_BYTES
+"""A sort key covers so much of a prompt."""
+BLOCK_BYTES = 8 * CHUNK_BYTES
 QUERY_KEYS = 500
+
+_DIGEST_LIST = (token_chunks.c.batch_pk == jobs.c.batch_pk, token_chunks.c.digest == jobs.c.chunks)
+_DIGEST_LIST_BYTES = select(func.length(token_chunks.c.tokens)).where(*_DIGEST_LIST).scalar_subquery()
+JOB_TOKEN_BYTES = func.coalesce(_DIGEST_LIST_BYTES, 0) * (CHUNK_BYTES // DIGEST_BYTES) + func.length(jobs.c.tail)
+"""The size of what `unpack` returns for a job."""
 
 
 @dataclass(frozen=True)
@@ -32,46 +40,65 @@ class StoredPrompt:
     """The tokens behind the last whole chunk."""
 
 
+@dataclass(frozen=True)
+class _Hashed:
+    """What a stretch of tokens adds to a prompt."""
+
+    state: bytes
+    """Of the running hash, behind these tokens."""
+    key: bytes
+    digests: bytes
+    """Of its whole chunks, end to end."""
+    chunks: dict[bytes, bytes]
+
+
 def pack(tokens: bytes, salt: str | None, *, in_batch: bool) -> StoredPrompt:
-    """Split a prompt into chunks and a tail. Chunks belong to a batch, so a single job is all tail."""
-    cut = len(tokens) // CHUNK_BYTES * CHUNK_BYTES if in_batch else 0
-    chunks = list(pieces(tokens[:cut], CHUNK_BYTES))
-    digests = list(map(_digest, chunks))
-    stored = dict(zip(digests, chunks, strict=True))
-    contents = b""
-    if digests:
-        digest_list = b"".join(digests)
-        contents = _digest(digest_list)
-        stored[contents] = digest_list
-    return StoredPrompt(sort_key=sort_key(tokens, salt), chunks=stored, contents=contents, tail=tokens[cut:])
+    """Split a prompt into chunks and a tail. Chunks belong to a batch, so a single job is all tail.
 
-
-def sort_key(tokens: bytes, salt: str | None) -> bytes:
-    """Two bytes of a running hash for every 32 tokens: prompts with a common prefix get keys with one.
-
+    The sort key has two bytes of a running hash for every 32 tokens, so prompts with a common prefix get keys with one.
     A chance match only brings an unrelated job into a claim. What is shared is decided by the engine, on the tokens.
     """
-    if salt is None:
-        return b""
-    state = _digest(salt.encode(errors="surrogatepass"))
-    key = bytearray()
-    for chunk in pieces(tokens[: MAX_KEY_BYTES // HASH_BYTES * HASHED_BYTES], CHUNK_BYTES):
-        state, hashes = _continue_hash(state, chunk)
-        key += hashes
-    return bytes(key)
+    cut = len(tokens) // CHUNK_BYTES * CHUNK_BYTES if in_batch else 0
+    hashed_bytes = max(cut, KEYED_BYTES)
+    seed = _digest((salt or "").encode(errors="surrogatepass"))
+    hashed = _hash_in_turn(seed, pieces(tokens[:hashed_bytes], BLOCK_BYTES), _hash_block)
+    sort_key = b"" if salt is None else hashed.key[:MAX_KEY_BYTES]
+    if not cut:
+        return StoredPrompt(sort_key=sort_key, chunks={}, contents=b"", tail=tokens)
+    contents = _digest(hashed.digests)
+    chunks = hashed.chunks | {contents: hashed.digests}
+    return StoredPrompt(sort_key=sort_key, chunks=chunks, contents=contents, tail=tokens[cut:])
+
+
+def _hash_in_turn(state: bytes, parts: Iterable[bytes], hash_part: Callable[[bytes, bytes], _Hashed]) -> _Hashed:
+    keys = []
+    digests = []
+    chunks = {}
+    for part in parts:
+        hashed = hash_part(state, part)
+        state = hashed.state
+        keys.append(hashed.key)
+        digests.append(hashed.digests)
+        chunks.update(hashed.chunks)
+    return _Hashed(state=state, key=b"".join(keys), digests=b"".join(digests), chunks=chunks)
+
+
+# Both are cached, since most of a batch's tokens follow the same ones as in the line before. Each holds about 5 MB.
+@lru_cache(maxsize=512)
+def _hash_block(state: bytes, block: bytes) -> _Hashed:
+    return _hash_in_turn(state, pieces(block, CHUNK_BYTES), _hash_chunk)
 
 
 @lru_cache(maxsize=4096)
-def _continue_hash(state: bytes, chunk: bytes) -> tuple[bytes, bytes]:
-    """Continue the running hash over a chunk. Returns its new state, and the chunk's part of the sort key.
-
-    It is cached, since most chunks of a batch follow the same ones as in the line before.
-    """
-    hashes = b""
+def _hash_chunk(state: bytes, chunk: bytes) -> _Hashed:
+    key = b""
     for run in pieces(chunk[: len(chunk) // HASHED_BYTES * HASHED_BYTES], HASHED_BYTES):
         state = hashlib.sha256(state + run).digest()
-        hashes += state[:HASH_BYTES]
-    return state, hashes
+        key += state[:HASH_BYTES]
+    if len(chunk) < CHUNK_BYTES:
+        return _Hashed(state=state, key=key, digests=b"", chunks={})
+    digest = _digest(chunk)
+    return _Hashed(state=state, key=key, digests=digest, chunks={digest: chunk})
 
 
 def save_chunks(connection: Connection, batch_pk: int, prompts: Iterable[StoredPrompt]) -> None:
@@ -83,18 +110,18 @@ def save_chunks(connection: Connection, batch_pk: int, prompts: Iterable[StoredP
         connection.execute(insert(token_chunks).returning(token_chunks.c.batch_pk), rows)
 
 
-def unpack(connection: Connection, jobs: Sequence[Record]) -> list[bytes]:
+def unpack(connection: Connection, rows: Sequence[Record]) -> list[bytes]:
     """Return the packed tokens of each of these rows, which have `batch_pk`, `chunks` and `tail`."""
     heads = {b"": b""}
-    for batch_pk in {job.batch_pk for job in jobs} - {None}:
-        list_digests = {job.chunks for job in jobs if job.batch_pk == batch_pk}
+    for batch_pk in {job.batch_pk for job in rows} - {None}:
+        list_digests = {job.chunks for job in rows if job.batch_pk == batch_pk} - {b""}
         stored_lists = _read_chunks(connection, batch_pk, list(list_digests))
         digest_lists = {key: list(pieces(stored, DIGEST_BYTES)) for key, stored in stored_lists.items()}
         needed = {digest for digests in digest_lists.values() for digest in digests}
         chunks = _read_chunks(connection, batch_pk, list(needed))
         for key, digests in digest_lists.items():
             heads[key] = b"".join(chunks[digest] for digest in digests)
-    return [heads[job.chunks] + job.tail for job in jobs]
+    return [heads[job.chunks] + job.tail for job in rows]
 
 
 def _digest(data: bytes) -> bytes:

@@ -8,8 +8,7 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, select, text, type_coerce, update
 
 from prefixq.protocol.errors import RequestError
-from prefixq.protocol.json_text import to_json
-from prefixq.store.columns import Now, RawJsonText, Record
+from prefixq.store.columns import Now, RawJsonText, Record, among, json_rows, json_text, key_list
 from prefixq.store.paging import Page, first_rows
 from prefixq.store.schema import batches, jobs, totals
 
@@ -69,14 +68,37 @@ _END_JOB = (
 )
 _END_JOBS = text("""
     UPDATE jobs SET finished_at = extract(epoch FROM clock_timestamp()), lease_pk = NULL, body = NULL, sort_key = NULL,
-        result_number = new.number, status = new.status, status_code = new.code,
+        result_number = new.result_number, status = new.status, status_code = new.status_code,
         response = new.response, error = new.error
-    FROM unnest(
-        CAST(:job_pk AS bigint[]), CAST(:result_number AS integer[]), CAST(:status AS text[]),
-        CAST(:status_code AS integer[]), CAST(:response AS text[]), CAST(:error AS text[])
-    ) AS new (pk, number, status, code, response, error)
-    WHERE jobs.pk = new.pk AND jobs.pk = ANY(CAST(:job_pk AS bigint[]))
-""")
+    FROM json_to_recordset(CAST(:rows AS json))
+        AS new (job_pk bigint, result_number integer, status text, status_code integer, response text, error text)
+    WHERE jobs.pk = new.job_pk AND jobs.pk = ANY(CAST(:job_pks AS bigint[]))
+""").bindparams(key_list("job_pks"))
+_LOCK_BATCHES = (
+    select(batches.c.pk, (batches.c.completed + batches.c.failed).label("ended"), batches.c.total)
+    .where(batches.c.pk.in_(select(jobs.c.batch_pk).where(among(jobs.c.pk, "job_pks"))))
+    .order_by(batches.c.pk)
+    .with_for_update(key_share=True)
+)
+_LOCK_JOBS = (
+    select(*jobs.c["pk", "batch_pk", "model_pk", "finished_at", "lease_pk"])
+    .where(among(jobs.c.pk, "job_pks"))
+    .order_by(jobs.c.pk)
+    .with_for_update()
+)
+_BATCH_COUNTS = ("completed", "failed", *TOKEN_COUNTS, *ANSWER_COUNTS)
+_ADD_TO_BATCH = (
+    update(batches)
+    .where(batches.c.pk == bindparam("batch_pk"))
+    .values({name: batches.c[name] + bindparam(f"added_{name}") for name in _BATCH_COUNTS})
+)
+_ADD_TO_TOTAL = {
+    column.name: update(totals)
+    .where(totals.c.model_pk == bindparam("model"))
+    .values({column: column + bindparam("added")})
+    for column in totals.c
+    if not column.primary_key
+}
 
 
 @dataclass(frozen=True)
@@ -93,6 +115,8 @@ def commit(connection: Connection, results: Mapping[int, Result], lease_pk: int 
     A batch's results are numbered while its row is locked, so numbers appear in order, and a reader that
     follows them never skips one.
     """
+    if not results:
+        return Committed(job_pks=[], ended_a_batch=False)
     owners = _lock_batches(connection, list(results))
     rows = []
     batch_counts: dict[int, Counter[str]] = defaultdict(Counter)
@@ -115,8 +139,8 @@ def commit(connection: Connection, results: Mapping[int, Result], lease_pk: int 
     if rows:
         _end_jobs(connection, rows)
     for batch_pk, counts in batch_counts.items():
-        sums = {name: batches.c[name] + count for name, count in counts.items()}
-        connection.execute(update(batches).where(batches.c.pk == batch_pk).values(sums))
+        added = {f"added_{name}": counts[name] for name in _BATCH_COUNTS}
+        connection.execute(_ADD_TO_BATCH, {"batch_pk": batch_pk, **added})
     for (model_pk, status), count in sorted(model_counts.items()):
         add_to_total(connection, model_pk, status, count)
     return Committed(job_pks=[row["job_pk"] for row in rows], ended_a_batch=ended_a_batch)
@@ -124,16 +148,12 @@ def commit(connection: Connection, results: Mapping[int, Result], lease_pk: int 
 
 def _lock_batches(connection: Connection, job_pks: list[int]) -> dict[int, Record]:
     """Lock these jobs' batches, always in one order. Returns each one's `total` and `ended` jobs, by its key."""
-    owner_pks = select(jobs.c.batch_pk).where(jobs.c.pk.in_(job_pks))
-    ended = (batches.c.completed + batches.c.failed).label("ended")
-    query = select(batches.c.pk, ended, batches.c.total).where(batches.c.pk.in_(owner_pks)).order_by(batches.c.pk)
-    return {batch.pk: batch for batch in connection.execute(query.with_for_update(key_share=True))}
+    return {batch.pk: batch for batch in connection.execute(_LOCK_BATCHES, {"job_pks": job_pks})}
 
 
 def _lock_open_jobs(connection: Connection, job_pks: list[int], lease_pk: int | None) -> list[Record]:
     """Lock these jobs, and return those that are open, and under the lease if one is given."""
-    query = select(*jobs.c["pk", "batch_pk", "model_pk", "finished_at", "lease_pk"]).where(jobs.c.pk.in_(job_pks))
-    locked = connection.execute(query.order_by(jobs.c.pk).with_for_update()).all()
+    locked = connection.execute(_LOCK_JOBS, {"job_pks": job_pks}).all()
     # Filtered here, so that the primary key is the only index that could serve the query.
     return [job for job in locked if job.finished_at is None and lease_pk in (None, job.lease_pk)]
 
@@ -142,15 +162,12 @@ def _end_jobs(connection: Connection, rows: list[dict[str, Any]]) -> None:
     if connection.dialect.name != "postgresql":
         connection.execute(_END_JOB, rows)
         return
-    # One statement for all: psycopg would pipeline one for each, and Postgres times out no client in a pipeline.
-    columns = {name: [row[name] for row in rows] for name in rows[0]}
-    for name in ("response", "error"):
-        columns[name] = [None if value is None else to_json(value) for value in columns[name]]
-    connection.execute(_END_JOBS, columns)
+    stored = [row | {"response": json_text(row["response"]), "error": json_text(row["error"])} for row in rows]
+    connection.execute(_END_JOBS, {"rows": json_rows(stored), "job_pks": [row["job_pk"] for row in rows]})
 
 
 def add_to_total(connection: Connection, model_pk: int, name: str, count: int) -> None:
-    connection.execute(update(totals).where(totals.c.model_pk == model_pk).values({name: totals.c[name] + count}))
+    connection.execute(_ADD_TO_TOTAL[name], {"model": model_pk, "added": count})
 
 
 def end_open_jobs(connection: Connection, batch_pk: int, result: Result, limit: int) -> int:

@@ -1,14 +1,15 @@
 """Reads a batch's stored input file, and makes sure that the lines that run are those that were validated."""
 
 import io
-import zlib
 from typing import IO, TYPE_CHECKING
+
+import xxhash
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
 BLOCK_BYTES = 1 << 20
-CHECKSUM_BYTES = 4
+CHECKSUM_BYTES = 8
 
 
 class InputDamaged(Exception):
@@ -58,7 +59,7 @@ class ChecksummedFile(io.RawIOBase):
     def _load(self, index: int) -> None:
         self._file.seek(index * BLOCK_BYTES)
         block = self._file.read(BLOCK_BYTES)
-        checksum = zlib.crc32(block).to_bytes(CHECKSUM_BYTES)
+        checksum = xxhash.xxh3_64_digest(block)
         start = index * CHECKSUM_BYTES
         if self._expected is not None and checksum != self._expected[start : start + CHECKSUM_BYTES]:
             raise InputDamaged
