@@ -21,6 +21,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
+from sqlalchemy.types import NullType
 
 from prefixq.protocol.json_text import from_json, to_json
 
@@ -76,7 +77,7 @@ STATEMENT_TIME = select(Now()).scalar_subquery()
 class _KeyList(TypeDecorator[Collection[int]]):
     """Keys as one text: an array on Postgres, and a JSON list on SQLite."""
 
-    impl = Text
+    impl = NullType  # Sent without a type, it is a constant array to Postgres, and not a text to convert for each row.
     cache_ok = True
 
     def process_bind_param(self, value: Collection[int] | None, dialect: Any) -> str:
