@@ -47,7 +47,7 @@ def parse_json(text: str) -> Any:
         raise ValueError(too_deep) from None
     except json.JSONDecodeError as error:
         raise ValueError(f"{error.msg.removesuffix(' at')} at character {error.pos + 1}") from None
-    if text.count("[") + text.count("{") > MAX_DEPTH and _is_too_deep(value):
+    if _has_many_brackets(text) and _is_too_deep(value):
         raise ValueError(too_deep)
     return value
 
@@ -121,6 +121,17 @@ def _without_escaped_quotes(text: str) -> Iterator[str]:
         block = block.replace("\\\\", "")
         open_escape = "\\" if block.endswith("\\") else ""
         yield block.replace('\\"', "")
+
+
+def _has_many_brackets(text: str) -> bool:
+    """Return whether a text could be too deep. `find` skips long strings many times faster than `count` does."""
+    found = 0
+    for bracket in "[{":
+        position = text.find(bracket)
+        while position >= 0 and found <= MAX_DEPTH:
+            found += 1
+            position = text.find(bracket, position + 1)
+    return found > MAX_DEPTH
 
 
 def _is_too_deep(value: Any) -> bool:
