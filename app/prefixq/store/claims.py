@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,8 @@ from prefixq.protocol.endpoints.endpoint import Endpoint
 from prefixq.protocol.endpoints.registry import ENDPOINTS
 from prefixq.protocol.requests import Options
 from prefixq.store import leases, neighbours, prompts, schema, shares
-from prefixq.store.columns import Now, Record
-from prefixq.store.schema import QUEUED, batches, jobs, token_chunks
+from prefixq.store.columns import Now, Record, among
+from prefixq.store.schema import QUEUED, batches, jobs
 
 MOST_TENANTS = 1000
 ANSWERS_PER_JOB = 8
@@ -46,13 +47,7 @@ _OLDEST = (
 )
 _PROMPT = (jobs.c.pk, jobs.c.tenant, jobs.c.batch_pk, jobs.c.options, jobs.c.chunks, jobs.c.tail)
 _CLAIMED = (*_PROMPT, jobs.c.id, jobs.c.url, jobs.c.priority, jobs.c.crashes, (Now() - jobs.c.created_at).label("age"))
-_CHUNK_LIST = (token_chunks.c.batch_pk == jobs.c.batch_pk, token_chunks.c.digest == jobs.c.chunks)
-_CHUNK_LIST_BYTES = select(func.length(token_chunks.c.tokens)).where(*_CHUNK_LIST).scalar_subquery()
-_SIZE = (
-    func.length(jobs.c.options)
-    + func.length(jobs.c.tail)
-    + func.coalesce(_CHUNK_LIST_BYTES, 0) * (prompts.CHUNK_BYTES // prompts.DIGEST_BYTES)
-)
+_SIZE = func.length(jobs.c.options) + prompts.JOB_TOKEN_BYTES
 
 
 @dataclass(frozen=True, eq=False)
@@ -219,7 +214,9 @@ def _oldest_that_fit(connection: Connection, pks: Collection[int], size: int) ->
     sizes = _within_bytes(connection, pks)
     fitting = {}
     room = size * ANSWERS_PER_JOB
-    with connection.execute(select(jobs.c.pk, jobs.c.options).where(jobs.c.pk.in_(sizes)).order_by(jobs.c.pk)) as rows:
+    with connection.execute(
+        select(jobs.c.pk, jobs.c.options).where(among(jobs.c.pk, sizes)).order_by(jobs.c.pk)
+    ) as rows:
         for row in rows:
             fitting[row.pk] = sizes[row.pk]
             # Counted on the stored fields, so that only the jobs that are taken have their options parsed.
@@ -234,7 +231,7 @@ def _within_bytes(connection: Connection, pks: Collection[int]) -> dict[int, int
     """Return the oldest of these jobs with their bytes, up to the one that reaches CLAIM_BYTES. It reads no more."""
     sizes = {}
     room = CLAIM_BYTES
-    for pk, size in connection.execute(select(jobs.c.pk, _SIZE).where(jobs.c.pk.in_(pks)).order_by(jobs.c.pk)).all():
+    for pk, size in connection.execute(select(jobs.c.pk, _SIZE).where(among(jobs.c.pk, pks)).order_by(jobs.c.pk)).all():
         sizes[pk] = size
         room -= size
         if room <= 0:
@@ -244,10 +241,10 @@ def _within_bytes(connection: Connection, pks: Collection[int]) -> dict[int, int
 
 def _take(connection: Connection, lease_pk: int, sizes: Mapping[int, int]) -> tuple[ClaimedJob, ...]:
     """Put those of these jobs that are still queued under the lease, and return them, oldest first."""
-    unclaimed = select(jobs.c.pk, jobs.c.status).where(jobs.c.pk.in_(sizes), jobs.c.lease_pk.is_(None))
+    unclaimed = select(jobs.c.pk, jobs.c.status).where(among(jobs.c.pk, sizes), jobs.c.lease_pk.is_(None))
     locked = connection.execute(unclaimed.with_for_update(skip_locked=True))
     queued = [row.pk for row in locked if row.status == "queued"]
-    take = update(jobs).where(jobs.c.pk.in_(queued)).values(status="running", lease_pk=lease_pk)
+    take = update(jobs).where(among(jobs.c.pk, queued)).values(status="running", lease_pk=lease_pk)
     rows = sorted(connection.execute(take.returning(*_CLAIMED)), key=lambda row: row.pk)
     now = time.monotonic()
 
@@ -263,18 +260,26 @@ def _take(connection: Connection, lease_pk: int, sizes: Mapping[int, int]) -> tu
             tenant=row.tenant,
             priority=row.priority,
             endpoint=ENDPOINTS[row.url],
-            options=Options(**row.options),
+            options=options,
             tokens=np.frombuffer(packed, prompts.DTYPE),
             size=sizes[row.pk],
             suspect=row.crashes >= leases.SUSPECT_CRASHES,
             submitted_at=now - row.age,
         )
-        for row, packed in zip(rows, prompts.unpack(connection, rows), strict=True)
+        for row, options, packed in zip(rows, _options_of(rows), prompts.unpack(connection, rows), strict=True)
     )
 
 
+def _options_of(rows: Sequence[Record]) -> Iterator[Options]:
+    """Yield each row's options. Neighbours that store the same ones share the object, which is frozen."""
+    for stored, alike in groupby(row.options for row in rows):
+        options = Options(**stored)
+        for _ in alike:
+            yield options
+
+
 def _read_relatives(connection: Connection, pks: set[int]) -> tuple[Relative, ...]:
-    rows = connection.execute(select(*_PROMPT).where(jobs.c.pk.in_(_within_bytes(connection, pks)))).all()
+    rows = connection.execute(select(*_PROMPT).where(among(jobs.c.pk, _within_bytes(connection, pks)))).all()
     relatives = []
     for row, packed in zip(rows, prompts.unpack(connection, rows), strict=True):
         options = Options(**row.options)

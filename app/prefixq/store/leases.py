@@ -28,6 +28,11 @@ CRASHED = Result.failed(
 
 # One row for all jobs: SQLite's driver hands the GIL over at every row, and this runs beside the engine's thread.
 _HELD_JOBS = select(func.aggregate_strings(cast(jobs.c.pk, String), " ")).where(jobs.c.lease_pk == bindparam("lease"))
+_HOLD = (
+    select(leases.c.pk)
+    .where(leases.c.pk == bindparam("lease"), leases.c.expires_at > Now())
+    .with_for_update(read=True, key_share=True)
+)
 
 
 def group_size(crashes: int) -> int:
@@ -54,8 +59,7 @@ def renew(connection: Connection, pk: int, seconds: float) -> bool:
 
 def hold(connection: Connection, pk: int) -> bool:
     """Return whether the lease is current. If so, nobody can revoke it before this transaction ends."""
-    query = select(leases.c.pk).where(leases.c.pk == pk, leases.c.expires_at > Now())
-    return connection.scalar(query.with_for_update(read=True, key_share=True)) is not None
+    return connection.scalar(_HOLD, {"lease": pk}) is not None
 
 
 def commit(connection: Connection, pk: int, by_job_pk: Mapping[int, Result]) -> Committed:
