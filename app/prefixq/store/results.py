@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, select, text, type_coerce, update
+from sqlalchemy import Connection, any_, bindparam, func, select, text, type_coerce, update
 
 from prefixq.protocol.errors import RequestError
 from prefixq.store.columns import Now, RawJsonText, Record, among, json_rows, json_text, key_list
@@ -74,12 +74,15 @@ _END_JOBS = text("""
         AS new (job_pk bigint, result_number integer, status text, status_code integer, response text, error text)
     WHERE jobs.pk = new.job_pk AND jobs.pk = ANY(CAST(:job_pks AS bigint[]))
 """).bindparams(key_list("job_pks"))
-_LOCK_BATCHES = (
-    select(batches.c.pk, (batches.c.completed + batches.c.failed).label("ended"), batches.c.total)
-    .where(batches.c.pk.in_(select(jobs.c.batch_pk).where(among(jobs.c.pk, "job_pks"))))
+_OWNER_PKS = select(jobs.c.batch_pk).where(among(jobs.c.pk, "job_pks"))
+_BATCHES = select(batches.c.pk, (batches.c.completed + batches.c.failed).label("ended"), batches.c.total)
+_LOCK_BATCHES = {
+    "sqlite": _BATCHES.where(batches.c.pk.in_(_OWNER_PKS)),
+    # As an array, since the planner may serve a join by reading all batches in the order of their keys.
+    "postgresql": _BATCHES.where(batches.c.pk == any_(func.array(_OWNER_PKS.scalar_subquery())))
     .order_by(batches.c.pk)
-    .with_for_update(key_share=True)
-)
+    .with_for_update(key_share=True),
+}
 _LOCK_JOBS = (
     select(*jobs.c["pk", "batch_pk", "model_pk", "finished_at", "lease_pk"])
     .where(among(jobs.c.pk, "job_pks"))
@@ -148,7 +151,8 @@ def commit(connection: Connection, results: Mapping[int, Result], lease_pk: int 
 
 def _lock_batches(connection: Connection, job_pks: list[int]) -> dict[int, Record]:
     """Lock these jobs' batches, always in one order. Returns each one's `total` and `ended` jobs, by its key."""
-    return {batch.pk: batch for batch in connection.execute(_LOCK_BATCHES, {"job_pks": job_pks})}
+    locked = connection.execute(_LOCK_BATCHES[connection.dialect.name], {"job_pks": job_pks})
+    return {batch.pk: batch for batch in locked}
 
 
 def _lock_open_jobs(connection: Connection, job_pks: list[int], lease_pk: int | None) -> list[Record]:

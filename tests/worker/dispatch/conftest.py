@@ -2,11 +2,32 @@ import math
 
 import pytest
 
+from prefixq.store import schema
+from prefixq.store.database import Database, default_url
 from prefixq_worker.dispatch import fairness, input_file, lines, single_jobs, task
-from tests.store.conftest import database, empty_database, postgres_url, queue
 from tests.support.dispatching import Site
+from tests.support.queues import Queue
 
-__all__ = ["database", "empty_database", "postgres_url", "queue"]
+
+@pytest.fixture(scope="session", params=["sqlite", "postgres"])
+def shared_database(request, tmp_path_factory):
+    """One of each kind for all these tests, since deleting its rows is much faster than migrating another."""
+    if request.param == "sqlite":
+        database = Database(default_url(tmp_path_factory.mktemp("dispatch")))
+    else:
+        database = Database(request.getfixturevalue("postgres").new_database())
+    database.migrate()
+    yield database
+    database.close()
+
+
+@pytest.fixture
+def queue(shared_database):
+    with shared_database.write() as connection:
+        for table in reversed(schema.metadata.sorted_tables):
+            if table is not schema.installation:
+                connection.execute(table.delete())
+    return Queue(shared_database)
 
 
 @pytest.fixture
