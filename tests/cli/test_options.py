@@ -38,7 +38,9 @@ def test_a_device_may_be_several_gpus(text, names):
     assert device_names(parse_device(text)) == names
 
 
-@pytest.mark.parametrize("text", ["gpu", "", "cuda:", "cuda:0,", "cuda:-1", "cpu,cuda:0", "0,1", "cuda:1,01"])
+@pytest.mark.parametrize(
+    "text", ["gpu", "", "cuda:", "cuda:0,", "cuda:-1", "cpu,cuda:0", "0,1", "cuda:0 1", "cuda:1,01"]
+)
 def test_what_is_no_device_is_refused(text):
     with pytest.raises(typer.BadParameter, match=r"as in cuda:0,1,2|name each once"):
         parse_device(text)

@@ -15,6 +15,7 @@ from tests.support.engines import (
     assert_no_leak,
     assert_same_answer,
     complete,
+    least_memory,
     load,
     request,
     trie_size,
@@ -118,3 +119,26 @@ def test_a_step_that_runs_out_of_memory_shrinks_and_goes_on(model, cold, monkeyp
         assert_same_answer(answer, same)
     assert engine.discarded_tokens > 512
     assert_no_leak(engine.cache)
+
+
+@pytest.mark.parametrize("kind", ["window", "recurrent"], indirect=True)
+def test_an_answer_that_outgrows_the_pools_alone_gets_larger_ones(model):
+    engine = load(model, least_memory(model, lambda budget: budget.capacity >= 900))
+    first_pool = engine.cache.sizes.tokens
+    engine.submit([request(0, [5, 6], engine.capacity - 2, logprobs=None)])
+    answers = [answer for _ in range(1000) for answer in engine.step()]
+    assert [len(answer.tokens) for answer in answers] == [engine.capacity - 2]
+    assert first_pool < engine.cache.sizes.tokens
+
+
+def test_an_urgent_prompt_that_needs_larger_pools_does_not_wait_for_a_less_urgent_answer(tiny):
+    model = tiny("qwen3_5_text")
+    engine = load(model, least_memory(model, lambda budget: budget.capacity >= 900))
+    slow = request(0, [5, 6], 40)
+    urgent = request(1, [7] * (engine.cache.sizes.tokens + 1), 1, priority=1)
+    engine.submit([slow])
+    engine.step()
+    engine.submit([urgent])
+    assert [answer.key for _ in range(3) for answer in engine.step()] == [1]
+    (answer,) = [answer for _ in range(45) for answer in engine.step()]
+    assert_same_answer(answer, *complete(load(model), [slow]))

@@ -1,6 +1,7 @@
 """The model and its pools: sizes them, runs planned steps on them, and recovers when memory runs out."""
 
 import logging
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -87,7 +88,7 @@ class Runner:
         self.checkpoints = checkpoints
 
     def fit(self, new: Iterable[Sequence]) -> None:
-        """Chooses pool sizes for these waiting sequences and all others. They take effect when none is running."""
+        """Chooses pool sizes for these waiting sequences and all others. They take effect when none as urgent runs."""
         self._recent_lengths.extend(map(_likely_length, new))
         present = map(_likely_length, [*self.scheduler.running, *self.scheduler.waiting])
         self._wanted_sizes = self.budget.divide(max([0, *self._recent_lengths, *present]))
@@ -99,8 +100,10 @@ class Runner:
         if scheduler.waiting and _likely_length(scheduler.waiting[0]) > self._wanted_sizes.tokens:
             self.fit(scheduler.waiting[:1])  # Its answer has grown.
         if self._wanted_sizes != scheduler.cache.sizes:
-            if scheduler.running:
-                return scheduler.plan(may_start=self._may_delay_division())
+            urgency = self._urgency_of_division()
+            if any(sequence.priority >= urgency for sequence in scheduler.running):
+                return scheduler.plan(may_start=self._may_delay_division(urgency))
+            scheduler.preempt_all()
             log.info("dividing the cache anew, for %s tokens", f"{self._wanted_sizes.tokens:,}")
             self.empty_cache()
         if self.checkpoints is None:
@@ -144,11 +147,16 @@ class Runner:
         self._allocate()
         self.scheduler.cache.reset(self._wanted_sizes)
 
-    def _may_delay_division(self) -> Callable[[Sequence], bool]:
-        """While the running sequences drain, only those start that outrank one of them and fit the present pools."""
-        lowest = min(sequence.priority for sequence in self.scheduler.running)
+    def _urgency_of_division(self) -> float:
+        """The highest priority of a waiting sequence for which the present pools are too small."""
         slots = self.scheduler.cache.sizes.tokens
-        return lambda sequence: sequence.priority > lowest and sequence.most_slots <= slots
+        too_long = (sequence for sequence in self.scheduler.waiting if _likely_length(sequence) > slots)
+        return max((sequence.priority for sequence in too_long), default=-math.inf)
+
+    def _may_delay_division(self, urgency: float) -> Callable[[Sequence], bool]:
+        """While the running sequences end, only those start that outrank both the division and one of them."""
+        bar = max(urgency, min(sequence.priority for sequence in self.scheduler.running))
+        return lambda sequence: sequence.priority > bar
 
     def _allocate(self) -> None:
         self.state = ModelState(self.model.state_kinds, self._wanted_sizes, self._backend.memory)

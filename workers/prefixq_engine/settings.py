@@ -35,7 +35,7 @@ class EngineSettings:
 
 def device_names(device: str) -> list[str]:
     """Each device of a setting, as torch names it, or "auto". Raises ValueError if the setting is none."""
-    device = device.replace(" ", "").lower()
+    device = ",".join(part.strip() for part in device.lower().split(","))
     if device in ("auto", "cpu", "cuda"):
         return [device]
     if not NUMBERED_GPUS.fullmatch(device):

@@ -108,10 +108,15 @@ def queue_head(connection: Connection, model_pk: int) -> QueueHead | None:
     return QueueHead(first.priority, tenants)
 
 
-def suspects_are_next(connection: Connection, model_pk: int, head: QueueHead | None) -> bool:
-    """Return whether a suspect is queued that no other job outranks."""
+def suspects_priority(connection: Connection, model_pk: int) -> int | None:
+    """Return the highest priority of a queued suspect, or None if there is none."""
     suspect = connection.execute(_SUSPECTS, {"model": model_pk, "limit": 1}).first()
-    return suspect is not None and (head is None or suspect.priority >= head.priority)
+    return None if suspect is None else int(suspect.priority)
+
+
+def is_next(priority: int | None, head: QueueHead | None) -> bool:
+    """Return whether there are suspects of this priority, and no other queued job outranks them."""
+    return priority is not None and (head is None or priority >= head.priority)
 
 
 def claim(
@@ -126,7 +131,7 @@ def claim(
         return Claim()
     leases.lock_model(connection, model_pk)
     head = queue_head(connection, model_pk)
-    if idle and suspects_are_next(connection, model_pk, head):
+    if idle and is_next(suspects_priority(connection, model_pk), head):
         return _claim_suspects(connection, lease_pk, model_pk, size)
     if head is None or not (tenants := [tenant for tenant in head.tenants if tenant not in supplied]):
         return Claim()

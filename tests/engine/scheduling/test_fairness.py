@@ -60,9 +60,12 @@ def test_two_busy_tenants_get_equal_tokens_and_undo_little_of_each_others_work(k
     both, alone = (Tenants(Simulation(tokens, kind, **limits)) for _ in range(2))
     both.run(50, ann=ann)  # Being alone earns the other no credit.
     used = both.run(1500, ann=ann, bob=bob)
-    assert used["ann"] == pytest.approx(used["bob"], rel=0.1)
-    if ann == "long answers":  # In tight memory, these preempt each other in any case.
-        alone.run(1550, ann=ann)
+    if (ann, tokens) == ("long answers", 7000):  # These fill the memory by themselves, and leave rows for the other.
+        alone.run(50, ann=ann)
+        assert used["ann"] >= 0.9 * min(used["bob"], alone.run(1500, ann=ann)["ann"])
+        assert used["bob"] >= 0.9 * used["ann"]
+    else:
+        assert used["ann"] == pytest.approx(used["bob"], rel=0.1)
     assert both.recomputed() - alone.recomputed() < 0.1 * used.total()
 
 
@@ -94,3 +97,27 @@ def test_an_urgent_sequence_that_grows_preempts_an_older_one(kind):
     simulation.step()
     simulation.scheduler.add([urgent])
     assert [each for _ in range(300) for each in simulation.step()] == [urgent]
+
+
+@pytest.mark.parametrize("second_tenant", ["ann", "bob"])
+def test_a_request_that_waits_for_memory_holds_up_no_other_tenant_and_is_not_starved(second_tenant):
+    tenants = Tenants(Simulation(4000, checking=False, sequences=12))
+    first = Sequence(-1, as_tokens(range(2100)), 300, tenant="ann")
+    second = Sequence(-2, as_tokens(range(1, 3991)), 2, tenant=second_tenant)
+    tenants.simulation.scheduler.add([first])
+    tenants.simulation.step()
+    tenants.simulation.scheduler.add([second])
+    assert tenants.run(290, cy="short")["cy"] > 290 * 100
+    assert (tenants.recomputed(), second.usage.prefilled) == (0, 0)
+    tenants.run(60, cy="short")
+    assert (len(first.tokens), len(second.tokens)) == (2399, 3991)
+
+
+@pytest.mark.parametrize("light_tenant", ["ann", "zed"])
+def test_a_tenant_that_wants_little_is_in_every_step(light_tenant):
+    tenants = Tenants(Simulation(500_000, checking=False, sequences=12))
+    light = Sequence(-1, as_tokens([1]), 900, tenant=light_tenant)
+    tenants.run(5, max="long answers")
+    tenants.simulation.scheduler.add([light])
+    tenants.run(100, max="long answers")
+    assert len(light.tokens) == 101

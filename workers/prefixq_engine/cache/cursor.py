@@ -52,9 +52,13 @@ class Cursor:
         self._resumed_snapshot = 0
         self._planner: SnapshotPlanner | None = None
 
+    def missing_slots(self, token_count: int) -> int:
+        """The KV slots that it takes to start, beside those that it shares."""
+        return min(token_count + ANSWER_SLOTS, self._most_slots) - len(self.path.slots)
+
     def reserve(self, token_count: int, running: Collection["Cursor"]) -> bool:
         """Takes the memory to run `token_count` tokens beside the `running`. If there is none, call `withdraw`."""
-        wanted = min(token_count + ANSWER_SLOTS, self._most_slots) - len(self.path.slots)
+        wanted = self.missing_slots(token_count)
         if wanted > self._cache.tree.available:
             return False
         if rolling := self._cache.rolling:

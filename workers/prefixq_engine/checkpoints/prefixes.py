@@ -82,8 +82,10 @@ def reserve(scheduler: Scheduler, sequence: Sequence, length: int, *, first_in_l
 
     The first in line may preempt others, as it would to start. Any other leaves half to those before it.
     """
-    while (reservation := _try_to_reserve(scheduler, sequence.salt, sequence.tokens[:length], first_in_line)) is None:
-        if not (first_in_line and scheduler.make_way(sequence)):
+    prefix = sequence.tokens[:length]
+    while (reservation := _try_to_reserve(scheduler, sequence.salt, prefix, first_in_line)) is None:
+        missing = length - cached_length(scheduler.cache, sequence.salt, prefix)
+        if not (first_in_line and scheduler.make_way(sequence, missing)):
             break
     return reservation
 

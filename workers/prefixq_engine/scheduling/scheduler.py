@@ -9,6 +9,7 @@ from prefixq_engine.cache.prefix_cache import PrefixCache
 from prefixq_engine.cache.prompt_trie import Entry
 from prefixq_engine.scheduling.history import History
 from prefixq_engine.scheduling.piece import PENDING, Piece, Scoring
+from prefixq_engine.scheduling.preemption import held_slots, owing_a_start, owing_growth
 from prefixq_engine.scheduling.sequence import Sequence
 from prefixq_engine.scheduling.shares import Party, Shares
 from prefixq_engine.scheduling.step_size import StepSize
@@ -25,6 +26,8 @@ class _Draft:
     extents: dict[Sequence, Extent] = field(default_factory=dict)
     decoded: int = 0
     prefilled: int = 0
+    lacks_memory: bool = False
+    """Whether a sequence that was to start found none."""
 
 
 class Scheduler:
@@ -47,6 +50,8 @@ class Scheduler:
         self._shares = Shares()
         self._just_preempted: set[Sequence] = set()
         """Since the last plan. They may still lack their last token, so they are in no piece of the next."""
+        self._backfilled: set[Sequence] = set()
+        """Running ones that started while a party before theirs lacked memory."""
         self._history = History()
         self._expected: dict[Sequence, Entry] = {}
         """Each waiting sequence's place in `cache.expected`."""
@@ -92,6 +97,7 @@ class Scheduler:
             self._expect(sequence)
         self._sort_waiting([*self.running, *self.waiting])
         self.running = {}
+        self._backfilled.clear()
 
     def forget_history(self) -> None:
         """What was computed so far no longer counts as a miss when it is computed again."""
@@ -125,21 +131,22 @@ class Scheduler:
         # Only now does the tree have its shape for this step.
         return tuple([_piece(sequence, self.running[sequence], extent) for sequence, extent in draft.extents.items()])
 
-    def make_way(self, newcomer: Sequence, planned: Container[Sequence] = ()) -> bool:
-        """Preempts one sequence to free memory for a waiting one, if any owes it that. Returns whether it did.
+    def make_way(self, newcomer: Sequence, slots: int, planned: Container[Sequence] = ()) -> bool:
+        """Preempts one sequence for a waiting one that lacks so many `slots`, and returns whether it did.
 
-        Those of a lower priority do. So do another tenant's, if it is further ahead than they would lose. Its oldest
-        stays, so that two tenants cannot undo each other's work for ever.
+        It does not if even all that owe it their memory would leave too little.
         """
-        oldest = {members[0] for members in _by_party(self.running).values()}
+        owing = owing_a_start(newcomer, self.running, self._shares, self._backfilled)
+        candidates = dict.fromkeys(sequence for sequence in owing if sequence not in planned)
+        if not candidates:
+            return False
+        staying = [cursor for sequence, cursor in self.running.items() if sequence not in candidates]
+        return held_slots(staying) + slots <= self.cache.pool.capacity and self._preempt_one(list(candidates))
 
-        def owes(sequence: Sequence) -> bool:
-            if sequence.priority != newcomer.priority:
-                return sequence.priority < newcomer.priority
-            lead = self._shares.lead(sequence.party) - self._shares.lead(newcomer.party)
-            return sequence not in oldest and lead > len(sequence.tokens)
-
-        return self._preempt_one([each for each in self.running if each not in planned and owes(each)])
+    def preempt_all(self) -> None:
+        """Call between steps. They go on in their order, from the next plan but one."""
+        while self._preempt_one(list(self.running)):
+            pass
 
     def _plan_party(
         self, draft: _Draft, running: list[Sequence], waiting: list[Sequence], may_start: Callable[[Sequence], bool]
@@ -200,15 +207,10 @@ class Scheduler:
         return self.step_size.prefill_tokens(draft.decoded) - draft.prefilled
 
     def _free_memory_for(self, draft: _Draft, sequence: Sequence) -> bool:
-        """Preempts one sequence for a running one, which may be that itself. Returns whether it may try again.
-
-        The oldest of the highest priority never gives way, so whatever fits alone finishes.
-        """
+        """Preempts one sequence for a running one, which may be that itself. Returns whether it may try again."""
         draft.admissions = 0
-        first = max(self.running, key=lambda each: each.priority)
-        unplanned = (each for each in self.running if each not in draft.extents and each is not first)
-        preempted = self._preempt_one([each for each in unplanned if each.priority <= sequence.priority])
-        return preempted and sequence in self.running
+        candidates = [each for each in owing_growth(sequence, self.running) if each not in draft.extents]
+        return self._preempt_one(candidates) and sequence in self.running
 
     def _preempt_one(self, candidates: list[Sequence]) -> bool:
         """Takes the youngest of the party whose turn is last. Returns False if there is no candidate."""
@@ -221,12 +223,14 @@ class Scheduler:
         return True
 
     def _admit(self, draft: _Draft, sequence: Sequence) -> bool:
-        """Starts a waiting sequence. If there is no memory for it, none that comes after it may start either."""
+        """Starts a waiting sequence, and returns whether there was memory for it."""
         cursor = None if sequence in self._just_preempted else self._reserve(draft, sequence)
         if cursor is None:
-            draft.admissions = 0
+            draft.lacks_memory = True
             return False
         draft.admissions -= 1
+        if draft.lacks_memory:
+            self._backfilled.add(sequence)
 
         past_forks = self._history.forks(sequence.salt, sequence.tokens[:-1])
         sequence.usage.note_admitted(cursor, computed_before=past_forks[-1].position if past_forks else 0)
@@ -242,12 +246,14 @@ class Scheduler:
             cursor = Cursor(self.cache, sequence.salt, sequence.tokens, sequence.most_slots)
             if cursor.reserve(len(sequence.tokens), self.running.values()):
                 return cursor
+            missing = cursor.missing_slots(len(sequence.tokens))
             cursor.withdraw()
-            if not self.make_way(sequence, draft.extents):
+            if not self.make_way(sequence, missing, draft.extents):
                 return None
 
     def _release(self, sequence: Sequence) -> None:
         cursor = self.running.pop(sequence)
+        self._backfilled.discard(sequence)
         if cursor.position > len(sequence.tokens):  # Its last row was computed from a token that it never got.
             cursor.withdraw()
             return

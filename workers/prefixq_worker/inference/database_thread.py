@@ -77,7 +77,7 @@ class DatabaseThread:
         self._stopping = False
         self._retry_at: float | None = None
         self._suspects_since: float | None = None
-        """Since when suspects have been next in the queue."""
+        """Since when suspects have been queued."""
 
     def start(self) -> None:
         self._thread.start()
@@ -176,7 +176,7 @@ class DatabaseThread:
         with self._database.read() as connection:
             held_pks = leases.held_jobs(connection, self.lease.pk)
             head = claims.queue_head(connection, self._model_pk)
-            suspects_are_next = claims.suspects_are_next(connection, self._model_pk, head)
+            suspects_priority = claims.suspects_priority(connection, self._model_pk)
         engine_pks = {job.pk for job in poll.jobs}
 
         # These are a claim whose answer was lost in an outage.
@@ -186,21 +186,22 @@ class DatabaseThread:
                 leases.give_back(connection, self.lease.pk, unwanted_pks)
 
         kept = [job for job in poll.jobs if job.pk in held_pks]
-        self._suspects_since = (self._suspects_since or time.monotonic()) if suspects_are_next else None
+        self._suspects_since = None if suspects_priority is None else self._suspects_since or time.monotonic()
+        suspects_are_next = claims.is_next(suspects_priority, head)
         return Polled(
             poll=poll,
             lost_job_pks=frozenset(engine_pks - held_pks),
-            claim=self._claim(poll, kept, head),
+            claim=self._claim(poll, kept, head, suspects_are_next),
             passed_over_suspects=suspects_are_next and not poll.proven,
             answered_at=time.monotonic(),
         )
 
-    def _claim(self, poll: Poll, kept: list[ClaimedJob], head: QueueHead | None) -> Claim:
+    def _claim(self, poll: Poll, kept: list[ClaimedJob], head: QueueHead | None, suspects_are_next: bool) -> Claim:
         """Suspects run without other jobs, so that a crash narrows down which of them causes it."""
-        takes_suspects = self._suspects_since is not None and poll.proven and not poll.jobs
+        takes_suspects = suspects_are_next and poll.proven and not poll.jobs
         if takes_suspects:
             wanted: Appetite | None = Appetite(CLAIM_JOBS, frozenset())
-        elif head is None or any(job.suspect for job in kept) or self._suspects_are_overdue():
+        elif head is None or any(job.suspect for job in kept) or (suspects_are_next and self._suspects_are_overdue()):
             wanted = None
         else:
             wanted = appetite(head, kept, poll.waiting, self._least_waiting)

@@ -128,7 +128,10 @@ class CudaBackend(ReferenceBackend):
         try:
             return StepGraphs(self.gpus, model, state, graph_sizes(limits), limits.sequences)
         except Exception as error:
-            self._give_up("graphs", error)
+            if is_out_of_memory(error):
+                log.warning("there is no memory for CUDA graphs, so steps are slower; lower --cache-memory")
+            else:
+                self._give_up("graphs", error)
             return None
 
     def linear(self, matrix: Matrix, bias: Tensor | None = None) -> ExpandedLinear | QuantisedLinear:

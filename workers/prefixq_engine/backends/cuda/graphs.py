@@ -76,6 +76,9 @@ class _ShardGraphs:
         self._sequences = sequences
         self._staging = StaticStaging(gpu)
         self._inputs = [torch.zeros_like(tensor, device=gpu.device) for tensor in largest_inputs]
+        self._outputs: list[Tensor] = []
+        """All graphs copy their results here. Otherwise each would keep memory of its own for them."""
+        self._most_rows = sizes[-1]
         self._replays: dict[int, Callable[[], Sequence[Tensor]]] = {}
         gpu.forget_graphs()
         for rows in reversed(sizes):  # The smaller ones then fit into the largest one's memory.
@@ -84,9 +87,8 @@ class _ShardGraphs:
 
     def largest_outputs(self) -> Sequence[Tensor]:
         """Runs the largest graph on padding."""
-        rows = max(self._replays)
-        self.stage(Layout([]), rows, None)
-        return self._replays[rows]()
+        self.stage(Layout([]), self._most_rows, None)
+        return self._replays[self._most_rows]()
 
     def stage(self, layout: Layout, rows: int, last: LastTokens | None) -> list[Step]:
         """Copies a step's tables to where the graphs read them. Returns the step, and its narrowed one if needed."""
@@ -104,4 +106,6 @@ class _ShardGraphs:
     def _run(self, steps: list[Step], rows: int) -> Sequence[Tensor]:
         for step in steps:  # The pass before the capture has computed RoPE's rotations, which the graph must do too.
             step.start_over()
-        return self._model.run_shard(self._shard, steps[0], [buffer[:rows] for buffer in self._inputs])
+        results = self._model.run_shard(self._shard, steps[0], [buffer[:rows] for buffer in self._inputs])
+        self._outputs = self._outputs or [each.new_empty(self._most_rows, *each.shape[1:]) for each in results]
+        return [buffer[: len(each)].copy_(each) for buffer, each in zip(self._outputs, results, strict=True)]

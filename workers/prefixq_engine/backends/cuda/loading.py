@@ -22,7 +22,7 @@ LEAST_ROOM = 2 << 30
 """On each GPU beside the weights, for a step and some cache."""
 AMPLE_ROOM = 16 << 30
 SMALL_STEPS = StepLimits(prefill_tokens=1024, sequences=64, admissions=32)
-"""With less than AMPLE_ROOM, steps are small, which leaves more to the cache."""
+"""With less than AMPLE_ROOM on any GPU, steps are small, which leaves more to the cache."""
 USUAL_ROWS = 64
 
 
@@ -47,7 +47,7 @@ def load_cuda_backend(gpus: Sequence[Gpu], file: GGUFFile, settings: EngineSetti
         expands = has_room and _expanding_is_faster(gpus[0], file)
     weights = expanded if expands else quantised
     weight_bytes = sum(map(weights.held, runs))
-    room = sum(free) - weight_bytes - LEAST_ROOM * (len(gpus) - 1)
+    room = min(own_free - weights.held(run) for own_free, run in zip(free, runs, strict=True))
     limits = LARGE_STEPS if room >= AMPLE_ROOM else SMALL_STEPS
     if len(gpus) == 1:
         return CudaBackend(gpus[0], dtype, expands=expands, weight_bytes=weight_bytes, limits=limits)
