@@ -59,17 +59,18 @@ def name_suspect(connection: Connection, pk: int, suspect_id: str | None) -> Non
     connection.execute(update(dispatchers).where(dispatchers.c.pk == pk).values(suspect_id=suspect_id))
 
 
+def lock(connection: Connection, pk: int) -> bool:
+    """Return whether the lease still exists. If so, nobody can revoke it before this transaction ends."""
+    return connection.scalar(_LOCK, {"holder": pk}) is not None
+
+
 def hold_batch(connection: Connection, pk: int, batch_pk: int) -> bool:
-    """Put a batch under the lease. Returns False if it is not due, another holds it, or the lease was revoked."""
-    if connection.scalar(_LOCK, {"holder": pk}) is None:
-        return False
+    """Put a batch under the lease, which must be locked. Returns False if it is not due, or another holds it."""
     return bool(connection.execute(_HOLD_BATCH, {"holder": pk, "batch_pk": batch_pk}).rowcount)
 
 
 def hold_jobs(connection: Connection, pk: int, job_pks: Collection[int]) -> list[int]:
-    """Put received jobs under the lease. Returns those that no other holds, and none if the lease was revoked."""
-    if connection.scalar(_LOCK, {"holder": pk}) is None:
-        return []
+    """Put received jobs under the lease, which must be locked. Returns those that no other holds."""
     query = select(jobs.c.pk, jobs.c.status, jobs.c.dispatcher_pk).where(jobs.c.pk.in_(job_pks))
     locked = connection.execute(query.with_for_update(skip_locked=True)).all()
     free = [job.pk for job in locked if job.status == "received" and job.dispatcher_pk in (None, pk)]

@@ -4,6 +4,8 @@ import logging
 import threading
 import time
 
+from sqlalchemy import Connection
+
 from prefixq.store import dispatchers
 from prefixq.store.database import Database
 from prefixq_worker.dispatch.task import Task
@@ -49,6 +51,13 @@ class Lease:
                 self._pk = pk
             return self._pk
 
+    def lock(self, connection: Connection, pk: int) -> bool:
+        """Keep the lease from being revoked in this transaction. If it was, return False, and `key` takes another."""
+        is_current = dispatchers.lock(connection, pk)
+        if not is_current:
+            self._forget(pk)
+        return is_current
+
     def renew(self) -> None:
         """Renew this lease, and revoke those of dispatchers that have died. Call it every second.
 
@@ -64,7 +73,7 @@ class Lease:
             self._renewed_at = -float("inf")
             raise
         if not is_current:
-            self._pk = None
+            self._forget(pk)
         now = time.monotonic()
         if now - self._renewed_at > LEASE_SECONDS / 4:
             self._in_contact_since = now
@@ -104,6 +113,10 @@ class Lease:
             if suspect_id is not None:
                 task.wait()
                 self._clear_suspect()
+
+    def _forget(self, pk: int) -> None:
+        if self._pk == pk:
+            self._pk = None
 
     def _clear_suspect(self) -> None:
         if self._suspect is not None and not self._suspect.is_running:

@@ -69,7 +69,7 @@ class OpenBatches:
             return fairness.wait_for_any(running) or any(not task.is_running for task in running)
         opened = self._open.get(due.pk) or self._open_task(lease_pk, due)
         if opened is None:
-            return False
+            return True
 
         self._shares.begin(due.tenant)
         is_suspect = opened.batch.crashes >= dispatchers.SUSPECT_CRASHES
@@ -130,7 +130,7 @@ class OpenBatches:
     def _open_task(self, lease_pk: int, due: Record) -> OpenTask | None:
         """Hold the batch and make its task. Returns None if it is no longer to be had."""
         with self._database.write() as connection:
-            if not dispatchers.hold_batch(connection, lease_pk, due.pk):
+            if not self._lease.lock(connection, lease_pk) or not dispatchers.hold_batch(connection, lease_pk, due.pk):
                 return None
             batch = batches.by_key(connection, due.pk)
         is_ending = bool(due.is_ending)

@@ -63,9 +63,11 @@ class SingleJobs:
             any_is_stalled = any(task.is_stalled for task in self._groups)
             return wait_for_any(self._groups) or (any_was_open and not any_is_stalled)
         with self._database.write() as connection:
+            if not self._lease.lock(connection, lease_pk):
+                return True
             held_pks = dispatchers.hold_jobs(connection, lease_pk, [job.pk for job in group.jobs])
-        if not held_pks:
-            return False
+        if not held_pks:  # Another dispatcher was faster.
+            return True
 
         task = Task(group.priority, group.tenant, partial(self._work, lease_pk, group, held_pks), self._shares.charge)
         self._groups[task] = group
