@@ -13,7 +13,7 @@ from prefixq_worker.dispatch import finalize, lease
 from prefixq_worker.dispatch.prompter import Prompter
 from prefixq_worker.dispatch.task import Abandoned
 from tests.support.cluster import Cluster
-from tests.support.processes import COMPLETIONS, jsonl, line
+from tests.support.processes import COMPLETIONS, jsonl, line, parse_jsonl
 
 POISON = 77
 STAGES = {
@@ -166,12 +166,26 @@ def test_with_celery_a_batch_that_kills_the_dispatcher_fails_and_another_tenants
         assert bob.finish(innocent).status == "completed"
 
 
+def run_with(fault, folder, model):
+    """`prefixq run` on the folder's in.jsonl. `fault` is Python that runs first, in the same process."""
+    launcher = f"{fault}\nfrom prefixq.cli.main import main\nmain()"
+    options = ["--model", model, "--data-dir", folder / "data", "-o", folder / "out.jsonl"]
+    command = [sys.executable, "-c", launcher, "run", folder / "in.jsonl", *options]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
 @pytest.mark.slow
 def test_a_run_that_keeps_being_killed_by_its_file_ends_with_the_cause(tmp_path, llama):
     (tmp_path / "in.jsonl").write_bytes(POISONED)
-    launcher = f"{KILL_AT_POISON}\nfrom prefixq.cli.main import main\nmain()"
-    options = ["--model", llama, "--data-dir", tmp_path / "data", "-o", tmp_path / "out.jsonl"]
-    command = [sys.executable, "-c", launcher, "run", tmp_path / "in.jsonl", *options]
-    runs = [subprocess.run(command, capture_output=True, text=True) for _ in range(dispatchers.FATAL_CRASHES + 1)]
+    runs = [run_with(KILL_AT_POISON, tmp_path, llama) for _ in range(dispatchers.FATAL_CRASHES + 1)]
     assert [run.returncode for run in runs] == [9] * dispatchers.FATAL_CRASHES + [2]
     assert "dispatcher crashed" in runs[-1].stderr
+
+
+@pytest.mark.slow
+def test_a_run_whose_batch_fails_writes_the_results_that_had_finished(tmp_path, llama):
+    (tmp_path / "in.jsonl").write_bytes(POISONED)
+    fault = "from prefixq_worker.dispatch import finalize\nfinalize.optimum_tokens = lambda *_: bytes(1 << 60)"
+    run = run_with(fault, tmp_path, llama)
+    assert (run.returncode, "dispatcher crashed" in run.stderr) == (2, True)
+    assert len(parse_jsonl((tmp_path / "out.jsonl").read_text())) == 13
