@@ -46,8 +46,7 @@ def choose_backend(file: GGUFFile, settings: EngineSettings) -> Backend:
 
 
 def _usable_cores() -> int:
-    quota = machine.cpu_quota()
-    return min(torch.get_num_threads(), quota) if quota else torch.get_num_threads()
+    return min(torch.get_num_threads(), machine.usable_cores())
 
 
 def find_gpu(device: str) -> Gpu | None:
