@@ -42,6 +42,7 @@ class Answering:
             endpoint=ENDPOINTS[url],
             options=Options(**stored),
             tokens=tokens,
+            size=tokens.nbytes,
             suspect=False,
             submitted_at=0,
         )
