@@ -109,6 +109,9 @@ ANCHORED = {str(at): {"$anchor": f"a{at}", "$ref": f"#a{at + 1}"} for at in rang
         ({"$ref": "#a0", "$defs": ANCHORED | {"end": {"$anchor": "a1000"}}}, "levels deep"),
         ({"type": "string", "pattern": "a?" * 30_000}, "4,096"),
         ({"patternProperties": {f"{at}" + "a?" * 2000: {} for at in range(5)}}, "16,384"),
+        ({"enum": [1] * 100_000}, "100,000 JSON values"),
+        ({"enum": [[]] * 20_000}, "20,000 may be objects and arrays"),
+        ({"const": "x" * (4 << 20)}, "4,194,304 characters"),
         ({"type": "string", "pattern": "(" * 2000 + ")" * 2000}, "cannot be enforced"),
     ],
 )

@@ -24,7 +24,7 @@ def called(llama):
     def called(schema, **values):
         grammar = Grammar()
         calls = grammar.calls(CallFormat.XML, {"f": (schema, True)}, several=False, optional=False)
-        matcher = constraints._matcher(grammar.text([calls])).deep_copy()
+        matcher = constraints._new_matcher(grammar.text([calls]))
         inside = "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in values.items())
         text = f"<tool_call>\n<function=f>\n{inside}</function>\n</tool_call>"
         for token in constraints(text.encode()):

@@ -62,7 +62,7 @@ class AnswerForms:
 
     @cached_property
     def _constraints(self) -> Constraints:
-        return Constraints(self._tokenizer)
+        return Constraints(self._tokenizer, matcher_bytes=0)
 
     def _calling(self, tool_use: ToolUse | None, answer_format: AnswerFormat | None) -> Calling | None:
         if tool_use is None or self._call_format is None:

@@ -24,10 +24,10 @@ class Encoder:
         self._context = context
 
     def encode_text(self, text: str) -> Tokens:
-        fewest = self._tokenizer.fewest_tokens(text)
-        if fewest > self._context.tokens:  # Refused before the work of tokenising it.
-            raise self._context.exceeded(f"more than {fewest:,}")
         try:
+            fewest = self._tokenizer.fewest_tokens(text, self._context.tokens)
+            if fewest > self._context.tokens:  # Refused before the work of tokenising it.
+                raise self._context.exceeded(f"more than {fewest:,}")
             return self._tokenizer.encode(text)
         except PromptError as error:
             raise RequestError(str(error), code=error.code) from None

@@ -19,12 +19,14 @@ from prefixq.protocol.endpoints.answers import (
 )
 from prefixq.protocol.endpoints.endpoint import Endpoint
 from prefixq.protocol.endpoints.prompts import AnswerForm, FormCompiler, PromptEncoder, Tokens
+from prefixq.protocol.errors import RequestError
 from prefixq.protocol.objects import Json
 from prefixq.protocol.requests import Alternatives, GenerationRequest, Options
 from prefixq.protocol.shape import example
 
 DEFAULT_MAX_TOKENS = 16
 MAX_CHOICES = 2048
+MAX_TOKENS_OF_PROMPTS = 10_000_000
 
 
 class CompletionRequest(GenerationRequest):
@@ -89,10 +91,15 @@ class Completions(Endpoint[CompletionRequest]):
     neutral_values = {"tools": [[]], "tool_choice": ["none", "auto"], "parallel_tool_calls": [True, False]}
 
     def prompts(self, request: CompletionRequest, encoder: PromptEncoder, submitted_at: float) -> list[Tokens]:
-        return [
-            encoder.encode_text(prompt) if isinstance(prompt, str) else encoder.encode_ids(prompt)
-            for prompt in request.prompts
-        ]
+        encoded = []
+        total = 0
+        for prompt in request.prompts:
+            encoded.append(encoder.encode_text(prompt) if isinstance(prompt, str) else encoder.encode_ids(prompt))
+            total += len(encoded[-1])
+            if total > MAX_TOKENS_OF_PROMPTS:
+                message = f"The prompts have more than {MAX_TOKENS_OF_PROMPTS:,} tokens in all. Split the request."
+                raise RequestError(message, code="invalid_value", param="prompt")
+        return encoded
 
     def answer_form(self, request: CompletionRequest, prompts: list[Tokens], compiler: FormCompiler) -> AnswerForm:
         return compiler.text_form(prompts, request.answer_format())

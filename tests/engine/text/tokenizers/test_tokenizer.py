@@ -1,9 +1,11 @@
 import random
+import tracemalloc
 
 import pytest
 
 from benchmarks.workloads import prose
 from prefixq_engine.errors import PromptError
+from prefixq_engine.text.tokenizers import token_cache
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from prefixq_engine.weights.gguf_file import read_gguf
 from tests.support.engines import SHARED, needs_shared
@@ -113,3 +115,33 @@ def test_gemma_ends_at_its_own_markers_and_not_at_an_html_tag():
 def test_sentence_pieces_may_span_a_space():
     tokenizer, tokens = sentence_pieces({"▁": -9.0, "a": -9.0, "a▁": -1.0})
     assert [tokens[token] for token in tokenizer.encode("a a", add_bos=False)] == ["▁", "a▁", "a"]
+
+
+def test_a_long_text_that_fits_is_never_refused_and_one_that_cannot_is_not_counted_to_its_end(tokenizer):
+    text = prose(random.Random(0), 100) * 60
+    assert len(text) > 1 << 18
+    length = len(tokenizer.encode(text))
+    assert tokenizer.fewest_tokens(text, room=length) <= length
+    assert length < tokenizer.fewest_tokens(text * 3, room=length) < 1.5 * length
+
+
+def test_megabytes_of_padding_are_refused_though_their_tokens_might_fit():
+    tokenizer, _ = sentence_pieces({"a" * 2**power: -1.0 for power in range(8)})
+    with pytest.raises(PromptError, match="this model takes 1,048,576"):
+        tokenizer.fewest_tokens("a" * (2 << 20), room=32_768)
+
+
+@pytest.mark.parametrize("fields", [{}, {"model": "gemma4"}, {"model": "llama"}], ids=str)
+def test_what_a_tokenizer_remembers_is_bounded_in_bytes(fields, monkeypatch):
+    monkeypatch.setattr(token_cache, "CACHE_BYTES", 20_000)
+    monkeypatch.setattr("prefixq_engine.text.tokenizers.tokenizer.CACHE_BYTES", 20_000)
+    tokenizer = Tokenizer(tokenizer_metadata() | {f"tokenizer.ggml.{key}": value for key, value in fields.items()})
+    texts = [" ".join(f"{line}x{word}y a" for word in range(200)) for line in range(40)]
+    first = tokenizer.encode(texts[0]).tolist()
+    tracemalloc.start()
+    for text in texts:
+        tokenizer.encode(text)
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < 100_000
+    assert tokenizer.encode(texts[0]).tolist() == first

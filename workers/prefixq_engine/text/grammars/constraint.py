@@ -1,8 +1,8 @@
 """Keeps an answer inside its grammar, token by token, with llguidance."""
 
 import re
-from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from prefixq_engine.errors import PromptError
 from prefixq_engine.text.answer_text import AnswerText
+from prefixq_engine.text.bounded_cache import BoundedCache
 from prefixq_engine.text.chat.thinking import Thinking
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 
@@ -25,15 +26,18 @@ MOST_THREADS = 8
 REMEMBERED_TEXTS = 4096
 LONGEST_REMEMBERED = 256
 """In bytes. A grammar forces the same short texts in every answer, such as a schema's keys."""
+MATCHER_CACHE_BYTES = 128 << 20
+VERDICT_CACHE_BYTES = 16 << 20
 
 
 class Constraints:
-    """Makes a `Constraint` for each answer, over one vocabulary. Compiles each grammar once.
+    """Makes a `Constraint` for each answer, over one vocabulary. Keeps the latest compiled grammars.
 
     It also serves llguidance as its tokenizer, through `tokens`, `eos_token_id`, `bos_token_id` and `__call__`.
     """
 
-    def __init__(self, tokenizer: Tokenizer, threads: int = 1) -> None:
+    def __init__(self, tokenizer: Tokenizer, threads: int = 1, matcher_bytes: int = MATCHER_CACHE_BYTES) -> None:
+        """A process that only checks grammars needs no `matcher_bytes`."""
         self._tokenizer = tokenizer
         self.tokens = [tokenizer.visible(token) or HIDDEN + b"<[%d]>" % token for token in range(len(tokenizer))]
         # One more token stands for all of the model's end tokens, of which there may be none.
@@ -44,7 +48,8 @@ class Constraints:
         self._vocabulary = LLTokenizer(TokenizerWrapper(self))
         self._remembered.cache_clear()
         self._line_breaks = [token for token, text in enumerate(self.tokens) if text in (b"\n", b"\n\n")]
-        self._compiled = lru_cache(maxsize=256)(self._compile)
+        self._compiled = BoundedCache(self._compile, _matcher_bytes, matcher_bytes)
+        self._refusals = BoundedCache(self._find_refusal, lambda _, text: len(text or ""), VERDICT_CACHE_BYTES)
         self._threads = min(MOST_THREADS, threads)
 
     def __call__(self, text: bytes) -> list[int]:
@@ -60,11 +65,14 @@ class Constraints:
 
     def check(self, grammar: str) -> None:
         """Raises PromptError, which names what is unsupported, if the grammar cannot be enforced."""
-        self._matcher(grammar)
+        refusal = self._refusals[grammar]
+        if refusal is not None:
+            raise PromptError(refusal, "invalid_schema")
 
     def start(self, grammar: str, answer: AnswerText) -> "Constraint":
         """The constraint of an answer that has no tokens yet. Raises as `check` does."""
-        return Constraint(self._matcher(grammar).deep_copy(), answer, self._tokenizer.end_tokens, self._line_breaks)
+        self.check(grammar)
+        return Constraint(partial(self._new_matcher, grammar), answer, self._tokenizer.end_tokens, self._line_breaks)
 
     def masks(self, constraints: Sequence["Constraint"]) -> NDArray[np.uint8]:
         """A line for each, with a bit for each token that may come next. They are computed side by side.
@@ -92,11 +100,15 @@ class Constraints:
     def _executor(self) -> LLExecutor:
         return LLExecutor(self._threads)
 
-    def _matcher(self, grammar: str) -> LLMatcher:
-        compiled = self._compiled(grammar)
+    def _find_refusal(self, grammar: str) -> str | None:
+        compiled = self._compiled[grammar]
+        return compiled if isinstance(compiled, str) else None
+
+    def _new_matcher(self, grammar: str) -> LLMatcher:
+        compiled = self._compiled[grammar]
         if isinstance(compiled, str):
             raise PromptError(compiled, "invalid_schema")
-        return compiled
+        return compiled.deep_copy()
 
     def _compile(self, grammar: str) -> LLMatcher | str:
         """A refusal is returned as its message, so that it is cached too."""
@@ -113,13 +125,22 @@ class Constraint:
     """Follows one answer through its grammar, which begins after the thinking block and the line breaks after that."""
 
     def __init__(
-        self, matcher: LLMatcher, answer: AnswerText, end_tokens: frozenset[int], line_breaks: list[int]
+        self,
+        new_matcher: Callable[[], LLMatcher],
+        answer: AnswerText,
+        end_tokens: frozenset[int],
+        line_breaks: list[int],
     ) -> None:
-        self.matcher = matcher
+        self._new_matcher = new_matcher
         self._answer = answer
         self._end_tokens = end_tokens
         self._line_breaks = line_breaks
         self._begun = False
+
+    @cached_property
+    def matcher(self) -> LLMatcher:
+        """It is made for the first token, so that an answer that waits keeps no compiled grammar in memory."""
+        return self._new_matcher()
 
     @property
     def binds(self) -> bool:
@@ -158,6 +179,17 @@ class Constraint:
         if self._begun or block_end == 0:
             return False
         return block_end <= index < block_end + LINE_BREAKS_AFTER_THINKING
+
+
+def _matcher_bytes(grammar: str, compiled: LLMatcher | str) -> int:
+    """An estimate on the high side, since llguidance does not tell.
+
+    A short grammar takes up to 1 MiB. A schema's rules take about 128 bytes for each character of their source, until
+    llguidance's own limits stop them. Literal text takes about 16.
+    """
+    if isinstance(compiled, str):
+        return len(compiled)
+    return (1 << 20) + min(128 * len(grammar), 32 << 20) + 16 * len(grammar)
 
 
 def _refusal(matcher: LLMatcher) -> PromptError:

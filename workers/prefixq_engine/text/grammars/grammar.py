@@ -15,7 +15,7 @@ from prefixq_engine.text.grammars.parameters import (
     listed_values,
     standalone,
 )
-from prefixq_engine.text.grammars.schema_limits import check_depth, check_patterns, patterns
+from prefixq_engine.text.grammars.schema_limits import GrammarSize, check_depth, check_patterns, patterns
 
 Schema = Mapping[str, Any]
 
@@ -38,12 +38,13 @@ class Grammar:
     """Collects the rules of one grammar.
 
     `choice`, `regex`, `json` and `calls` each return a Lark expression, and `text` makes the grammar out of those.
-    `json` and `calls` raise PromptError for a schema that cannot be enforced.
+    They raise PromptError for a schema that cannot be enforced, and once the grammar is too large.
     """
 
     def __init__(self) -> None:
         self._rules: list[str] = []
         self._patterns: set[str] = set()
+        self._size = GrammarSize()
 
     def text(self, expressions: Iterable[str], *, optional_space: bool = False) -> str:
         """The grammar of answers that fit one of the `expressions`."""
@@ -61,6 +62,7 @@ class Grammar:
         return self._terminal(f"/(?:{escaped})/")
 
     def json(self, schema: Schema) -> str:
+        self._size.add_schema(schema)
         check_depth(schema)
         self._patterns.update(patterns(schema))
         check_patterns(self._patterns)
@@ -124,14 +126,18 @@ class Grammar:
     def _rule(self, expression: str, attributes: str = "") -> str:
         """Adds a rule, and returns its name."""
         name = f"rule{len(self._rules)}"
-        self._rules.append(f"{name}{attributes}: {expression}")
+        self._add(f"{name}{attributes}", expression)
         return name
 
     def _terminal(self, expression: str) -> str:
         """Adds a terminal, and returns its name."""
         name = f"TEXT{len(self._rules)}"
-        self._rules.append(f"{name}: {expression}")
+        self._add(name, expression)
         return name
+
+    def _add(self, head: str, expression: str) -> None:
+        self._size.add_text(expression)
+        self._rules.append(f"{head}: {expression}")
 
 
 def _one_of(expressions: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""Refuse schemas that are too deep or too slow to compile.
+"""Refuse schemas that are too deep, too large or too slow to compile.
 
 llguidance compiles a schema by recursion, and a stack overflow there would end the process.
 """
@@ -13,6 +13,10 @@ MAX_DEPTH = 256
 MAX_PATTERN = 4096
 """The time to compile a pattern can grow with the square of its length."""
 MAX_ALL_PATTERNS = 16_384
+MAX_SCHEMA_VALUES = 100_000
+MAX_SCHEMA_CONTAINERS = 20_000
+MAX_GRAMMAR = 4 << 20
+"""In characters. llguidance has limits too, but builds all of a grammar before it applies them."""
 DEFINITIONS = ("$defs", "definitions")
 
 
@@ -53,6 +57,31 @@ def check_patterns(texts: set[str]) -> None:
     if max(lengths, default=0) > MAX_PATTERN or sum(lengths) > MAX_ALL_PATTERNS:
         message = f"A 'pattern' may have {MAX_PATTERN:,} characters, and all together {MAX_ALL_PATTERNS:,}."
         raise PromptError(f"{message} Shorten them.", "invalid_schema")
+
+
+class GrammarSize:
+    """Adds up what goes into one grammar. Each method raises PromptError once that is too much to compile."""
+
+    def __init__(self) -> None:
+        self._characters = 0
+        self._values = 0
+        self._containers = 0
+
+    def add_text(self, text: str) -> None:
+        self._characters += len(text)
+        if self._characters > MAX_GRAMMAR:
+            message = f"The choices and schemas may have {MAX_GRAMMAR:,} characters in all. Shorten them."
+            raise PromptError(message, "invalid_schema")
+
+    def add_schema(self, value: Any) -> None:
+        self._values += 1
+        if isinstance(value, dict | list):
+            self._containers += 1
+            for child in value.values() if isinstance(value, dict) else value:
+                self.add_schema(child)
+        if self._values > MAX_SCHEMA_VALUES or self._containers > MAX_SCHEMA_CONTAINERS:
+            limits = f"{MAX_SCHEMA_VALUES:,} JSON values, of which {MAX_SCHEMA_CONTAINERS:,} may be objects and arrays"
+            raise PromptError(f"The schemas may have {limits}. Shorten them.", "invalid_schema")
 
 
 def check_depth(schema: Mapping[str, Any]) -> None:

@@ -1,11 +1,11 @@
 """Byte-level BPE (`tokenizer.ggml.model` is `gpt2`), run by the tokenizers library."""
 
 import re
-from functools import lru_cache
 
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from prefixq_engine.text.tokenizers.splitting import Splitting
+from prefixq_engine.text.tokenizers.token_cache import token_cache
 
 CHUNK = 512
 """Long texts are cut at the first `WORD_EDGE` after so many characters, and the chunks' tokens are cached."""
@@ -37,14 +37,14 @@ class BytePairs:
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-        self._encode_cached = lru_cache(maxsize=2048)(self._encode)
+        self._chunks = token_cache(self._encode)
 
     def encode(self, text: str) -> list[int]:
         """Texts that begin alike are cut into the same chunks, so a shared prefix is tokenised once."""
         ids = []
         start = 0
         while edge := WORD_EDGE.search(text, start + CHUNK, start + 4 * CHUNK):
-            ids += self._encode_cached(text[start : edge.start()])
+            ids += self._chunks[text[start : edge.start()]]
             start = edge.start()
         return ids + self._encode(text[start:])
 

@@ -7,8 +7,9 @@ library needs it, cannot express that tie, which decides how runs of spaces are 
 import heapq
 import re
 from collections.abc import Iterable
-from functools import lru_cache
 from itertools import pairwise
+
+from prefixq_engine.text.tokenizers.token_cache import token_cache
 
 SPACE = "\u2581"
 CACHED_WORD_LENGTH = 64
@@ -22,12 +23,12 @@ class SentencePieces:
         self._prefix = SPACE if space_prefix else ""
         self._unknown = ids.get("<unk>", 0)
         self._word_start = _word_start(ids)
-        self._encode_cached = lru_cache(maxsize=1 << 16)(self._encode_word)
+        self._words = token_cache(self._encode_word)
 
     def encode(self, text: str) -> list[int]:
         ids: list[int] = []
         for word in self._word_start.split(self._prefix + text.replace(" ", SPACE)):
-            ids += self._encode_cached(word) if len(word) < CACHED_WORD_LENGTH else self._encode_word(word)
+            ids += self._words[word] if len(word) < CACHED_WORD_LENGTH else self._encode_word(word)
         return ids
 
     def spell(self, token: str) -> bytes:

@@ -10,10 +10,12 @@ import numpy as np
 from gguf import TokenType
 
 from prefixq_engine.errors import ModelError, PromptError
+from prefixq_engine.text.bounded_cache import BoundedCache
 from prefixq_engine.text.tokenizers.byte_pairs import BytePairs
 from prefixq_engine.text.tokenizers.character_pairs import CharacterPairs
 from prefixq_engine.text.tokenizers.sentence_pieces import SentencePieces
 from prefixq_engine.text.tokenizers.splitting import SPLITTINGS
+from prefixq_engine.text.tokenizers.token_cache import CACHE_BYTES
 from prefixq_engine.tokens import Tokens, as_tokens
 
 END_MARKERS = frozenset(
@@ -42,6 +44,13 @@ SPECIAL_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
 """Such a token's text becomes its id wherever it stands."""
 HIDDEN_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSED)
 """Such a token adds nothing to an answer's text."""
+SHORT_TEXT = 1 << 18
+"""In characters. Tokenising takes hundreds of bytes for each, so a longer text is first counted in blocks."""
+COUNTED_BLOCK = 1 << 14
+TOKENS_PER_CUT = 64
+"""Far more than a text gains by being cut in one place."""
+ALWAYS_ALLOWED_CHARACTERS = 1 << 20
+MOST_CHARACTERS_PER_TOKEN = 16
 
 
 class _Encoding(Protocol):
@@ -65,7 +74,7 @@ class Tokenizer:
         """Whether encoding puts a space before a text, which is then no part of a reply."""
         self._encoding, adds_bos = _read_encoding(fields, ids, self.space_prefix)
         # A span that every prompt of a batch repeats is tokenised once.
-        self._encode_span = lru_cache(maxsize=256)(lambda span: as_tokens(self._encoding.encode(span)))
+        self._spans = BoundedCache(self._encode_span, lambda _, tokens: tokens.nbytes, CACHE_BYTES)
         self._spell = lru_cache(maxsize=1 << 14)(self._encoding.spell)
 
         declared = _read_declared_tokens(fields)
@@ -106,7 +115,7 @@ class Tokenizer:
             if index % 2:  # `split` gives ordinary text and special tokens in turn.
                 parts.append(as_tokens([self._special[span]]))
             elif span:
-                parts.append(self._encode_span(span))
+                parts.append(self._spans[span])
         if add_bos and self._adds_bos:
             first_token = parts[0][:1].tolist() if parts else []
             if first_token != [self._bos]:
@@ -119,15 +128,34 @@ class Tokenizer:
             return list(self.encode(text, add_bos=False).tolist())
         # A line break takes the space, and its tokens are then dropped.
         tokens = self.encode("\n" + text, add_bos=False)
-        return list(tokens[len(self._encode_span("\n")) :].tolist())
+        return list(tokens[len(self._spans["\n"]) :].tolist())
+
+    def _encode_span(self, span: str) -> Tokens:
+        return as_tokens(self._encoding.encode(span))
 
     def special(self, text: str) -> int | None:
         """The id of the special token that is spelt so, if there is one."""
         return self._special.get(text)
 
-    def fewest_tokens(self, text: str) -> int:
-        """A lower bound that costs nothing, to refuse a huge prompt without tokenising it."""
-        return len(text) // self._longest_token
+    def fewest_tokens(self, text: str, room: int) -> int:
+        """A lower bound that takes little memory, to refuse a huge prompt without tokenising all of it.
+
+        It stops counting beyond `room`. Raises PromptError as `encode` does, and for a text that might fit but is
+        too long to tokenise, as megabytes of spaces are.
+        """
+        fewest = len(text) // self._longest_token
+        if fewest > room or len(text) <= SHORT_TEXT:
+            return fewest
+        counted = 0
+        for start in range(0, len(text), COUNTED_BLOCK):
+            counted += len(self.encode(text[start : start + COUNTED_BLOCK], add_bos=False)) - TOKENS_PER_CUT
+            if counted > room:
+                return counted
+        most_characters = max(ALWAYS_ALLOWED_CHARACTERS, MOST_CHARACTERS_PER_TOKEN * room)
+        if len(text) > most_characters:
+            message = f"The prompt has {len(text):,} characters, and this model takes {most_characters:,}."
+            raise PromptError(f"{message} Remove its padding, or shorten it.", "context_length_exceeded")
+        return fewest
 
     def spelling(self, token: int) -> bytes:
         """A token's bytes, control tokens included."""
