@@ -5,7 +5,7 @@ import pytest
 from sqlalchemy import create_engine, text
 
 from prefixq.store.database import Database, StoreError, default_url
-from prefixq.store.schema import metadata
+from prefixq.store.schema import jobs, metadata
 from tests.support.processes import PREFIXQ
 
 POSTGRES_SCHEMA = [
@@ -53,3 +53,13 @@ def test_a_file_that_is_no_database_is_refused_and_left_alone(tmp_path):
     with pytest.raises(StoreError, match="not a database"):
         Database(default_url(tmp_path)).migrate()
     assert (tmp_path / "prefixq.db").read_text() == "my notes" * 100
+
+
+@pytest.mark.parametrize("column", ["tail", "body"])
+def test_a_large_value_is_committed_and_its_connection_keeps_no_copy(queue, column):
+    queue.add_batch([[1]])
+    value = b"x" * (5 << 20) if column == "tail" else "x" * (5 << 20)
+    with queue.database.write() as connection:
+        connection.execute(jobs.update().values({column: value}))
+        assert connection.connection.is_detached
+    assert queue.column(column) == [value]

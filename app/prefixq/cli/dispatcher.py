@@ -2,6 +2,7 @@
 
 import logging
 
+from prefixq.allocator import return_large_blocks
 from prefixq.cli import options
 from prefixq.cli.failure import reporting_failures
 from prefixq.cli.groups import with_groups
@@ -27,6 +28,7 @@ def dispatcher(
     from prefixq_worker.distributed.broker import Broker
     from prefixq_worker.distributed.dispatcher_process import run_dispatcher
 
+    return_large_blocks()
     with reporting_failures(log_format):
         database = storage.open_database(lease_seconds=max(lease_seconds, 10))
         broker = Broker(broker_url, database)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
+from prefixq.allocator import return_large_blocks
 from prefixq.cli.failure import fail
 from prefixq.cli.options import option, size_option
 
@@ -67,6 +68,7 @@ class Listening:
         from prefixq.api.stopping import Server
         from prefixq.api.waiting import JobWaiter
 
+        return_large_blocks()
         limits = Limits(
             file_bytes=self.max_file_size,
             queued_jobs=self.max_queued_jobs,

@@ -12,6 +12,8 @@ from sqlalchemy.exc import ArgumentError, DBAPIError
 from prefixq.store.disk import Disk, has_no_room, is_disk_full
 from prefixq.store.reserve import Reserve
 
+LARGE_PARAMETER_BYTES = 4 << 20
+
 
 class StoreError(Exception):
     """The database or the data folder cannot be used. The message names the cause and the fix."""
@@ -51,6 +53,7 @@ class Database:
             self.disk = Disk(lambda: has_no_room(Path(self._lock_path)))
         else:
             self.disk = Disk(self._postgres_has_no_room)
+        event.listen(self._engine, "after_cursor_execute", _close_if_large)
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
@@ -174,6 +177,14 @@ def _sqlite_engine(url: URL) -> Engine:
     engine = create_engine(url, hide_parameters=True, max_overflow=-1)
     event.listen(engine, "connect", _configure_sqlite)
     return engine
+
+
+def _close_if_large(connection: Connection, cursor: Any, statement: str, parameters: Any, *_: Any) -> None:
+    """Keep a connection that has carried a large value out of the pool, since both drivers would hold that memory."""
+    values = parameters.values() if isinstance(parameters, dict) else parameters
+    unwrapped = (getattr(value, "obj", value) for value in values)  # Each driver wraps bytes.
+    if any(isinstance(value, str | bytes) and len(value) > LARGE_PARAMETER_BYTES for value in unwrapped):
+        connection.detach()
 
 
 def _configure_sqlite(connection: Any, record: Any) -> None:
