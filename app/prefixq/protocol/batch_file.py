@@ -172,11 +172,14 @@ def _objects(
     text: IO[str], parse: Callable[[str], Any], on_line: OnLine | None, skip: int
 ) -> Iterator[JsonObject | Problem]:
     is_first = not skip
-    for number, raw_line in enumerate(iter(lambda: text.readline(MAX_REQUEST_BYTES + 1), ""), 1):
+    number = 0
+    while line := text.readline(MAX_REQUEST_BYTES + 1):
+        number += 1
         if on_line:
-            on_line(len(raw_line))
-        line = raw_line.removeprefix("\ufeff").strip()  # Files that were joined have a byte order mark on any line.
-        too_long = len(raw_line) > MAX_REQUEST_BYTES
+            on_line(len(line))
+        too_long = len(line) > MAX_REQUEST_BYTES
+        line = line.removeprefix("\ufeff")  # Files that were joined have a byte order mark on any line.
+        line = line.strip()
         entry: JsonObject | Problem
         if too_long:
             entry = Problem("line_too_long", f"The line is over {MAX_REQUEST_BYTES >> 20} MiB. Shorten it.", number)
@@ -192,6 +195,7 @@ def _objects(
             if layout:
                 yield Problem("invalid_json_line", layout, number)
                 return
+        del line  # It may take 128 MiB, which the caller needs for its own work.
         yield entry
         if too_long:
             return
