@@ -134,9 +134,9 @@ def test_tenants_take_turns_by_the_tokens_that_they_have_used(queue):
 def test_a_claim_is_bounded_in_bytes_and_takes_at_least_one_job(queue, monkeypatch):
     monkeypatch.setattr(claims, "CLAIM_BYTES", 10_000)
     queue.add_batch([[5] * 1000] * 4)
-    queue.add_batch([[6]] * 2, grammar="x" * 20_000)
+    queue.add_batch([[6]] * 2, grammar="x" * 1250)
     lease = queue.lease()
-    sizes = [[job.size // 1000 for job in queue.claim(lease)] for _ in range(3)]
+    sizes = [[job.size // 2000 * 2 for job in queue.claim(lease)] for _ in range(3)]
     assert sizes == [[4, 4, 4], [4, 20], [20]]
 
 

@@ -23,6 +23,8 @@ ANSWERS_PER_JOB = 8
 """A claim of `size` jobs ends once it has this many times `size` answers, of which one job may have thousands."""
 CLAIM_BYTES = 32 << 20
 """It also ends once its tokens and options take so much."""
+OPTIONS_GROWTH = 16
+"""A running job's compiled grammar takes about so many times the bytes of its text."""
 
 _SUSPECT = jobs.c.crashes >= literal_column(str(leases.SUSPECT_CRASHES))
 """A literal, as in the condition of its index."""
@@ -47,7 +49,7 @@ _OLDEST = (
 )
 _PROMPT = (jobs.c.pk, jobs.c.tenant, jobs.c.batch_pk, jobs.c.options, jobs.c.chunks, jobs.c.tail)
 _CLAIMED = (*_PROMPT, jobs.c.id, jobs.c.url, jobs.c.priority, jobs.c.crashes, (Now() - jobs.c.created_at).label("age"))
-_SIZE = func.length(jobs.c.options) + prompts.JOB_TOKEN_BYTES
+_SIZE = func.length(jobs.c.options) * OPTIONS_GROWTH + prompts.JOB_TOKEN_BYTES
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +66,7 @@ class ClaimedJob:
     tokens: NDArray[np.int32]
     """Its prompts, end to end. Read-only."""
     size: int
-    """The bytes of its tokens and stored options."""
+    """About the bytes that its tokens and options take while it runs."""
     suspect: bool
     """Whether it has been in so many crashes that it may be their cause."""
     submitted_at: float
