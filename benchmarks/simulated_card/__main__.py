@@ -3,6 +3,7 @@
 import argparse
 import sys
 import tempfile
+import timeit
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,8 @@ def main(argv: list[str] | None = None) -> int:
         tokenizer = {key: value for key, value in metadata.items() if key.startswith("tokenizer.")}
 
     print(f"All figures are simulated: the host's work is real, and the GPU is a formula. Shape: {arguments.shape}.")
+    yardstick = min(timeit.repeat("sum(range(1000))", number=1000, repeat=5)) * 1000
+    print(f"They depend on this host's speed. Python takes {yardstick:.0f} µs here for sum(range(1000)).")
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder, "narrow.gguf")
         write_narrow_model(model, REAL[arguments.shape], tokenizer)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 OPERATIONS = """
-    abs add_.Tensor argmax bitwise_not clamp_ constant_pad_nd div.Tensor div_.Tensor eq.Tensor exp_ index.Tensor
-    index_copy_ index_fill.int_Scalar index_fill_.int_Scalar index_select masked_fill_.Scalar max.dim mm ne.Scalar
-    sub_.Tensor sum.dim_IntList
+    abs add.Tensor argmax bitwise_not clamp_ constant_pad_nd div.Tensor div_.Tensor eq.Tensor exp_ index.Tensor
+    index_copy_ index_fill.int_Scalar index_fill_.int_Scalar index_select masked_fill_.Scalar max.dim mm mul.Tensor
+    ne.Scalar sub_.Tensor sum.dim_IntList
 """.split()
 """Those that a step issues outside its graph."""
 
@@ -33,7 +33,7 @@ def _remembering(name: str) -> Callable[..., Any]:
     results: dict[Hashable, Any] = {}
 
     def operation(keys: Any, *arguments: Any, **options: Any) -> Any:
-        if in_place:
+        if in_place or (name.endswith(".Tensor") and isinstance(arguments[1], int | float)):
             return arguments[0]
         key = _form((*arguments, *options.values()))
         if key not in results:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -183,6 +184,10 @@ class Backend(ABC):
     def upload(self, array: NDArray[Any]) -> Tensor:
         """Gives the array as a tensor on the device, without waiting for that."""
         return self.staging(array)
+
+    def upload_buffer(self, shape: tuple[int, ...], dtype: type[np.generic]) -> NDArray[Any]:
+        """An empty array that `upload` need not copy on the host. Fill and upload it before asking for the next."""
+        return self.staging.empty(shape, dtype)
 
     def download(self, tensor: Tensor) -> Tensor:
         """Starts copying a tensor to the host. The copy may be read after waiting for a later `mark`."""

@@ -71,6 +71,7 @@ def _find_shared(layout: Layout, window: int | None, sharing: Sharing) -> _Share
     oldest = _oldest_keys(layout, window)
     covered_starts = oldest.copy()
     covered_stops = oldest.copy()
+    seen: list[int] = (layout.stops - oldest).tolist()
     keys_seen = np.concatenate([[0], ((layout.stops - oldest) * (layout.stops - layout.starts)).cumsum()])
     """By piece: the keys that the rows of all pieces before it see, added up."""
 
@@ -83,6 +84,9 @@ def _find_shared(layout: Layout, window: int | None, sharing: Sharing) -> _Share
         first_row = tree.first_rows[members.start]
         rows = tree.first_rows[members.stop] - first_row
         least = sharing.worth / (len(members) - 1)
+        least_in_a_branch = max(least, min(seen[group]) / sharing.most_a_row) if sharing.most_a_row else least
+        if tree.deepest_stop(members) < least_in_a_branch:  # As for most prompts, which share a few tokens by chance.
+            continue
         if sharing.most_a_row:
             mean_seen = (keys_seen[members.stop] - keys_seen[members.start]) / rows
             least = max(least, mean_seen / sharing.most_a_row)

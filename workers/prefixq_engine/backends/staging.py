@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -20,6 +21,10 @@ class Staging:
         `padding`, unless that is None.
         """
         return torch.from_numpy(array)
+
+    def empty(self, shape: tuple[int, ...], dtype: type[np.generic]) -> NDArray[Any]:
+        """An array on the host that gets to the device without a copy on the way. Once sent, it must not change."""
+        return np.empty(shape, dtype)
 
     @property
     def narrowed(self) -> "Staging":

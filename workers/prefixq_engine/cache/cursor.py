@@ -112,7 +112,9 @@ class Cursor:
             if point is None or self.position < goal:
                 break
             self.snapshot(end=point.end)
-        return self._extent(start, stored, stages) if self.position > start else None
+        if self.position == start:
+            return None
+        return Extent(start, self.position, self.path.slots[: self.position], stored, tuple(stages))
 
     def decode(self, tokens: Tokens) -> Extent | None:
         """Moves over the newest token, which `tokens` may still lack. Returns None if there is no memory for it."""
@@ -126,9 +128,11 @@ class Cursor:
                 return None
             self.path.allocate(min(ANSWER_SLOTS, self._most_slots - start, available))
         stages: list[Stage] = []
-        if not self._advance(start + 1, stages, urgent=True):
+        if self._cache.rolling is None:
+            self.position += 1
+        elif not self._advance(start + 1, stages, urgent=True):
             return None
-        return self._extent(start, self.path.node.stop, stages)
+        return Extent(start, start + 1, self.path.slots[: start + 1], self.path.node.stop, tuple(stages))
 
     def snapshot(self, *, end: bool = False) -> None:
         """Keeps the rolling state at `position`, which must be in the tree. `end` is that of a prompt or an answer."""
@@ -168,9 +172,6 @@ class Cursor:
         self.path.publish(tokens[: self.position])
         if self._cache.rolling:
             self._cache.rolling.tag(self.path.node, self.position, newest_rolling)
-
-    def _extent(self, start: int, stored: int, stages: list[Stage]) -> Extent:
-        return Extent(start, self.position, self.path.slots[: self.position], stored, tuple(stages))
 
 
 def rolling_growth(cursors: Iterable[Cursor]) -> int:

@@ -70,7 +70,10 @@ class Chooser:
         """The logits to choose from, and by row the grammars that cannot go on."""
         penalties = {row: table for row, answer in enumerate(answers) if (table := answer.penalties.table) is not None}
         constraints = {row: answer.constraint for row, answer in enumerate(answers) if answer.constraint}
-        masks = self.constraints.masks(list(constraints.values())) if constraints else None
+        masks = None
+        if constraints:
+            masks = self._backend.upload_buffer((len(constraints), self.constraints.mask_bytes), np.uint8)
+            self.constraints.fill_masks(list(constraints.values()), masks)
         errors = {row: error for row, constraint in constraints.items() if (error := constraint.error())}
         return self._rules.apply(logits, penalties, list(constraints), masks), errors
 

@@ -16,6 +16,10 @@ class PieceTree:
         self._paths = [piece.shared_path() for piece in pieces]
         self._depths = [_common_depth(left, right) for left, right in pairwise(self._paths)]
         """How many ancestors each piece has in common with the next."""
+        self._stops = [
+            path[depth - 1].stop if depth else 0 for path, depth in zip(self._paths, self._depths, strict=False)
+        ]
+        """Likewise, the position at which the last of those ends."""
         self.first_rows = [0, *accumulate(piece.stop - piece.start for piece in pieces)]
         """Each piece's, and then the number of rows."""
 
@@ -26,6 +30,10 @@ class PieceTree:
             return stop
         depth = self._depth(group)
         return min(stop, self._paths[group.start][depth - 1].stop) if depth else 0
+
+    def deepest_stop(self, group: range) -> int:
+        """No two of the group's several pieces share a key from this position on."""
+        return max(self._stops[group.start : group.stop - 1])
 
     def branches(self, group: range) -> list[range]:
         """Cuts a group of several pieces where they first part."""

@@ -111,7 +111,7 @@ class Scheduler:
         """
         self.cache.settle()
         running = _by_party(self.running)
-        waiting = _by_party(self.waiting)
+        waiting = self._waiting_by_party()
         parties = sorted(running.keys() | waiting.keys(), key=self._shares.rank)
         draft = _Draft(self.step_size.sequences, self.step_size.admissions)
         tokens = {}
@@ -266,6 +266,11 @@ class Scheduler:
         for sequence in sequences:
             self._expect(sequence)
         self._sort_waiting(sequences + self.waiting if first else self.waiting + sequences)
+
+    def _waiting_by_party(self) -> defaultdict[Party, list[Sequence]]:
+        if self.waiting and self.waiting[0].party == self.waiting[-1].party:  # Then all between have it too.
+            return defaultdict(list, {self.waiting[0].party: self.waiting.copy()})
+        return _by_party(self.waiting)
 
     def _sort_waiting(self, in_line: list[Sequence]) -> None:
         by_party = _by_party(in_line)

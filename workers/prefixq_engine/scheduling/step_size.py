@@ -1,5 +1,6 @@
 """How much the next step may hold: less for a while after memory ran out, and what fills a CUDA graph."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 
 from prefixq_engine.settings import StepLimits
@@ -27,11 +28,12 @@ class StepSize:
     def prefill_tokens(self, decoding: int) -> int:
         """The prompt tokens beside so many decoding rows. Where steps are padded, they leave no padding."""
         most = max(1, self._full.prefill_tokens >> self._halvings)
-        fitting = [rows - decoding for rows in self._padded_rows if decoding < rows <= decoding + most]
-        return max(fitting, default=most)
+        fitting = bisect_right(self._padded_rows, decoding + most)
+        rows = self._padded_rows[fitting - 1] if fitting else 0
+        return rows - decoding if rows > decoding else most
 
     def pad_to(self, rows: Sequence[int]) -> None:
-        """From now on, steps are padded to the next of these sizes."""
+        """From now on, steps are padded to the next of these sizes, which ascend."""
         self._padded_rows = rows
 
     def shrink(self) -> bool:

@@ -54,7 +54,7 @@ class AnswerText:
         self.tokens.append(token)
         if token in self._end_tokens:
             return "stop"
-        if not self._add_to_reasoning(token):
+        if not (self.thinking and self._add_to_reasoning(token)):
             found_stop = self._add_to_text(token)
             if found_stop:
                 return "stop"

@@ -27,10 +27,10 @@ def _draw(shifted: Tensor, samplers: list[Sampler], staging: Staging) -> Tensor:
     weights = _weights(shifted, samplers, staging)
     rows, size = weights.shape
     buckets = F.pad(weights, (0, -size % BUCKET)).view(rows, -1, BUCKET)  # [rows, buckets, BUCKET]
-    host_times = np.empty((rows, buckets.shape[1] + BUCKET))
+    host_times = staging.empty((rows, buckets.shape[1] + BUCKET), np.float64)
     for sampler, line in zip(samplers, host_times, strict=True):
         sampler.race_times(line)
-    times = staging(host_times).add_(LEAST_TIME)
+    times = staging(host_times) + LEAST_TIME
     bucket = (buckets.sum(2) / times[:, :-BUCKET]).argmax(1)
     inside = buckets[torch.arange(rows, device=buckets.device), bucket]  # [rows, BUCKET]
     return bucket * BUCKET + (inside / times[:, -BUCKET:]).argmax(1)

@@ -17,9 +17,16 @@ class PinnedStaging(Staging):
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
+        self._last_empty: NDArray[Any] | None = None
 
     def __call__(self, array: NDArray[Any], room: int | None = None, padding: int | None = 0) -> Tensor:
-        return self._pinned(array, len(array), padding).to(self._gpu.device, non_blocking=True)
+        pinned = array.base if array is self._last_empty else self._pinned(array, len(array), padding)
+        assert isinstance(pinned, Tensor)
+        return pinned.to(self._gpu.device, non_blocking=True)
+
+    def empty(self, shape: tuple[int, ...], dtype: type[np.generic]) -> NDArray[Any]:
+        self._last_empty = self._gpu.pinned(*shape, dtype=_in_torch(np.dtype(dtype))).numpy()
+        return self._last_empty
 
     def _pinned(self, array: NDArray[Any], lines: int, padding: int | None) -> Tensor:
         pinned = self._gpu.pinned(lines, *array.shape[1:], dtype=_in_torch(array.dtype))

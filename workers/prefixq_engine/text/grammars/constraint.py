@@ -44,6 +44,7 @@ class Constraints:
         self.tokens.append(HIDDEN + b"<end>")
         self.eos_token_id = len(tokenizer)
         self.bos_token_id = None
+        self.mask_bytes = 4 * get_bitmask_shape(1, len(self.tokens))[1]
         self._remembered = lru_cache(REMEMBERED_TEXTS)(self._forced_tokens)
         self._vocabulary = LLTokenizer(TokenizerWrapper(self))
         self._remembered.cache_clear()
@@ -74,27 +75,25 @@ class Constraints:
         self.check(grammar)
         return Constraint(partial(self._new_matcher, grammar), answer, self._tokenizer.end_tokens, self._line_breaks)
 
-    def masks(self, constraints: Sequence["Constraint"]) -> NDArray[np.uint8]:
-        """A line for each, with a bit for each token that may come next. They are computed side by side.
+    def fill_masks(self, constraints: Sequence["Constraint"], masks: NDArray[np.uint8]) -> None:
+        """Gives each a line of `mask_bytes`, with a bit for each token that may come next. They run side by side.
 
         The line of a constraint that has an `error` afterwards means nothing, and nor do the bits beyond the tokens.
         """
-        words = np.empty(get_bitmask_shape(len(constraints), len(self.tokens)), np.int32)
-        binding = [(constraint.matcher, line) for line, constraint in enumerate(constraints) if constraint.binds]
+        binds = np.array([constraint.binds for constraint in constraints])
+        binding = [(constraints[line].matcher, line) for line in binds.nonzero()[0].tolist()]
         if binding:
-            fill_next_token_bitmask_par(self._executor, binding, words)
-        masks = words.view(np.uint8)
-        masks[[line for line, constraint in enumerate(constraints) if not constraint.binds]] = 255
+            fill_next_token_bitmask_par(self._executor, binding, masks.view(np.int32))
+        masks[~binds] = 255
 
         may_end = masks[:, self.eos_token_id // 8] >> self.eos_token_id % 8 & 1
-        may_end &= np.array([constraint.binds for constraint in constraints])
+        may_end &= binds
         for token in self._tokenizer.end_tokens:
             masks[:, token // 8] &= ~np.uint8(1 << token % 8)
             masks[:, token // 8] |= may_end << token % 8
         for line, constraint in enumerate(constraints):
             for token in constraint.also_allowed():
                 masks[line, token // 8] |= 1 << token % 8
-        return masks
 
     @cached_property
     def _executor(self) -> LLExecutor:

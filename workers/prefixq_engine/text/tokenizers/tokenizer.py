@@ -76,6 +76,8 @@ class Tokenizer:
         # A span that every prompt of a batch repeats is tokenised once.
         self._spans = BoundedCache(self._encode_span, lambda _, tokens: tokens.nbytes, CACHE_BYTES)
         self._spell = lru_cache(maxsize=1 << 14)(self._encoding.spell)
+        self.visible = lru_cache(maxsize=1 << 14)(self._visible)
+        """What a token adds to an answer: nothing, if it is a control token."""
 
         declared = _read_declared_tokens(fields)
         self.marker_texts = {f"{role}_token": self._texts[index] for role, index in declared.items()}
@@ -167,8 +169,7 @@ class Tokenizer:
             return bytes([int(text[3:5], 16)])  # Its text is like <0x0A>.
         return self._spell(text) if kind == TokenType.NORMAL else text.encode()
 
-    def visible(self, token: int) -> bytes:
-        """What a token adds to an answer: nothing, if it is a control token."""
+    def _visible(self, token: int) -> bytes:
         if token in self.end_tokens or token >= len(self._texts) or self._types[token] in HIDDEN_TYPES:
             return b""
         return self.spelling(token)
