@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache, partial
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-from llguidance.numpy import fill_next_token_bitmask_par, get_bitmask_shape
+from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par, get_bitmask_shape
 from numpy.typing import NDArray
 
 from prefixq_engine.errors import PromptError
@@ -76,14 +76,21 @@ class Constraints:
         return Constraint(partial(self._new_matcher, grammar), answer, self._tokenizer.end_tokens, self._line_breaks)
 
     def fill_masks(self, constraints: Sequence["Constraint"], masks: NDArray[np.uint8]) -> None:
-        """Gives each a line of `mask_bytes`, with a bit for each token that may come next. They run side by side.
+        """Gives each a line of `mask_bytes`, with a bit for each token that may come next.
 
         The line of a constraint that has an `error` afterwards means nothing, and nor do the bits beyond the tokens.
         """
         binds = np.array([constraint.binds for constraint in constraints])
-        binding = [(constraints[line].matcher, line) for line in binds.nonzero()[0].tolist()]
-        if binding:
-            fill_next_token_bitmask_par(self._executor, binding, masks.view(np.int32))
+        words = masks.view(np.int32)
+        side_by_side = []
+        for line in binds.nonzero()[0].tolist():
+            matcher = constraints[line].matcher
+            if matcher.compute_ff_bytes():  # llguidance will call `__call__`, which is slow from its own threads.
+                fill_next_token_bitmask(matcher, words, line)
+            else:
+                side_by_side.append((matcher, line))
+        if side_by_side:
+            fill_next_token_bitmask_par(self._executor, side_by_side, words)
         masks[~binds] = 255
 
         may_end = masks[:, self.eos_token_id // 8] >> self.eos_token_id % 8 & 1
