@@ -17,8 +17,15 @@ Bias = Annotated[float, Field(ge=-100, le=100)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 
 
-class _SharedOptions(Shape):
-    """The options that a job stores under the names that a request gives them."""
+class _CacheOptions(Shape):
+    """What every request says about reuse. A job stores them under the same names."""
+
+    cache_prompt: bool = True
+    cache_salt: str = Field("", max_length=256)
+
+
+class _GenerationOptions(_CacheOptions):
+    """What a request for text says about it. A job stores them under the same names."""
 
     max_tokens: int | None = Field(None, ge=0, lt=2**31)
     n: int = Field(1, ge=1, le=MAX_N)
@@ -34,8 +41,6 @@ class _SharedOptions(Shape):
     stop: list[Annotated[str, Field(max_length=1024)]] = Field([], max_length=64, fail_fast=True)
     ignore_eos: bool = False
     return_token_ids: bool = False
-    cache_prompt: bool = True
-    cache_salt: str = Field("", max_length=256)
     top_logprobs: Alternatives | None = None
 
     @field_validator("stop", mode="before")
@@ -56,7 +61,7 @@ class Calling(Shape):
     """Whether a grammar made the calls well-formed."""
 
 
-class Options(_SharedOptions):
+class Options(_GenerationOptions):
     """All of a request but its prompts' tokens. A tokenised job stores it as JSON, so its field names must stay."""
 
     prompt_lengths: list[int] = []
@@ -69,6 +74,8 @@ class Options(_SharedOptions):
     calling: Calling | None = None
     banned: list[int] = []
     """Tokens that are never sampled."""
+    for_response: dict[str, Any] = {}
+    """What only the job's own endpoint reads, to write the response."""
 
     @property
     def scores_prompt(self) -> bool:
@@ -92,10 +99,23 @@ class Options(_SharedOptions):
         return f"{tenant}:{self.cache_salt}"  # No tenant's name has a colon.
 
 
-class GenerationRequest(_SharedOptions):
+class ModelRequest(_CacheOptions):
     """The base of each endpoint's request."""
 
     model: str | None = None
+
+    def options(self) -> Options:
+        """Return the options as far as they are known without a model."""
+        return self._options()
+
+    def _options(self, **overrides: Any) -> Options:
+        fields = {name: getattr(self, name) for name in _CacheOptions.model_fields}
+        return Options.model_validate(fields | overrides)
+
+
+class GenerationRequest(_GenerationOptions, ModelRequest):
+    """The base of the requests for text."""
+
     max_completion_tokens: TokenCount | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
@@ -112,11 +132,7 @@ class GenerationRequest(_SharedOptions):
             return AnswerFormat(self.structured_outputs, param="structured_outputs")
         return self.response_format.answer_format() if self.response_format else None
 
-    def options(self) -> Options:
-        """Return the options as far as they are known without a model."""
-        return self._options()
-
     def _options(self, **overrides: Any) -> Options:
-        fields = {name: getattr(self, name) for name in _SharedOptions.model_fields}
+        fields = {name: getattr(self, name) for name in _GenerationOptions.model_fields}
         fields["max_tokens"] = self.max_completion_tokens or self.max_tokens
         return Options.model_validate(fields | overrides)

@@ -11,10 +11,10 @@ from prefixq.protocol.endpoints.prompts import AnswerForm, FormCompiler, PromptE
 from prefixq.protocol.errors import RequestError, quoted, too_many_values
 from prefixq.protocol.json_text import Unparsed
 from prefixq.protocol.objects import Json
-from prefixq.protocol.requests import GenerationRequest
+from prefixq.protocol.requests import ModelRequest
 from prefixq.protocol.shape import validated
 
-RequestT = TypeVar("RequestT", bound=GenerationRequest)
+RequestT = TypeVar("RequestT", bound=ModelRequest)
 
 IGNORED_OPTIONS = frozenset(
     {
