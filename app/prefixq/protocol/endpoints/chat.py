@@ -74,6 +74,7 @@ class ChatRequest(GenerationRequest):
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
+    parse_special: bool = False
 
     @field_validator("messages", mode="before")
     @classmethod
@@ -192,7 +193,8 @@ class Chat(Endpoint[ChatRequest]):
     def prompts(self, request: ChatRequest, encoder: PromptEncoder, submitted_at: float) -> list[Tokens]:
         messages = [message.model_dump(exclude_unset=True) for message in request.messages]
         tools = [tool.model_dump(exclude_unset=True) for tool in request.tools]
-        return [encoder.encode_chat(messages, tools, request.chat_template_kwargs, submitted_at)]
+        variables = request.chat_template_kwargs
+        return [encoder.encode_chat(messages, tools, variables, submitted_at, parse_special=request.parse_special)]
 
     def answer_form(self, request: ChatRequest, prompts: list[Tokens], compiler: FormCompiler) -> AnswerForm:
         thinking_disabled = request.chat_template_kwargs.get("enable_thinking") is False

@@ -24,9 +24,22 @@ class PromptEncoder(Protocol):
         """Return the ids as they are, if all are in the vocabulary."""
 
     def encode_chat(
-        self, messages: Sequence[Json], tools: Sequence[Json], variables: Mapping[str, Any], submitted_at: float
+        self,
+        messages: Sequence[Json],
+        tools: Sequence[Json],
+        variables: Mapping[str, Any],
+        submitted_at: float,
+        *,
+        parse_special: bool = False,
+        continue_final_message: bool = False,
+        close_thinking: bool = False,
     ) -> Tokens:
-        """Render the chat template with these variables, and encode its text."""
+        """Render the chat template with these variables, and encode its text.
+
+        Markers such as `<|im_end|>` in the messages, tools and variables stay text, unless `parse_special`.
+        With `continue_final_message`, the prompt ends where the last message's content does.
+        With `close_thinking`, a thinking block that the template has just opened is closed.
+        """
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Render a conversation with the model's own Jinja template, in a sandbox, as transformers does."""
 
 import json
+import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -13,41 +14,85 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from prefixq_engine.errors import PromptError
+from prefixq_engine.text.chat.escaping import Escaper, TemplateText
+from prefixq_engine.text.tokenizers.special_tokens import SpecialTokens
 
 
 class ChatTemplate:
-    def __init__(self, source: str | None, marker_texts: Mapping[str, str]) -> None:
+    def __init__(
+        self, source: str | None, marker_texts: Mapping[str, str], special_tokens: SpecialTokens | None = None
+    ) -> None:
+        """Without the vocabulary's `special_tokens`, nothing is escaped."""
         self._source = source or ""
         self._variables = {"bos_token": "", "eos_token": "", **marker_texts, "tools": None, "documents": None}
+        self._special_tokens = special_tokens or SpecialTokens({}, ())
+        self._cut = str(secrets.randbits(96))
+        """Shows where a continued message ends in the rendered text."""
 
-    def render(self, messages: Sequence[Mapping[str, Any]], now: datetime, variables: Mapping[str, Any]) -> str:
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        now: datetime,
+        variables: Mapping[str, Any],
+        *,
+        parse_special: bool = False,
+        continue_final_message: bool = False,
+        most_escapes: int = 1 << 20,
+    ) -> str:
         """The prompt's text. Raises PromptError if the model has no template, or if the template fails.
 
         `now` is the submission's time, so that a template that prints the date gives the same prompt tomorrow.
+        Markers in the messages and variables are escaped, unless `parse_special`. More than `most_escapes` are refused.
+        With `continue_final_message`, the text ends where the last message's content does.
         """
         if not self._source:
             raise PromptError("This model file has no chat template. Use /v1/completions with a prompt.")
         try:
-            return self._template.render(
-                {
-                    **self._variables,
-                    "add_generation_prompt": True,
-                    **variables,
-                    "messages": [self._adapt(message) for message in messages],
-                    "strftime_now": now.strftime,
-                    "raise_exception": _raise_exception,
-                }
-            )
+            adapted = [self._adapt(message) for message in messages]
+            if not parse_special:
+                escaper = Escaper(self._special_tokens, self._own_text, most_escapes)
+                adapted = [escaper.message(message) for message in adapted]
+                variables = {name: escaper.value(value) for name, value in variables.items()}
+            if continue_final_message:
+                return self._render_unfinished(adapted, now, variables)
+            return self._render(adapted, now, variables)
+        except PromptError:
+            raise
         except Exception as error:  # A template is a program, and may fail in any way on odd input.
-            raise PromptError(f"The model's chat template failed: {error}", "chat_template_error") from None
+            cause = str(error).replace(self._special_tokens.escape, "").replace(self._cut, "")
+            raise PromptError(f"The model's chat template failed: {cause}", "chat_template_error") from None
+
+    def _render(self, messages: list[dict[str, Any]], now: datetime, variables: Mapping[str, Any]) -> str:
+        return self._template.render(
+            {
+                **self._variables,
+                "add_generation_prompt": True,
+                **variables,
+                "messages": messages,
+                "strftime_now": now.strftime,
+                "raise_exception": _raise_exception,
+            }
+        )
+
+    def _render_unfinished(self, messages: list[dict[str, Any]], now: datetime, variables: Mapping[str, Any]) -> str:
+        *earlier, final = messages
+        marked = final | {"content": f"{final['content']}{self._cut} "}  # The space shows whether the template trims.
+        text = self._render([*earlier, marked], now, {**variables, "add_generation_prompt": False})
+        before, found, after = text.rpartition(self._cut)
+        if not found:
+            message = "The model's chat template leaves out the end of the last message, so it cannot be continued."
+            raise PromptError(f"{message} Use /v1/completions with a prompt.", "chat_template_error")
+        before = before.replace(self._cut, "")  # A template may print the message twice.
+        is_trimmed = not after.startswith(" ")
+        return before.rstrip() if is_trimmed and final["content"].strip() else before
 
     @cached_property
     def _template(self) -> jinja2.Template:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        return environment.from_string(self._source)
+        return _environment().from_string(self._source)
+
+    @cached_property
+    def _own_text(self) -> TemplateText:
+        return TemplateText.of(_environment().parse(self._source), self._special_tokens)
 
     def _adapt(self, message: Mapping[str, Any]) -> dict[str, Any]:
         """Templates expect content as a string and tool arguments as an object; OpenAI's wire format has neither."""
@@ -70,6 +115,14 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _environment() -> jinja2.Environment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    return environment
 
 
 def _parse_arguments(function: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -50,3 +50,17 @@ class Markers:
                 return Thinking.OPEN if token == self.start else None
             following = tokenizer.spelling(token) + following
         return Thinking.POSSIBLE
+
+    def closing(self, tokenizer: Tokenizer) -> str:
+        """The text that ends an empty block, as templates that can turn thinking off write it."""
+        end = tokenizer.spelling(self.end).decode()
+        return end if self.label else f"\n{end}\n\n"
+
+    def within_message(self, tokenizer: Tokenizer, prompt: Tokens) -> Thinking | None:
+        """How a prompt that ends in mid-message leaves the block. It is too late to begin one."""
+        for token in reversed(prompt.tolist()):
+            if token == self.start:
+                return Thinking.OPEN
+            if token == self.end or token in tokenizer.end_tokens:
+                break
+        return None

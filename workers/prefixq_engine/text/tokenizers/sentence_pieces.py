@@ -17,11 +17,11 @@ CACHED_WORD_LENGTH = 64
 
 
 class SentencePieces:
-    def __init__(self, ids: dict[str, int], scores: list[float], space_prefix: bool) -> None:
+    def __init__(self, ids: dict[str, int], scores: list[float], space_prefix: bool, unknown: int) -> None:
         self._ids = ids
         self._scores = scores
         self._prefix = SPACE if space_prefix else ""
-        self._unknown = ids.get("<unk>", 0)
+        self._unknown = unknown
         self._word_start = _word_start(ids)
         self._words = token_cache(self._encode_word)
 

@@ -1,9 +1,7 @@
 """Text to token ids and back, built from a GGUF's `tokenizer.*` metadata alone."""
 
-import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from itertools import groupby
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,6 +12,7 @@ from prefixq_engine.text.bounded_cache import BoundedCache
 from prefixq_engine.text.tokenizers.byte_pairs import BytePairs
 from prefixq_engine.text.tokenizers.character_pairs import CharacterPairs
 from prefixq_engine.text.tokenizers.sentence_pieces import SentencePieces
+from prefixq_engine.text.tokenizers.special_tokens import SpecialTokens
 from prefixq_engine.text.tokenizers.splitting import SPLITTINGS
 from prefixq_engine.text.tokenizers.token_cache import CACHE_BYTES
 from prefixq_engine.tokens import Tokens, as_tokens
@@ -70,29 +69,31 @@ class Tokenizer:
         ids = {text: index for index, text in enumerate(self._texts)}
         self._types = _read_types(fields, ids)
 
+        declared = _read_declared_tokens(fields)
+        self.marker_texts = {f"{role}_token": self._texts[index] for role, index in declared.items()}
+        """For chat templates: `bos_token`, `eos_token` and so on."""
+        self._bos = declared.pop("bos", None)
+
+        special = {text: index for text, index in ids.items() if text and self._types[index] in SPECIAL_TYPES}
+        self.end_tokens = frozenset(declared.values()) | _end_markers(special)
+        """Each of these ends an answer."""
+        for index in self.end_tokens:
+            if self._texts[index] in END_MARKERS:  # A file may declare one as its EOS, and still type it as normal.
+                special[self._texts[index]] = index
+        control = {index for index in special.values() if self._types[index] in HIDDEN_TYPES or index == self._bos}
+        self.special_tokens = SpecialTokens(special, control | self.end_tokens)
+
         self.space_prefix: bool = fields.get("model") == "llama" and fields.get("add_space_prefix", True)
         """Whether encoding puts a space before a text, which is then no part of a reply."""
+        for marker in self.special_tokens.markers:  # Or merges could make a marker of text that only spells it.
+            del ids[marker]
         self._encoding, adds_bos = _read_encoding(fields, ids, self.space_prefix)
+        self._adds_bos = adds_bos and self._bos is not None
         # A span that every prompt of a batch repeats is tokenised once.
         self._spans = BoundedCache(self._encode_span, lambda _, tokens: tokens.nbytes, CACHE_BYTES)
         self._spell = lru_cache(maxsize=1 << 14)(self._encoding.spell)
         self.visible = lru_cache(maxsize=1 << 14)(self._visible)
         """What a token adds to an answer: nothing, if it is a control token."""
-
-        declared = _read_declared_tokens(fields)
-        self.marker_texts = {f"{role}_token": self._texts[index] for role, index in declared.items()}
-        """For chat templates: `bos_token`, `eos_token` and so on."""
-        self._bos = declared.pop("bos", None)
-        self._adds_bos = adds_bos and self._bos is not None
-
-        self._special = {text: index for text, index in ids.items() if text and self._types[index] in SPECIAL_TYPES}
-        self.end_tokens = frozenset(declared.values()) | _end_markers(self._special)
-        """Each of these ends an answer."""
-        for index in self.end_tokens:
-            if self._texts[index] in END_MARKERS:  # A file may declare one as its EOS, and still type it as normal.
-                self._special[self._texts[index]] = index
-        any_special = _longest_of(sorted(self._special)) or "(?!)"  # The latter never matches.
-        self._special_pattern = re.compile(f"({any_special})")
 
         self.suppressed: list[int] = [index for index in fields.get("suppress_tokens", []) if 0 <= index < len(self)]
         """Tokens that the model must not generate, such as the placeholders of images."""
@@ -101,7 +102,7 @@ class Tokenizer:
         return len(self._texts)
 
     def encode(self, text: str, *, add_bos: bool = True) -> Tokens:
-        """Special tokens in the text become their ids. A BOS that the text brings is not added again.
+        """Special tokens in the text become their ids, unless they are escaped. A text's own BOS is not added again.
 
         Raises PromptError for a lone surrogate.
         """
@@ -113,9 +114,9 @@ class Tokenizer:
                 "Remove it, or cut the text between characters."
             ) from None
         parts = []
-        for index, span in enumerate(self._special_pattern.split(text)):
+        for index, span in enumerate(self.special_tokens.split(text)):
             if index % 2:  # `split` gives ordinary text and special tokens in turn.
-                parts.append(as_tokens([self._special[span]]))
+                parts.append(as_tokens([self.special_tokens.ids[span]]))
             elif span:
                 parts.append(self._spans[span])
         if add_bos and self._adds_bos:
@@ -124,8 +125,13 @@ class Tokenizer:
                 parts.insert(0, np.array([self._bos], np.int32))
         return np.concatenate(parts) if parts else as_tokens([])
 
-    def encode_fragment(self, text: str) -> list[int]:
-        """The tokens of text in the middle of an answer: it gets no BOS, and no space before it."""
+    def encode_fragment(self, text: str, *, parse_special: bool = True) -> list[int]:
+        """The tokens of text in the middle of an answer: it gets no BOS, and no space before it.
+
+        Without `parse_special`, the markers that it spells stay text.
+        """
+        if not parse_special:
+            text, _ = self.special_tokens.escaped(text)
         if not self.space_prefix:
             return list(self.encode(text, add_bos=False).tolist())
         # A line break takes the space, and its tokens are then dropped.
@@ -133,11 +139,11 @@ class Tokenizer:
         return list(tokens[len(self._spans["\n"]) :].tolist())
 
     def _encode_span(self, span: str) -> Tokens:
-        return as_tokens(self._encoding.encode(span))
+        return as_tokens(self._encoding.encode(span.replace(self.special_tokens.escape, "")))
 
     def special(self, text: str) -> int | None:
         """The id of the special token that is spelt so, if there is one."""
-        return self._special.get(text)
+        return self.special_tokens.ids.get(text)
 
     def fewest_tokens(self, text: str, room: int) -> int:
         """A lower bound that takes little memory, to refuse a huge prompt without tokenising all of it.
@@ -145,6 +151,7 @@ class Tokenizer:
         It stops counting beyond `room`. Raises PromptError as `encode` does, and for a text that might fit but is
         too long to tokenise, as megabytes of spaces are.
         """
+        text = text.replace(self.special_tokens.escape, "")  # An escaped marker has no fewer tokens than a real one.
         fewest = len(text) // self._longest_token
         if fewest > room or len(text) <= SHORT_TEXT:
             return fewest
@@ -204,7 +211,8 @@ def _read_encoding(fields: Mapping[str, Any], ids: dict[str, int], space_prefix:
     merges = fields.get("merges", [])
     if model == "llama":
         scores = fields.get("scores") or [0.0] * len(fields["tokens"])
-        return SentencePieces(ids, scores, space_prefix), fields.get("add_bos_token", True)
+        unknown = fields["tokens"].index("<unk>") if "<unk>" in fields["tokens"] else 0
+        return SentencePieces(ids, scores, space_prefix, unknown), fields.get("add_bos_token", True)
     if model == "gemma4" or fields.get("pre") == "gemma4":
         # Early conversions say that it takes no BOS, and the model is lost without one.
         return CharacterPairs(ids, merges), True
@@ -229,15 +237,3 @@ def _end_markers(special: dict[str, int]) -> set[int]:
     # Gemma, which has <eos>, has </s> as one of many HTML tags.
     markers = END_MARKERS - {"</s>"} if "<eos>" in special else END_MARKERS
     return {special[text] for text in markers if text in special}
-
-
-def _longest_of(texts: list[str]) -> str:
-    """A pattern for the longest of these sorted texts, shaped as a trie: there may be thousands."""
-    if len(texts) == 1:
-        return re.escape(texts[0])
-    branches = []
-    for first, group in groupby(texts, key=lambda text: text[:1]):
-        rests = [text[1:] for text in group]
-        branches.append(re.escape(first) + _longest_of(rests) if first else "")
-    # The empty branch, of a text that ends here, sorts first and must be tried last.
-    return f"(?:{'|'.join(reversed(branches))})" if branches else ""
