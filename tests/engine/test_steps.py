@@ -5,13 +5,20 @@ from dataclasses import replace
 
 import pytest
 
-from prefixq_engine.backends.interface import Backend
 from prefixq_engine.backends.step import Step
 from prefixq_engine.request import Failure, Sampling
 from prefixq_engine.runner import Runner
 from prefixq_engine.sampling.open_answers import OpenAnswers
 from prefixq_engine.scheduling import step_size
-from tests.support.engines import assert_no_leak, assert_same_answer, complete, load, poison, random_prompts, request
+from tests.support.engines import (
+    assert_no_leak,
+    assert_same_answer,
+    complete,
+    load,
+    load_ahead,
+    random_prompts,
+    request,
+)
 from tests.support.stores import text
 from tests.support.tiny_models import STATE_KINDS, VOCABULARY, gguf_parts, hf_model, write_gguf
 from tests.support.variants import seeds
@@ -24,14 +31,6 @@ OUT_OF_MEMORY = [
     "Triton Error [CUDA]: out of memory",
     "CUDA driver error: CUDA_ERROR_OUT_OF_MEMORY",
 ]
-
-
-def load_ahead(path, **options):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Backend, "asynchronous", True)
-        engine = load(path, dtype="auto", **options)
-    poison(engine)
-    return engine
 
 
 def in_turn(path, requests):

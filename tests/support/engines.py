@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from prefixq_engine.backends.interface import Backend
 from prefixq_engine.backends.reference.backend import ReferenceBackend
 from prefixq_engine.cache.budget import Budget, PoolSizes
 from prefixq_engine.engine import Engine
@@ -34,6 +35,15 @@ def load(path, cache_memory=64 << 20, reuse=True, pools=None, dtype=None, device
         needs = needs_of(path)
         sizes = PoolSizes(pools[0], pools[1] * needs.reach if needs.rolling_bytes else 0)
         engine._runner.budget.divide = lambda _: sizes
+    return engine
+
+
+def load_ahead(path, **options):
+    """An engine on the CPU's kernels that launches a step before it finishes the last, as a GPU's does."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Backend, "asynchronous", True)
+        engine = load(path, dtype="auto", **options)
+    poison(engine)
     return engine
 
 

@@ -10,7 +10,7 @@ from prefixq_worker.dispatch.prompter import Prompter
 from tests.support.bodies import Answering
 from tests.support.engines import assert_no_leak, assert_same_answer, complete, load, poison, request
 from tests.support.processes import COMPLETIONS
-from tests.support.tiny_models import VOCABULARY, hf_logprobs, hf_model
+from tests.support.tiny_models import VOCABULARY, hf_model
 
 PROMPT = random.Random(0).choices(range(4, VOCABULARY), k=150)
 
@@ -51,30 +51,6 @@ def test_forks_are_right_in_the_smallest_cache_and_can_be_cancelled(model):
         engine.step()
     engine.cancel(wanted.keys)
     assert_no_leak(engine.cache)
-
-
-@pytest.mark.parametrize("model_type", ["llama", "gemma4_text", "qwen3_5_text"])
-def test_prompt_logprobs_are_computed_even_if_the_prompt_is_cached(tiny, model_type):
-    engine = load(tiny(model_type), prefill_tokens=100)
-    complete(engine, [request(0, PROMPT)])
-    requests = [
-        request(0, PROMPT, 2, score_prompt=True),
-        request(1, PROMPT),
-        request(2, PROMPT[:90], 0, score_prompt=True),
-    ]
-    scored, plain, short = complete(engine, requests)
-    expected, _ = hf_logprobs(hf_model(model_type), PROMPT[:1], PROMPT[1:])
-    assert [entry.chosen for entry in scored.prompt_logprobs] == pytest.approx(expected, abs=2e-3)
-    assert [entry.chosen for entry in short.prompt_logprobs] == pytest.approx(expected[:89], abs=2e-3)
-    assert (scored.cached_tokens, plain.cached_tokens, short.tokens) == (0, len(PROMPT) - 1, [])
-    assert scored.tokens == plain.tokens[:2]
-
-
-def test_a_preempted_prompt_is_scored_once(llama):
-    requests = [request(key, PROMPT[key : key + 20], 120, score_prompt=True) for key in range(2)]
-    engine = load(llama, pools=(200, 0))
-    assert [len(answer.prompt_logprobs) for answer in complete(engine, requests)] == [19, 19]
-    assert engine.discarded_tokens
 
 
 def test_echo_has_the_shape_that_evaluation_harnesses_read(ask):

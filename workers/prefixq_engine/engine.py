@@ -59,7 +59,7 @@ class Engine:
         self._runner.fit(sequences)
         if self.checkpoints:
             pairs = zip(requests, sequences, strict=True)
-            self.checkpoints.add(sequence for request, sequence in pairs if request.shares_prefixes)
+            self.checkpoints.add(sequence for request, sequence in pairs if request.uses_checkpoints)
 
     def cancel(self, keys: Iterable[int]) -> None:
         """Takes the keys of answers. Those that have ended, or have not yet forked, are ignored."""
@@ -71,7 +71,7 @@ class Engine:
     def cancel_requests(self, request_keys: Iterable[int]) -> None:
         """Cancels all unfinished answers of these requests. Unknown keys are ignored."""
         cancelled = set(request_keys)
-        self.cancel(key for key, answer in self._answers.by_key.items() if answer.request.key in cancelled)
+        self.cancel(answer.key for answer in self._answers.by_key.values() if answer.request.key in cancelled)
 
     @torch.inference_mode()
     def step(self) -> list[Completion | Failure]:
@@ -82,7 +82,7 @@ class Engine:
         """Forgets all requests, and all that is cached."""
         self._steps.abandon()
         self._scheduler.rewind()
-        self.cancel(self._answers.by_key)
+        self.cancel(answer.key for answer in self._answers.by_key.values())
         self._scheduler.forget_history()
         self._runner.empty_cache()
 
@@ -127,7 +127,7 @@ class Engine:
     # What the engine reports of itself.
 
     def __len__(self) -> int:
-        """The unfinished answers. A request counts as one until its prompt is computed."""
+        """The unfinished answers. A request counts as one until its prompt is computed, and each probe as one."""
         return len(self._answers.by_key)
 
     @property
@@ -141,11 +141,12 @@ class Engine:
     @property
     def started(self) -> list[int]:
         """The keys of the unfinished answers that have been in a step."""
-        return [key for key, answer in self._answers.by_key.items() if answer.started_at]
+        return list(dict.fromkeys(answer.key for answer in self._answers.by_key.values() if answer.owner.started_at))
 
     def waiting_at(self, priority: int) -> list[int]:
         """The keys of the answers that wait at this priority or a higher one, in their order."""
-        return [sequence.key for sequence in self._scheduler.waiting if sequence.priority >= priority]
+        waiting = (sequence for sequence in self._scheduler.waiting if sequence.priority >= priority)
+        return list(dict.fromkeys(self._answers.by_key[sequence.key].key for sequence in waiting))
 
     def waiting_requests(self) -> list[int]:
         """For each answer that waits for its turn, the key of its request."""

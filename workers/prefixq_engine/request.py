@@ -1,6 +1,6 @@
 """What the engine is asked, and what it answers. Imports no torch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -46,9 +46,13 @@ class Request:
     thinking: Thinking | None = None
     """None leaves any thinking in the text."""
     score_prompt: bool = False
-    """Report the prompt's logprobs too. All of it is then computed, and `max_tokens` may be 0."""
+    """Report the prompt's logprobs too. It then skips only what was scored before, and `max_tokens` may be 0."""
     tenant: str = ""
     """At equal priority, tenants get equal shares of the tokens that are computed."""
+    choices: Sequence[Sequence[int]] = ()
+    """In place of a grammar: the only answers allowed, each as its tokens. They must be distinct, and not empty."""
+    weigh_choices: bool = False
+    """Report each choice's probability among them. With `max_tokens` 0, nothing else is done."""
 
     @property
     def keys(self) -> range:
@@ -57,13 +61,25 @@ class Request:
 
     @property
     def shares_prefixes(self) -> bool:
-        """Whether other requests and checkpoints may serve it. Scoring needs logits, which are not cached."""
-        return self.salt is not None and not self.score_prompt
+        """Whether other requests may serve it."""
+        return self.salt is not None
+
+    @property
+    def uses_checkpoints(self) -> bool:
+        """Checkpoints hold no logprobs, so they cannot serve a prompt that is scored."""
+        return self.shares_prefixes and not self.score_prompt
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.max_tokens > 0 and bool(self.grammar or self.choices)
 
     def fits(self, capacity: int) -> bool:
         """Whether it asks for something, and for no more than `capacity` tokens in all."""
+        room = capacity - len(self.prompt)
+        if self.max_tokens == 0 and self.weigh_choices:
+            return len(self.prompt) > 0 and 0 < max(map(len, self.choices), default=0) <= room
         least = 0 if self.score_prompt else 1
-        return len(self.prompt) > 0 and least <= self.max_tokens <= capacity - len(self.prompt)
+        return len(self.prompt) > 0 and least <= self.max_tokens <= room
 
 
 class Miss(StrEnum):
@@ -116,6 +132,15 @@ class Completion:
     """Which of the request's `n` answers this is."""
     numerics: str = ""
     """Names what decided its bits, besides the model and the request."""
+    choice_logprobs: list[float] = field(default_factory=list)
+    """With `weigh_choices`: each choice's among them. Empty if `max_tokens` ends before the last choices part.
+
+    Without thinking they are the same for all `n` answers, and only the first has them.
+    """
+    choice_tokens: int = 0
+    """The choices' distinct tokens up to where they part."""
+    computed_choice_tokens: int = 0
+    """The rows that were computed for those, apart from the answer's own."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from prefixq_engine.checkpoints.checkpoints import Checkpoints
 from prefixq_engine.errors import ModelError, is_out_of_memory
 from prefixq_engine.machine import format_bytes
 from prefixq_engine.models.loading import load_model
-from prefixq_engine.sampling.logprobs import RowLogprobs
+from prefixq_engine.sampling.logprobs import PromptLogprobs, RowLogprobs
 from prefixq_engine.scheduling.layout import Layout
 from prefixq_engine.scheduling.piece import Piece
 from prefixq_engine.scheduling.scheduler import Scheduler
@@ -48,8 +48,7 @@ class LaunchedStep:
     sampled_keys: list[int]
     logits: Tensor
     """A row for each of `sampled_keys`."""
-    prompt_logprobs: list[tuple[int, RowLogprobs]]
-    """Each with the key of its sequence, in the order of their positions."""
+    prompt_logprobs: list[PromptLogprobs]
 
 
 class Runner:
@@ -176,14 +175,15 @@ class Runner:
         sampled = hidden.index_select(0, self._backend.upload(layout.sampled_rows))
         return LaunchedStep(layout.sampled_keys, self.model.logits(sampled), scores)
 
-    def _score(self, layout: Layout, hidden: Tensor) -> Iterator[tuple[int, RowLogprobs]]:
-        for key, scoring, first_row in layout.scored:
+    def _score(self, layout: Layout, hidden: Tensor) -> Iterator[PromptLogprobs]:
+        for scoring, first_row in layout.scored:
             rows = hidden[first_row : first_row + len(scoring.positions)]
             next_tokens = self._backend.upload(scoring.next_tokens.astype(np.int64))
             for start in range(0, len(rows), SCORED_ROWS):
                 some = slice(start, start + SCORED_ROWS)
                 logits = self.model.logits(rows[some])
-                yield key, RowLogprobs.of(self._backend, logits, next_tokens[some], scoring.alternatives)
+                logprobs = RowLogprobs.of(self._backend, logits, next_tokens[some], scoring.alternatives)
+                yield PromptLogprobs(logprobs, scoring.scores[some])
 
 
 def _likely_length(sequence: Sequence) -> int:

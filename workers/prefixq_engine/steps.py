@@ -64,7 +64,7 @@ class Steps:
         if launched is None:
             return None
         answers = [by_key[key] for key in launched.sampled_keys]
-        return StepOutput(answers, launched.logits, [(by_key[key], each) for key, each in launched.prompt_logprobs])
+        return StepOutput(answers, launched.logits, launched.prompt_logprobs)
 
     def _sample(self, output: StepOutput) -> SampledStep | None:
         """Returns None if memory ran out."""

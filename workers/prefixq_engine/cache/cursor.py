@@ -31,14 +31,13 @@ class Cursor:
     Methods that take `tokens` take all of the sequence's: its prompt, then what has been generated.
     """
 
-    def __init__(self, cache: PrefixCache, salt: str | None, tokens: Tokens, most_slots: int) -> None:
-        """Stands behind the longest cached prefix. Call `reserve` next."""
+    def __init__(self, cache: PrefixCache, salt: str | None, tokens: Tokens, most_slots: int, skippable: int) -> None:
+        """Stands behind the longest cached prefix of at most `skippable` tokens. Call `reserve` next."""
         self._cache = cache
         self._salt = salt
         self._most_slots = most_slots
         self.path = TreePath(cache.tree, salt)
-        # The last token always runs, because logits are not cached.
-        self.shared = self.path.follow(tokens[:-1])
+        self.shared = self.path.follow(tokens[:skippable])
         """How much of the sequence the tree had at its start."""
         self._start_node = self.path.node
         self.position = self.shared
@@ -71,12 +70,19 @@ class Cursor:
         self.path.allocate(wanted)
         return True
 
-    def plan_snapshots(self, prompt_length: int, likely_forks: list[int], past_forks: list[Fork]) -> None:
+    def plan_snapshots(
+        self, prompt_length: int, likely_forks: list[int], past_forks: list[Fork], *, scored: bool
+    ) -> None:
         """Lets the sequence take snapshots on its way, if it has rolling state and anything can share it."""
         if self._cache.rolling and self._salt is not None:
             self._cache.rolling.snapshots.visit(self._start_node)
             self._planner = SnapshotPlanner(
-                prompt_length, likely_forks, past_forks, shared=self.shared, last_snapshot=self._resumed_snapshot
+                prompt_length,
+                likely_forks,
+                past_forks,
+                shared=self.shared,
+                last_snapshot=self._resumed_snapshot,
+                lead=1 if scored else 0,
             )
 
     def last_lost_snapshot(self) -> int:
@@ -88,14 +94,14 @@ class Cursor:
         owned = self.position - self._rolling_owned_from
         return min(self._most_slots - self.position, max(0, self._cache.needs.reach - owned))
 
-    def prefill(self, tokens: Tokens, most: int, *, alone: bool) -> Extent | None:
+    def prefill(self, tokens: Tokens, most: int, skippable: int, *, alone: bool) -> Extent | None:
         """Moves over up to `most` tokens, or returns None if there is no memory for one.
 
         They join the tree now, so that sequences which are planned later in the same step share them.
         """
         stored = self.path.follow(tokens)
         if self._cache.rolling is None:  # Another sequence may have computed more of it meanwhile.
-            self.position = max(self.position, min(stored, len(tokens) - 1))
+            self.position = max(self.position, min(stored, skippable))
         start = self.position
         stop = min(start + most, len(tokens))
         if self._planner:
@@ -111,7 +117,7 @@ class Cursor:
                 self._publish(tokens, stages[-1].target if stages else NO_SLOTS)
             if point is None or self.position < goal:
                 break
-            self.snapshot(end=point.end)
+            self._snapshot(end=point.end)
         if self.position == start:
             return None
         return Extent(start, self.position, self.path.slots[: self.position], stored, tuple(stages))
@@ -120,8 +126,7 @@ class Cursor:
         """Moves over the newest token, which `tokens` may still lack. Returns None if there is no memory for it."""
         start = self.position
         if self._planner and self._planner.interval_has_passed(start):
-            self._publish(tokens, self._rolling)
-            self.snapshot()
+            self.keep_state(tokens)
         if start == len(self.path.slots):
             available = self._cache.tree.available
             if not available:
@@ -134,19 +139,16 @@ class Cursor:
             return None
         return Extent(start, start + 1, self.path.slots[: start + 1], self.path.node.stop, tuple(stages))
 
-    def snapshot(self, *, end: bool = False) -> None:
-        """Keeps the rolling state at `position`, which must be in the tree. `end` is that of a prompt or an answer."""
-        if self._cache.rolling and self._planner:
-            node = self._cache.tree.cut(self.path.node, self.position)
-            self._cache.rolling.snapshots.take(node, self._rolling, end=end)
-            self._planner.note_snapshot(self.position)
-            self._rolling_owned_from = self.position
+    def keep_state(self, tokens: Tokens) -> None:
+        """Lets other sequences go on from `position`."""
+        self._publish(tokens, self._rolling)
+        self._snapshot()
 
     def release(self, tokens: Tokens) -> None:
         """Ends the cursor. What it has computed stays cached, for a next turn or for the sequence's own return."""
         self._publish(tokens, self._rolling)
         if self._planner and self.position and not self._planner.in_one_off_suffix(self.position):
-            self.snapshot(end=True)
+            self._snapshot(end=True)
         self.withdraw()
 
     def withdraw(self) -> None:
@@ -154,6 +156,14 @@ class Cursor:
         if self._cache.rolling:
             self._cache.rolling.release(self._rolling)
         self.path.leave()
+
+    def _snapshot(self, *, end: bool = False) -> None:
+        """Keeps the rolling state at `position`, which must be in the tree. `end` is that of a prompt or an answer."""
+        if self._cache.rolling and self._planner:
+            node = self._cache.tree.cut(self.path.node, self.position)
+            self._cache.rolling.snapshots.take(node, self._rolling, end=end)
+            self._planner.note_snapshot(self.position)
+            self._rolling_owned_from = self.position
 
     def _advance(self, goal: int, stages: list[Stage], *, urgent: bool) -> bool:
         """Moves towards `goal`, as far as there are rolling slots for it. Returns whether there were any."""

@@ -1,9 +1,10 @@
-"""All that is cached, as slot numbers. Running sequences use it through a `Cursor`."""
+"""All that is cached, with state as slot numbers. Running sequences use it through a `Cursor`."""
 
 from prefixq_engine.cache.budget import MemoryNeeds, PoolSizes
 from prefixq_engine.cache.prefix_tree import PrefixTree
 from prefixq_engine.cache.prompt_trie import PromptTrie
 from prefixq_engine.cache.rolling import RollingCache
+from prefixq_engine.cache.scores import ScoreCache
 from prefixq_engine.cache.slots import TaggedPool
 
 
@@ -22,6 +23,7 @@ class PrefixCache:
         self.rolling = RollingCache(sizes.rolling, self.needs, self.expected) if sizes.rolling else None
         """None for a model without window or recurrent layers."""
         self.tree = PrefixTree(self.pool, self.rolling.snapshots.drop if self.rolling else lambda _: None)
+        self.scores = ScoreCache()
 
     def settle(self) -> None:
         """Call when the planned step has run. The rolling slots that it moved on from may then be written again."""

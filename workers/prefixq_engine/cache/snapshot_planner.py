@@ -37,11 +37,22 @@ class SnapshotPlanner:
     """For one sequence, from its admission on."""
 
     def __init__(
-        self, prompt_length: int, likely_forks: list[int], past_forks: list[Fork], *, shared: int, last_snapshot: int
+        self,
+        prompt_length: int,
+        likely_forks: list[int],
+        past_forks: list[Fork],
+        *,
+        shared: int,
+        last_snapshot: int,
+        lead: int,
     ) -> None:
-        """`likely_forks` are sorted positions, such as the starts of messages. At `shared` it leaves the tree."""
-        self._prompt_end = prompt_length - 1  # A prompt's last token always runs.
-        self._likely_forks = likely_forks
+        """`likely_forks` are sorted positions, such as the starts of messages. At `shared` it leaves the tree.
+
+        Snapshots stand `lead` tokens before their forks. A prompt that is scored must start one row before its own.
+        """
+        self._lead = lead
+        self._prompt_end = prompt_length - 1 - lead  # A prompt's last token always runs.
+        self._likely_forks = [position - lead for position in likely_forks]
         self._past_forks = past_forks
         self._shared = shared
         self._last_snapshot = last_snapshot
@@ -54,7 +65,7 @@ class SnapshotPlanner:
     def next_point(self, start: int, stop: int) -> SnapshotPoint | None:
         """The first place for a snapshot from `start` to `stop`, both included. Report it with `note_snapshot`."""
         start = max(start, self._last_snapshot + 1)
-        prompts_at = Counter({fork.position: fork.prompts for fork in self._expected_forks})
+        prompts_at = Counter({fork.position - self._lead: fork.prompts for fork in self._expected_forks})
         prompts_at[self._shared] += 1  # A fork that this sequence found in the tree may well be used again.
         likely = self._likely_forks[bisect_left(self._likely_forks, start) : bisect_right(self._likely_forks, stop)]
         stretches = pairwise([0, *sorted(prompts_at)])

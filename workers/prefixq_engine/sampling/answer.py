@@ -1,6 +1,7 @@
 """One answer on its way: what restricts its next token, and what is recorded of it."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -9,42 +10,62 @@ from prefixq_engine.numerics import Numerics
 from prefixq_engine.request import Completion, Failure, Request, TokenLogprobs
 from prefixq_engine.sampling.penalties import Penalties
 from prefixq_engine.sampling.sampler import Sampler
+from prefixq_engine.sampling.weighing import Weighing
 from prefixq_engine.scheduling.sequence import Sequence
 from prefixq_engine.text.answer_text import AnswerText, FinishReason
+from prefixq_engine.text.grammars.choices import Branch, ChoiceMatcher
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 
 if TYPE_CHECKING:  # It needs llguidance, which a bare GPU host may lack.
-    from prefixq_engine.text.grammars.constraint import Constraints
+    from prefixq_engine.text.grammars.constraint import Constraint, Constraints
 
 
 class Answer:
     def __init__(
         self, request: Request, index: int, sequence: Sequence, tokenizer: Tokenizer, constraints: "Constraints | None"
     ) -> None:
-        """`index` says which of the request's `n` answers it is. `constraints` are needed for a grammar."""
+        """`index` says which of the request's `n` answers it is. `constraints` are needed if it `is_constrained`."""
         self.request = request
         self.index = index
         self.sequence = sequence
         self.parent: Answer | None = None
         """The request's first answer, if this is another."""
+        self.owner = self
+        """The answer whose choices it weighs, if this is only a probe."""
         self._tokenizer = tokenizer
         self._constraints = constraints
         sampling = request.sampling
         self.sampler = Sampler(sampling if sampling.seed is None else replace(sampling, seed=sampling.seed + index))
         self.penalties = Penalties(sampling, request.prompt)
         self._text = AnswerText(tokenizer, request.max_tokens, request.stop, request.ignore_eos, request.thinking)
-        self.constraint = constraints.start(request.grammar, self._text) if constraints and request.grammar else None
+        self._choice = ChoiceMatcher(Branch(request.choices)) if request.choices else None
+        self.constraint = self._start_constraint(constraints) if constraints else None
+        self._weighing: Weighing | None = None
+        if self._choice and request.weigh_choices and (index == 0 or request.thinking):
+            self._weighing = Weighing(self._choice.branch, tokenizer.end_tokens)
         self._logprobs: list[TokenLogprobs] = []
-        self._prompt_logprobs: list[TokenLogprobs] = []
+        self._scored_prompt = sequence.scored
+        self._finish_reason: FinishReason = "length"
         self.started_at = 0.0
         """When it was first in a step, by `time.monotonic`. 0 until then."""
         self._first_token_at = 0.0
+
+    @property
+    def key(self) -> int:
+        """The caller's name for it, or for its owner."""
+        return self.request.key + self.index
 
     @property
     def unused_rows(self) -> int:
         """The rows that were computed for it and serve nothing: redone, or launched before its end was known."""
         usage = self.sequence.usage
         return usage.recomputed + max(0, usage.decoded - max(0, len(self._text.tokens) - 1))
+
+    @property
+    def used_rows(self) -> int:
+        """The other rows that were computed for it and its probes. Ask once it has ended."""
+        probed = self._weighing.computed_tokens if self._weighing else 0
+        return self.sequence.usage.prefilled + max(0, len(self._text.tokens) - 1) + probed
 
     def start(self) -> None:
         """Call for each step that it is in."""
@@ -60,46 +81,48 @@ class Answer:
             fork = Answer(self.request, index, sequence, self._tokenizer, self._constraints)
             fork.parent = self
             fork.started_at = self.started_at
-            fork._prompt_logprobs = self._prompt_logprobs
+            fork._scored_prompt = self._scored_prompt
             forks.append(fork)
         return forks
-
-    def add_prompt_logprobs(self, logprobs: list[TokenLogprobs]) -> None:
-        """Takes those of the prompt's next tokens."""
-        self._prompt_logprobs += logprobs
-        self.sequence.note_scored(len(self._prompt_logprobs))
 
     def take_back_draw(self) -> None:
         """Call if the token that was being chosen is lost, so that a seeded answer stays the same."""
         self.sampler.rewind(len(self._text.tokens))
 
-    def append(self, token: int, logprobs: TokenLogprobs | None) -> FinishReason | None:
-        """Returns why the answer ends with this token, if it does. Raises PromptError if the grammar cannot go on."""
+    def append(self, token: int, logprobs: TokenLogprobs | None, candidate_logits: list[float]) -> bool:
+        """Returns whether the answer ends with this token. Raises PromptError if the grammar cannot go on."""
         self._first_token_at = self._first_token_at or time.monotonic()
+        if self._weighing and (branch := self._weighed_branch()):
+            self._weighing.note_row(len(self.sequence.tokens), branch, candidate_logits)
         if self.request.max_tokens == 0:
-            return "length"
+            return self._end("length")
         if logprobs:
             self._logprobs.append(TokenLogprobs(logprobs.chosen, logprobs.top[: self.request.logprobs]))
         self.penalties.count(token)
         reason = self._text.append(token)
         self.sequence.append(token)
         if self.constraint and self.constraint.advance():
-            return "stop"
-        return reason
+            reason = "stop"
+        return reason is not None and self._end(reason)
 
-    def completion(self, reason: FinishReason, numerics: Numerics) -> Completion:
+    def completion(self, numerics: Numerics) -> Completion:
+        """Call when it has ended, and `is_probing` no more."""
         usage = self.sequence.usage
+        weighing = self._weighing
         return Completion(
-            key=self.sequence.key,
+            key=self.key,
             request_key=self.request.key,
             index=self.index,
             tokens=self._text.tokens,
             text=self._text.text,
             reasoning=self._text.reasoning,
             reasoning_tokens=self._text.reasoning_tokens,
-            finish_reason=reason,
+            finish_reason=self._finish_reason,
             logprobs=self._logprobs,
-            prompt_logprobs=self._prompt_logprobs,
+            prompt_logprobs=self._scored_prompt.logprobs() if self._scored_prompt else [],
+            choice_logprobs=weighing.weights.logprobs() if weighing else [],
+            choice_tokens=weighing.weights.tokens if weighing else 0,
+            computed_choice_tokens=weighing.computed_tokens if weighing else 0,
             numerics=numerics.name(inexact=self.sequence.inexact),
             cached_tokens=usage.cached,
             restored_tokens=min(usage.cached, usage.restored),
@@ -109,4 +132,72 @@ class Answer:
         )
 
     def failure(self, error: PromptError) -> Failure:
-        return Failure(self.sequence.key, str(error), error.code, request_key=self.request.key, index=self.index)
+        return Failure(self.key, str(error), error.code, request_key=self.request.key, index=self.index)
+
+    # Weighing its choices.
+
+    def candidates(self) -> list[int]:
+        """The tokens whose logits `append` needs of the next row."""
+        if self._weighing and (branch := self._weighed_branch()) and branch.is_parting:
+            return self._weighing.weights.candidates(branch)
+        return []
+
+    @property
+    def may_be_probed_here(self) -> bool:
+        """Whether its choice may begin with the next token, and probes would then go on from the present state."""
+        if self._weighing is None or not self._weighing.deepest:
+            return False
+        branch = self._weighed_branch()
+        return branch is not None and branch.depth == 0
+
+    @property
+    def is_probing(self) -> bool:
+        """Whether it has ended, and waits for probes."""
+        return self._weighing is not None and self._weighing.is_probing
+
+    def new_probes(self, keys: Iterator[int]) -> list["Answer"]:
+        """Makes those that can start now. Each is an answer that ends with its first row, and weighs that."""
+        weighing = self._weighing
+        if weighing is None or weighing.start is None:
+            return []
+        probes = []
+        for parting in weighing.take_partings():
+            sequence = self.sequence.probe(next(keys), weighing.start, parting.tokens)
+            request = Request(self.request.key, sequence.tokens, max_tokens=0)
+            probe = Answer(request, self.index, sequence, self._tokenizer, None)
+            probe.owner = self
+            probe._choice = ChoiceMatcher(parting)
+            probe._weighing = weighing
+            probes.append(probe)
+        return probes
+
+    def _weighed_branch(self) -> Branch | None:
+        """Where it stands among its choices, unless it is thinking."""
+        is_thinking = self.constraint is not None and not self.constraint.binds
+        return None if is_thinking or self._choice is None else self._choice.branch
+
+    def _end(self, reason: FinishReason) -> bool:
+        self._finish_reason = reason
+        if self._weighing is None:
+            return True
+        if self.owner is not self:
+            self._weighing.note_probed(self.sequence.usage.prefilled)
+        elif self._reaches_every_parting(self._weighing):
+            self._weighing.begin_probing()
+        else:
+            self._weighing = None
+        return True
+
+    def _reaches_every_parting(self, weighing: Weighing) -> bool:
+        """Whether it has begun a choice, and `max_tokens` would have let it tell any choice from the others."""
+        if self.request.max_tokens == 0:
+            return True
+        branch = self._weighed_branch()
+        if weighing.start is None or branch is None or branch.depth == 0:
+            return False
+        return weighing.start + weighing.deepest <= self.sequence.most_slots
+
+    def _start_constraint(self, constraints: "Constraints") -> "Constraint":
+        if self._choice:
+            return constraints.follow(self._choice, self._text)
+        return constraints.start(self.request.grammar or "", self._text)

@@ -1,8 +1,10 @@
 """From a step's logits to its tokens, on the device. The host reads them when it next needs them."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -22,8 +24,8 @@ if TYPE_CHECKING:
 
 NOT_NUMBERS = "The model's logits are not numbers. Its file may be damaged."
 
-NextToken = tuple[int, TokenLogprobs | None] | PromptError
-"""An answer's token with its logprobs, or why it cannot go on."""
+NextToken = tuple[int, TokenLogprobs | None, list[float]] | PromptError
+"""An answer's token, its logprobs and the logits of its `candidates`, or why it cannot go on."""
 
 
 @dataclass(frozen=True)
@@ -55,13 +57,18 @@ class Chooser:
         tokens = self._backend.choose(changed, [answer.sampler for answer in answers])
         on_host = self._backend.download(tokens)
         read_logprobs = self._logprobs(answers, logits, tokens)
+        read_candidates = self._candidate_logits(answers, logits)
 
         def read() -> list[NextToken]:
             logprobs = read_logprobs()
+            candidates = read_candidates()
+            chosen = on_host.tolist()
+            broken = [row for row, token in enumerate(chosen) if token < 0]
+            broken += [row for row, values in candidates.items() if not all(map(math.isfinite, values))]
+            failed = dict.fromkeys(broken, PromptError(NOT_NUMBERS, "model_error")) | errors
             return [
-                errors.get(row)
-                or (PromptError(NOT_NUMBERS, "model_error") if token < 0 else (token, logprobs.get(row)))
-                for row, token in enumerate(on_host.tolist())
+                failed.get(row) or (token, logprobs.get(row), candidates.get(row, []))
+                for row, token in enumerate(chosen)
             ]
 
         return Choice(answers, tokens, read)
@@ -89,3 +96,17 @@ class Chooser:
         alternatives = max(answers[row].request.logprobs or 0 for row in rows)
         found = RowLogprobs.of(self._backend, logits.index_select(0, indices), chosen, alternatives)
         return lambda: dict(zip(rows, found.read(), strict=True))
+
+    def _candidate_logits(self, answers: list[Answer], logits: Tensor) -> Callable[[], dict[int, list[float]]]:
+        """Starts fetching those of the answers that stand where choices part. Returns the way to read them, by row."""
+        by_row = {row: tokens for row, answer in enumerate(answers) if (tokens := answer.candidates())}
+        if not by_row:
+            return dict
+        places = [row * logits.shape[1] + token for row, tokens in by_row.items() for token in tokens]
+        fetched = self._backend.download(logits.reshape(-1).index_select(0, self._backend.upload(np.array(places))))
+
+        def read() -> dict[int, list[float]]:
+            values = iter(fetched.tolist())
+            return {row: list(islice(values, len(tokens))) for row, tokens in by_row.items()}
+
+        return read

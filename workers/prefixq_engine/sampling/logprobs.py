@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from prefixq_engine.cache.scores import TokenScore
 from prefixq_engine.request import TokenLogprobs
 from prefixq_engine.sampling.sampler import SamplingBackend
 
@@ -30,3 +31,16 @@ class RowLogprobs:
     def read(self) -> list[TokenLogprobs]:
         rows = zip(self.chosen.tolist(), self.top_tokens.tolist(), self.top_logprobs.tolist(), strict=True)
         return [TokenLogprobs(own, list(zip(tokens, logprobs, strict=True))) for own, tokens, logprobs in rows]
+
+
+@dataclass(frozen=True)
+class PromptLogprobs:
+    """The logprobs of some prompt tokens, and the scores that wait for them."""
+
+    rows: RowLogprobs
+    scores: list[TokenScore]
+
+    def deliver(self) -> None:
+        """Call once the device has computed them."""
+        for score, logprobs in zip(self.scores, self.rows.read(), strict=True):
+            score.fill(logprobs)

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 from torch import Tensor
@@ -11,12 +12,15 @@ from prefixq_engine.errors import PromptError
 from prefixq_engine.request import Completion, Failure, Request
 from prefixq_engine.sampling.answer import Answer
 from prefixq_engine.sampling.chooser import Choice, Chooser, NextToken
-from prefixq_engine.sampling.logprobs import RowLogprobs
+from prefixq_engine.sampling.logprobs import PromptLogprobs
 from prefixq_engine.sampling.sampler import SamplingBackend
 from prefixq_engine.scheduling.scheduler import Scheduler
 from prefixq_engine.scheduling.sequence import Sequence
 from prefixq_engine.text.chat.messages import MessageStarts
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
+
+FIRST_PROBE_KEY = 1 << 80
+"""Far beyond any key of a caller's."""
 
 
 @dataclass(frozen=True)
@@ -27,8 +31,7 @@ class StepOutput:
     """Those that sample."""
     logits: Tensor
     """A row for each of `answers`."""
-    prompt_logprobs: list[tuple[Answer, RowLogprobs]]
-    """In the order of their positions."""
+    prompt_logprobs: list[PromptLogprobs]
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class SampledStep:
     """None if no answer samples."""
     forks: list[Choice]
     """The first tokens of requests' further answers."""
-    prompt_logprobs: list[tuple[Answer, RowLogprobs]]
+    prompt_logprobs: list[PromptLogprobs]
     wait: Callable[[], None]
 
 
@@ -55,6 +58,8 @@ class OpenAnswers:
         self._message_starts = MessageStarts(tokenizer)
         self._chooser = Chooser(tokenizer, backend)
         self.by_key: dict[int, Answer] = {}
+        """By the key of its sequence. An answer that has ended and still weighs its choices is here as its probes."""
+        self._probe_keys = count(FIRST_PROBE_KEY)
         self.discarded_tokens = 0
         """Computed tokens that no completion accounts for: redone, cancelled, or launched behind an answer's end."""
 
@@ -72,13 +77,17 @@ class OpenAnswers:
 
     def cancel(self, keys: Iterable[int]) -> None:
         """Ignores keys that are not open."""
-        for key in self.by_key.keys() & keys:
-            usage = self._remove(key).usage
+        keys = set(keys)
+        cancelled = [answer for answer in self.by_key.values() if answer.key in keys]
+        for answer in cancelled:
+            usage = self._remove(answer).usage
             self.discarded_tokens += usage.prefilled + usage.decoded + usage.recomputed
+        for owner in {answer.owner for answer in cancelled if answer.owner is not answer}:
+            self.discarded_tokens += owner.used_rows
 
     def discard(self, request: Request, completion: Completion) -> None:
         """Counts a finished answer's tokens as computed in vain."""
-        prefilled = len(request.prompt) - completion.cached_tokens
+        prefilled = len(request.prompt) - completion.cached_tokens + completion.computed_choice_tokens
         self.discarded_tokens += prefilled + max(0, len(completion.tokens) - 1)
 
     def sample(self, output: StepOutput) -> SampledStep:
@@ -89,8 +98,9 @@ class OpenAnswers:
         forks: list[Answer] = []
         fork_rows: list[int] = []
         for row, answer in enumerate(output.answers):
-            if answer.request.n > 1 and self._is_open(answer) and (own_forks := answer.forks()):
-                self._scheduler.running[answer.sequence].snapshot()
+            own_forks = answer.forks() if answer.request.n > 1 else []
+            if (own_forks or answer.may_be_probed_here) and self._is_open(answer):
+                self._scheduler.running[answer.sequence].keep_state(answer.sequence.tokens)
                 forks += own_forks
                 fork_rows += [row] * len(own_forks)
 
@@ -107,18 +117,28 @@ class OpenAnswers:
 
         Answers that have ended or were cancelled since the step's launch are passed over.
         """
-        for answer, logprobs in step.prompt_logprobs:
-            answer.add_prompt_logprobs(logprobs.read())
+        for logprobs in step.prompt_logprobs:
+            logprobs.deliver()
         forks = [fork for choice in step.forks for fork in choice.answers if fork.parent and self._is_open(fork.parent)]
         self.by_key |= {fork.sequence.key: fork for fork in forks}
 
-        ended = []
+        ended: list[Completion | Failure] = []
+        probes = []
         for choice in filter(None, [step.choice, *step.forks]):
             for answer, token in zip(choice.answers, choice.read(), strict=True):
-                if self._is_open(answer) and (outcome := self._append(answer, token)):
-                    ended.append(outcome)
-        if forks:
-            self._scheduler.add_forks([fork.sequence for fork in forks if self._is_open(fork)])
+                try:
+                    if not (self._is_open(answer) and self._append(answer, token)):
+                        continue
+                except PromptError as error:
+                    self.cancel([answer.key])
+                    ended.append(answer.failure(error))
+                    continue
+                if answer.owner.is_probing:
+                    probes += self._open_probes(answer.owner)
+                else:
+                    ended.append(answer.owner.completion(self._backend.numerics))
+        if forks or probes:
+            self._scheduler.add_forks([each.sequence for each in [*forks, *probes] if self._is_open(each)])
         return ended
 
     def _is_open(self, answer: Answer) -> bool:
@@ -126,8 +146,9 @@ class OpenAnswers:
         return self.by_key.get(answer.sequence.key) is answer
 
     def _first_answer(self, request: Request) -> Answer:
-        salt = request.salt if request.shares_prefixes else None
-        if salt is None and request.n > 1:  # Its answers find their prompt in a tree that nobody else can name.
+        salt = request.salt
+        if salt is None and (request.n > 1 or request.weigh_choices):
+            # Its answers and probes find their prompt in a tree that nobody else can name.
             salt = f"\0{secrets.token_hex(16)}"
         sequence = Sequence(
             key=request.key,
@@ -139,26 +160,25 @@ class OpenAnswers:
             scored_alternatives=(request.logprobs or 0) if request.score_prompt else None,
             tenant=request.tenant,
         )
-        return Answer(request, 0, sequence, self._tokenizer, self._chooser.constraints if request.grammar else None)
+        constraints = self._chooser.constraints if request.is_constrained else None
+        return Answer(request, 0, sequence, self._tokenizer, constraints)
 
-    def _append(self, answer: Answer, token: NextToken) -> Completion | Failure | None:
+    def _append(self, answer: Answer, token: NextToken) -> bool:
+        """Returns whether the answer has ended, and is removed. Raises PromptError if it cannot go on."""
         if isinstance(token, PromptError):
-            return self._fail(answer, token)
-        try:
-            reason = answer.append(*token)
-        except PromptError as error:
-            return self._fail(answer, error)
-        if reason is None:
-            return None
-        self._remove(answer.sequence.key)
+            raise token
+        if not answer.append(*token):
+            return False
+        self._remove(answer)
         self.discarded_tokens += answer.unused_rows
-        return answer.completion(reason, self._backend.numerics)
+        return True
 
-    def _fail(self, answer: Answer, error: PromptError) -> Failure:
-        self.cancel([answer.sequence.key])
-        return answer.failure(error)
+    def _open_probes(self, owner: Answer) -> list[Answer]:
+        probes = owner.new_probes(self._probe_keys)
+        self.by_key |= {probe.sequence.key: probe for probe in probes}
+        return probes
 
-    def _remove(self, key: int) -> Sequence:
-        sequence = self.by_key.pop(key).sequence
-        self._scheduler.remove(sequence)
-        return sequence
+    def _remove(self, answer: Answer) -> Sequence:
+        del self.by_key[answer.sequence.key]
+        self._scheduler.remove(answer.sequence)
+        return answer.sequence

@@ -14,7 +14,6 @@ Column = NDArray[np.int64]
 
 
 class ScoredRows(NamedTuple):
-    key: int
     scoring: Scoring
     first_row: int
 
@@ -49,7 +48,7 @@ class Layout:
         self.sampled_keys = [self.pieces[index].key for index in sampled]
         self.sampled_rows = (self.first_rows + self._row_counts - 1)[sampled]
         self.scored = [
-            ScoredRows(piece.key, piece.scoring, first_row + piece.scoring.positions.start - piece.start)
+            ScoredRows(piece.scoring, first_row + piece.scoring.positions.start - piece.start)
             for piece, first_row in zip(self.pieces, self.first_rows.tolist(), strict=True)
             if piece.scoring
         ]

@@ -7,6 +7,7 @@ import numpy as np
 
 from prefixq_engine.cache.prefix_tree import Ancestor
 from prefixq_engine.cache.rolling import Stage
+from prefixq_engine.cache.scores import TokenScore
 from prefixq_engine.cache.slots import Slots
 from prefixq_engine.tokens import Tokens, as_tokens
 
@@ -21,6 +22,8 @@ class Scoring:
     positions: range
     next_tokens: Tokens
     alternatives: int
+    scores: list[TokenScore]
+    """One for each position, which gets its result."""
 
 
 class Piece(NamedTuple):

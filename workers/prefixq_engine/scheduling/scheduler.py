@@ -24,6 +24,7 @@ class _Draft:
     seats: int
     admissions: int
     extents: dict[Sequence, Extent] = field(default_factory=dict)
+    scorings: dict[Sequence, Scoring | None] = field(default_factory=dict)
     decoded: int = 0
     prefilled: int = 0
     lacks_memory: bool = False
@@ -98,6 +99,9 @@ class Scheduler:
         self._sort_waiting([*self.running, *self.waiting])
         self.running = {}
         self._backfilled.clear()
+        for sequence in self.waiting:
+            if sequence.scored:
+                sequence.scored.note_step_lost()
 
     def forget_history(self) -> None:
         """What was computed so far no longer counts as a miss when it is computed again."""
@@ -129,7 +133,7 @@ class Scheduler:
         for sequence, extent in draft.extents.items():
             sequence.usage.count(extent.start, extent.stop)
         # Only now does the tree have its shape for this step.
-        return tuple([_piece(sequence, self.running[sequence], extent) for sequence, extent in draft.extents.items()])
+        return tuple([_piece(sequence, self.running[sequence], draft) for sequence in draft.extents])
 
     def make_way(self, newcomer: Sequence, slots: int, planned: Container[Sequence] = ()) -> bool:
         """Preempts one sequence for a waiting one that lacks so many `slots`, and returns whether it did.
@@ -195,10 +199,13 @@ class Scheduler:
         if not draft.seats or room <= 0:
             return False
         cursor = self.running[sequence]
-        while (extent := cursor.prefill(sequence.tokens, room, alone=not draft.extents)) is None:
+        skippable = sequence.skippable(self.cache.scores)
+        while (extent := cursor.prefill(sequence.tokens, room, skippable, alone=not draft.extents)) is None:
             if draft.extents or not self._free_memory_for(draft, sequence):
                 return False
         draft.extents[sequence] = extent
+        if sequence.scored:
+            draft.scorings[sequence] = sequence.scored.plan(self.cache.scores, extent.stop)
         draft.seats -= 1
         draft.prefilled += extent.stop - extent.start
         return extent.stop == len(sequence.tokens)
@@ -233,17 +240,19 @@ class Scheduler:
             self._backfilled.add(sequence)
 
         past_forks = self._history.forks(sequence.salt, sequence.tokens[:-1])
-        sequence.usage.note_admitted(cursor, computed_before=past_forks[-1].position if past_forks else 0)
+        computed_before = past_forks[-1].position if past_forks else 0
+        sequence.usage.note_admitted(cursor, min(computed_before, sequence.skippable(self.cache.scores)))
         likely_forks = sorted({*sequence.message_starts, sequence.usage.unreadable})
-        cursor.plan_snapshots(sequence.prompt_length, likely_forks, past_forks)
+        cursor.plan_snapshots(sequence.prompt_length, likely_forks, past_forks, scored=sequence.scored is not None)
         self.waiting.remove(sequence)
         self._stop_expecting(sequence)
         self.running[sequence] = cursor
         return True
 
     def _reserve(self, draft: _Draft, sequence: Sequence) -> Cursor | None:
+        skippable = sequence.skippable(self.cache.scores)
         while True:
-            cursor = Cursor(self.cache, sequence.salt, sequence.tokens, sequence.most_slots)
+            cursor = Cursor(self.cache, sequence.salt, sequence.tokens, sequence.most_slots, skippable)
             if cursor.reserve(len(sequence.tokens), self.running.values()):
                 return cursor
             missing = cursor.missing_slots(len(sequence.tokens))
@@ -292,15 +301,12 @@ def _by_party(sequences: Iterable[Sequence]) -> defaultdict[Party, list[Sequence
     return by_party
 
 
-def _piece(sequence: Sequence, cursor: Cursor, extent: Extent) -> Piece:
-    start, stop, slots, stored, stages = extent
+def _piece(sequence: Sequence, cursor: Cursor, draft: _Draft) -> Piece:
+    start, stop, slots, stored, stages = draft.extents[sequence]
     known = len(sequence.tokens)
     tokens = sequence.tokens[start:stop] if start < known else PENDING
     samples = stop >= known
     decodes = stop - start == 1 and start >= sequence.prompt_length
-    scoring = None
-    if not decodes and (positions := sequence.unscored(start, stop)):
-        next_tokens = sequence.tokens[positions.start + 1 : positions.stop + 1]
-        scoring = Scoring(positions, next_tokens, sequence.scored_alternatives or 0)
+    scoring = draft.scorings.get(sequence)
     ancestors = cursor.path.node.ancestors()
     return Piece(sequence.key, tokens, start, stop, slots, stored, stages, ancestors, samples, decodes, scoring)

@@ -4,9 +4,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from prefixq_engine.cache.scores import ScoreCache
+from prefixq_engine.scheduling.scored_prompt import ScoredPrompt
 from prefixq_engine.scheduling.shares import Party
 from prefixq_engine.scheduling.usage import TokenUsage
-from prefixq_engine.tokens import Tokens
+from prefixq_engine.tokens import Tokens, as_tokens
 
 ROOM_AHEAD = 64
 """The tokens are copied only once for so many new ones."""
@@ -34,7 +36,7 @@ class Sequence:
         """The last generated token is never fed to the model."""
         self.message_starts = tuple(message_starts)
         """The positions at which the text of each of the prompt's messages starts, but for the first."""
-        self.scored_alternatives = scored_alternatives
+        self.scored = None if scored_alternatives is None else ScoredPrompt(prompt, salt, scored_alternatives)
 
         self.tokens = prompt
         """The prompt, then what has been generated. The array is replaced as it grows, and never changed."""
@@ -45,7 +47,6 @@ class Sequence:
         self.usage = TokenUsage(len(prompt))
         self._buffer = prompt
         """Its tokens, and room for more."""
-        self._scored_until = 0
 
     def append(self, token: int) -> None:
         length = len(self.tokens)
@@ -54,24 +55,27 @@ class Sequence:
         self._buffer[length] = token
         self.tokens = self._buffer[: length + 1]
 
+    def skippable(self, scores: ScoreCache) -> int:
+        """The most tokens that the cache may spare it. The last always runs, and so does a row that is to be scored."""
+        unscored = self.scored.catch_up(scores) if self.scored else None
+        return len(self.tokens) - 1 if unscored is None else unscored
+
     def fork(self, key: int) -> "Sequence":
         """Another answer to the prompt that this one has just computed."""
         max_tokens = self.most_slots - self.prompt_length + 1
-        other = Sequence(key, self.tokens, max_tokens, self.priority, self.salt, tenant=self.party.tenant)
-        other.inexact = self.inexact
-        other.usage.note_forked()
-        return other
+        return self._relative(key, self.tokens, max_tokens, computed=len(self.tokens))
+
+    def probe(self, key: int, start: int, tokens: Iterable[int]) -> "Sequence":
+        """A sequence that has these tokens behind this one's first `start`, and ends with their logits."""
+        return self._relative(key, np.concatenate([self.tokens[:start], as_tokens(tokens)]), 1, computed=start)
 
     def make_inexact(self) -> None:
         """Gives it a salt that no exact sequence has, so that none ever reads its state."""
         self.inexact = True
         self.salt = f"\0inexact {self.salt}"
 
-    def unscored(self, start: int, stop: int) -> range:
-        """Those positions from `start` to `stop` whose logits have yet to score the prompt's next token."""
-        if self.scored_alternatives is None:
-            return range(0)
-        return range(max(start, self._scored_until), min(stop, self.prompt_length - 1))
-
-    def note_scored(self, stop: int) -> None:
-        self._scored_until = stop
+    def _relative(self, key: int, prompt: Tokens, max_tokens: int, computed: int) -> "Sequence":
+        other = Sequence(key, prompt, max_tokens, self.priority, self.salt, tenant=self.party.tenant)
+        other.inexact = self.inexact
+        other.usage.note_forked(computed)
+        return other

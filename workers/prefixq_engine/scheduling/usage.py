@@ -40,9 +40,9 @@ class TokenUsage:
         self.prefilled += max(0, min(stop, self._prompt_length) - first_new)
         self._furthest = max(stop, self._furthest)
 
-    def note_forked(self) -> None:
-        """Its prompt was computed for another answer."""
-        self._furthest = self._prompt_length
+    def note_forked(self, position: int) -> None:
+        """The tokens before `position` were computed for another answer."""
+        self._furthest = position
 
     def note_restored(self, tokens: int) -> None:
         self.restored = tokens

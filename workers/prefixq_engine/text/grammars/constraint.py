@@ -1,4 +1,4 @@
-"""Keeps an answer inside its grammar, token by token, with llguidance."""
+"""Keeps an answer inside its grammar or its choices, token by token. Grammars are llguidance's work."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -13,6 +13,7 @@ from prefixq_engine.errors import PromptError
 from prefixq_engine.text.answer_text import AnswerText
 from prefixq_engine.text.bounded_cache import BoundedCache
 from prefixq_engine.text.chat.thinking import Thinking
+from prefixq_engine.text.grammars.choices import END, ChoiceMatcher
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 
 LIMITS = LLParserLimits(verbose_errors=False)
@@ -75,6 +76,10 @@ class Constraints:
         self.check(grammar)
         return Constraint(partial(self._new_matcher, grammar), answer, self._tokenizer.end_tokens, self._line_breaks)
 
+    def follow(self, matcher: ChoiceMatcher, answer: AnswerText) -> "Constraint":
+        """The constraint of an answer that has no tokens yet, and must be one of some choices."""
+        return Constraint(lambda: matcher, answer, self._tokenizer.end_tokens, self._line_breaks)
+
     def fill_masks(self, constraints: Sequence["Constraint"], masks: NDArray[np.uint8]) -> None:
         """Gives each a line of `mask_bytes`, with a bit for each token that may come next.
 
@@ -85,7 +90,9 @@ class Constraints:
         side_by_side = []
         for line in binds.nonzero()[0].tolist():
             matcher = constraints[line].matcher
-            if matcher.compute_ff_bytes():  # llguidance will call `__call__`, which is slow from its own threads.
+            if isinstance(matcher, ChoiceMatcher):
+                self._fill_choice_mask(matcher, masks[line])
+            elif matcher.compute_ff_bytes():  # llguidance will call `__call__`, which is slow from its own threads.
                 fill_next_token_bitmask(matcher, words, line)
             else:
                 side_by_side.append((matcher, line))
@@ -101,6 +108,11 @@ class Constraints:
         for line, constraint in enumerate(constraints):
             for token in constraint.also_allowed():
                 masks[line, token // 8] |= 1 << token % 8
+
+    def _fill_choice_mask(self, matcher: ChoiceMatcher, mask: NDArray[np.uint8]) -> None:
+        allowed = np.array([self.eos_token_id if token == END else token for token in matcher.branch.children])
+        mask[:] = 0
+        np.bitwise_or.at(mask, allowed // 8, (1 << allowed % 8).astype(np.uint8))
 
     @cached_property
     def _executor(self) -> LLExecutor:
@@ -132,7 +144,7 @@ class Constraint:
 
     def __init__(
         self,
-        new_matcher: Callable[[], LLMatcher],
+        new_matcher: Callable[[], LLMatcher | ChoiceMatcher],
         answer: AnswerText,
         end_tokens: frozenset[int],
         line_breaks: list[int],
@@ -144,7 +156,7 @@ class Constraint:
         self._begun = False
 
     @cached_property
-    def matcher(self) -> LLMatcher:
+    def matcher(self) -> LLMatcher | ChoiceMatcher:
         """It is made for the first token, so that an answer that waits keeps no compiled grammar in memory."""
         return self._new_matcher()
 
@@ -162,7 +174,8 @@ class Constraint:
 
     def error(self) -> PromptError | None:
         """Why it cannot go on, if computing its mask has found the grammar too complex."""
-        return _refusal(self.matcher) if self.matcher.is_error() else None
+        matcher = self.matcher
+        return _refusal(matcher) if isinstance(matcher, LLMatcher) and matcher.is_error() else None
 
     def advance(self) -> bool:
         """Takes the answer's newest token. Returns whether nothing more can follow, or raises PromptError."""
@@ -175,8 +188,9 @@ class Constraint:
         self._begun = True
         if token in self._end_tokens:
             return True
-        if not self.matcher.consume_token(token):
-            raise _refusal(self.matcher)
+        self.matcher.consume_token(token)
+        if error := self.error():
+            raise error
         return self.matcher.is_stopped()
 
     def _may_break_line(self, index: int) -> bool:
