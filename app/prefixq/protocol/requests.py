@@ -94,7 +94,7 @@ class Options(_GenerationOptions):
 
     def salt(self, tenant: str) -> str | None:
         """Return the salt that prompts must have in common to share prefixes, or None if they share nothing."""
-        if not self.cache_prompt or self.scores_prompt:
+        if not self.cache_prompt:
             return None
         return f"{tenant}:{self.cache_salt}"  # No tenant's name has a colon.
 
