@@ -13,7 +13,7 @@ import msgspec
 import xxhash
 
 from prefixq.protocol import file_text
-from prefixq.protocol.endpoints.registry import URLS
+from prefixq.protocol.endpoints.registry import URLS, with_version
 from prefixq.protocol.errors import quoted
 from prefixq.protocol.json_text import MAX_OBJECTS, MAX_REQUEST_BYTES, TooManyValuesError, Unparsed, parse_json
 
@@ -260,7 +260,8 @@ def _as_request(entry: JsonObject, endpoint: str | None) -> Line | Problem:
     if not isinstance(method, str) or not re.fullmatch("POST", method, re.IGNORECASE):
         return Problem("invalid_method", f"The method is {quoted(method)}. Write POST.", number, "method")
     allowed = URLS if endpoint is None else (endpoint,)
-    if fields["url"] not in allowed:
+    url = with_version(fields["url"])
+    if url not in allowed:
         message = f"The url is {quoted(fields['url'])}. This batch takes {' or '.join(allowed)}."
         return Problem("invalid_url", message, number, "url")
-    return Line(number=number, custom_id=str(custom_id), url=fields["url"], body=fields["body"])
+    return Line(number=number, custom_id=str(custom_id), url=url, body=fields["body"])

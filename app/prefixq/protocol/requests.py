@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from prefixq.protocol.formats import AnswerFormat, ResponseFormat, StructuredOutputs
+from prefixq.protocol.formats import AnswerFormat, Choices, Regex, ResponseFormat, SchemaOrItsText, StructuredOutputs
 from prefixq.protocol.shape import Shape, at_most
 
 MAX_N = 128
@@ -15,6 +15,9 @@ TokenCount = Annotated[int, Field(ge=1, lt=2**31)]
 TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
+
+FORMAT_OPTIONS = {"guided_choice": "choice", "guided_regex": "regex", "guided_json": "json", "json_schema": "json"}
+"""vLLM's earlier options and llama.cpp's, each with the field of `structured_outputs` that it stands for."""
 
 
 class _CacheOptions(Shape):
@@ -119,17 +122,28 @@ class GenerationRequest(_GenerationOptions, ModelRequest):
     max_completion_tokens: TokenCount | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
+    guided_choice: Choices | None = None
+    guided_regex: Regex | None = None
+    guided_json: SchemaOrItsText | None = None
+    json_schema: SchemaOrItsText | None = None
 
     @model_validator(mode="after")
     def _one_format(self) -> Self:
-        if self.structured_outputs and self.response_format and self.response_format.type != "text":
-            raise ValueError("give 'response_format' or 'structured_outputs', not both")
+        given = [name for name in ("structured_outputs", *FORMAT_OPTIONS) if getattr(self, name) is not None]
+        if self.response_format and self.response_format.type != "text":
+            given.insert(0, "response_format")
+        if len(given) > 1:
+            raise ValueError(f"give '{given[0]}' or '{given[1]}', not both")
         return self
 
     def answer_format(self) -> AnswerFormat | None:
         """Return the format that answers must have, in whichever spelling it came."""
         if self.structured_outputs:
             return AnswerFormat(self.structured_outputs, param="structured_outputs")
+        for name, field in FORMAT_OPTIONS.items():
+            value = getattr(self, name)
+            if value is not None:
+                return AnswerFormat(StructuredOutputs.model_validate({field: value}), param=name)
         return self.response_format.answer_format() if self.response_format else None
 
     def _options(self, **overrides: Any) -> Options:

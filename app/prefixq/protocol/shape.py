@@ -1,6 +1,8 @@
 """The base of every body that users send, and examples for the bodies that they get."""
 
-from typing import Any, TypeVar
+from functools import cache
+from types import NoneType, UnionType
+from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -10,7 +12,7 @@ MAX_FIELDS = 256
 
 
 class Shape(BaseModel):
-    """Nothing is coerced or ignored, and null means the default.
+    """Nothing is ignored, and null means the default. Only 8.0 is coerced to an integer, and 0 and 1 to booleans.
 
     pydantic builds an error for each wrong entry. So give a list `max_length` and `fail_fast`, and a dict `at_most`.
     """
@@ -19,13 +21,39 @@ class Shape(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
+    def _normalise(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
         fields = {key: value for key, value in data.items() if value is not None}
         if len(fields) > MAX_FIELDS:
             raise ValueError(f"give at most {MAX_FIELDS} fields")
+        for name, kind in _integers_and_booleans(cls).items():
+            value = fields.get(name)
+            if kind is int and type(value) is float and value.is_integer():
+                fields[name] = int(value)
+            elif kind is bool and value in (0, 1):
+                fields[name] = bool(value)
         return fields
+
+
+@cache
+def _integers_and_booleans(shape: type[BaseModel]) -> dict[str, type]:
+    """Return the type of each field that takes one of these two, and nothing else but null."""
+    kinds: dict[str, type] = {}
+    for name, field in shape.model_fields.items():
+        kind = _bare_type(field.annotation)
+        if kind in (int, bool):
+            kinds[field.alias or name] = kind
+    return kinds
+
+
+def _bare_type(annotation: Any) -> Any:
+    """Return `X` for `X | None` and `Annotated[X, ...]`."""
+    arguments = get_args(annotation)
+    is_optional = get_origin(annotation) in (Union, UnionType) and arguments[1:] == (NoneType,)
+    if is_optional or get_origin(annotation) is Annotated:
+        return _bare_type(arguments[0])
+    return annotation
 
 
 ShapeT = TypeVar("ShapeT", bound=Shape)

@@ -3,10 +3,10 @@
 import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
 from prefixq.protocol.batch_file import MAX_CUSTOM_ID
-from prefixq.protocol.endpoints.registry import URLS
+from prefixq.protocol.endpoints.registry import URLS, with_version
 from prefixq.protocol.shape import Shape, at_most
 
 MAX_PRIORITY = 100
@@ -18,7 +18,7 @@ UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 if TYPE_CHECKING:
     EndpointUrl = str
 else:
-    EndpointUrl = Literal[URLS]
+    EndpointUrl = Annotated[Literal[URLS], BeforeValidator(with_version)]
 
 Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
 

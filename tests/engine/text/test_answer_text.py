@@ -34,5 +34,25 @@ def test_every_end_token_stops_unless_it_is_ignored(marker):
     assert generate(f"a{marker}b", max_tokens=3, ignore_eos=True) == ("ab", "length")
 
 
+@pytest.mark.parametrize(
+    ("stop", "result"),
+    [
+        (["<|im_start|>"], ("a", "stop")),
+        (["<|im_start|>user"], ("a b\n", "stop")),
+        (["b\n<|im_start|>u"], ("a ", "stop")),
+        (["start|> b\n<|im_start|>"], ("a", "stop")),
+        (["c<|im_end|>"], ("a b\nuser ", "stop")),
+        (["<|im_start|>system", "start", "<"], ("a b\nuser c", "stop")),
+        (["a b"], ("", "stop")),
+    ],
+)
+def test_a_stop_string_may_spell_a_control_token(stop, result):
+    assert generate("a<|im_start|> b\n<|im_start|>user c<|im_end|>", stop=stop) == result
+
+
+def test_a_stop_string_stops_at_an_end_token_that_is_otherwise_ignored():
+    assert generate("a<|im_end|>b", stop=["<|im_end|>"], ignore_eos=True) == ("a", "stop")
+
+
 def test_a_limit_inside_a_character_leaves_valid_text():
     assert generate("a🦙", max_tokens=3) == ("a\ufffd", "length")

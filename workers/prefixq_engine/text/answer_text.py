@@ -25,6 +25,7 @@ class AnswerText:
         self._tokenizer = tokenizer
         self._max_tokens = max_tokens
         self._stops = [text.encode(errors="surrogatepass") for text in stop if text]
+        self._control_stops = _ControlStops(self._stops)
         self._end_tokens = frozenset() if ignore_eos else tokenizer.end_tokens
         # Bytes, because a token may end inside a character. UTF-8 never matches from the middle of one.
         self._text = bytearray()
@@ -53,6 +54,7 @@ class AnswerText:
         """Adds a generated token. Returns why the answer has ended, or None if it goes on."""
         self.tokens.append(token)
         if token in self._end_tokens:
+            self._add_to_text(token)  # A stop string may end with it.
             return "stop"
         if not (self.thinking and self._add_to_reasoning(token)):
             found_stop = self._add_to_text(token)
@@ -80,6 +82,7 @@ class AnswerText:
         """Returns whether a stop string has appeared. The text is then cut before the earliest."""
         searched = len(self._text)
         added = self._tokenizer.visible(token)
+        is_control = not added
         if self.reasoning_tokens and not self._text:  # These line breaks only set the text off from the block.
             added = added.lstrip(b"\n")
         self._text += added
@@ -87,6 +90,41 @@ class AnswerText:
             return False
         found = (self._text.find(stop, max(0, searched - len(stop) + 1)) for stop in self._stops)
         starts = [start for start in found if start >= 0]
+        if is_control:
+            starts += self._control_stops.add_control(self._tokenizer.spelling(token))
+        else:
+            starts += self._control_stops.add_text(added)
         if starts:
             del self._text[min(starts) :]
         return bool(starts)
+
+
+class _ControlStops:
+    """Finds the stop strings that spell a control token, which an answer's text leaves out.
+
+    Each method returns where in that text the stop strings begin that the new token has completed.
+    """
+
+    def __init__(self, stops: list[bytes]) -> None:
+        self._all_stops = stops
+        self._stops: set[bytes] = set()
+        """Those that hold the whole of a control token that has appeared."""
+        self._spelt = bytearray()
+        """The answer's text with its control tokens."""
+        self._controls: list[range] = []
+        """Where those lie in it."""
+
+    def add_control(self, spelling: bytes) -> list[int]:
+        self._stops.update(stop for stop in self._all_stops if spelling and spelling in stop)
+        self._controls.append(range(len(self._spelt), len(self._spelt) + len(spelling)))
+        return self.add_text(spelling)
+
+    def add_text(self, text: bytes) -> list[int]:
+        searched = len(self._spelt)
+        self._spelt += text
+        found = (self._spelt.find(stop, max(0, searched - len(stop) + 1)) for stop in self._stops)
+        return [self._without_controls(start) for start in found if start >= 0]
+
+    def _without_controls(self, position: int) -> int:
+        earlier = [control for control in self._controls if control.start < position]
+        return position - sum(min(control.stop, position) - control.start for control in earlier)

@@ -1,5 +1,6 @@
 """Compiles a request's format and tools into what the engine enforces, for one model."""
 
+import string
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -10,8 +11,8 @@ from prefixq.protocol.formats import AnswerFormat, StructuredOutputs, ToolUse
 from prefixq.protocol.requests import Calling
 from prefixq_engine.errors import PromptError
 from prefixq_engine.text.chat.thinking import Markers, Thinking
-from prefixq_engine.text.chat.tool_calls import OPENING, CallFormat, call_format
-from prefixq_engine.text.grammars.constraint import Constraints
+from prefixq_engine.text.chat.tool_calls import CLOSING, OPENING, CallFormat, call_format
+from prefixq_engine.text.grammars.constraint import Constraints, continuing
 from prefixq_engine.text.grammars.grammar import Grammar
 from prefixq_engine.text.grammars.parameters import text_parameters
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
@@ -43,18 +44,31 @@ class AnswerForms:
         return AnswerForm(grammar=source, thinking=Thinking.OPEN.value)
 
     def message_form(
-        self, prompt: Tokens, answer_format: AnswerFormat | None, tool_use: ToolUse | None, *, thinking_disabled: bool
+        self,
+        prompt: Tokens,
+        answer_format: AnswerFormat | None,
+        tool_use: ToolUse | None,
+        *,
+        thinking_disabled: bool,
+        thinking_forbidden: bool = False,
+        continued_text: str = "",
     ) -> AnswerForm:
         banned: list[int] = []
         if tool_use and tool_use.choice == "none":
             opening = self._tokenizer.special(OPENING)
             banned = [] if opening is None else [opening]
             tool_use = None
+        thinking = self._thinking_after(prompt)
+        if continued_text and self._markers:
+            thinking = self._markers.within_message(self._tokenizer, prompt)
+        if thinking_forbidden and self._markers and thinking is not Thinking.OPEN:
+            banned.append(self._markers.start)
+            thinking = None
+        written = "" if thinking is Thinking.OPEN else self._written(continued_text, prompt)
+
         with _blaming(answer_format.param if answer_format else "tools"):
             calling = self._calling(tool_use, answer_format)
-            source = self._message_grammar(answer_format, tool_use, calling)
-
-        thinking = self._thinking_after(prompt)
+            source = self._message_grammar(answer_format, tool_use, calling, written)
         expects_thinking = self._template_thinks and not thinking_disabled
         if source and thinking is Thinking.POSSIBLE and not expects_thinking:
             thinking = None  # The grammar binds from the first token.
@@ -72,17 +86,24 @@ class AnswerForms:
             format=self._call_format.value,
             tools={function.name: text_parameters(function.parameters) for function in tool_use.functions},
             several=tool_use.parallel,
-            enforced=tool_use.choice == "required" or answer_format is not None or any_strict,
+            enforced=tool_use.choice == "required" or answer_format is not None or any_strict or tool_use.restricted,
         )
 
     def _message_grammar(
-        self, answer_format: AnswerFormat | None, tool_use: ToolUse | None, calling: Calling | None
+        self, answer_format: AnswerFormat | None, tool_use: ToolUse | None, calling: Calling | None, written: str
     ) -> str | None:
-        """Return a grammar that allows the format or the enforced calls, or None if nothing is enforced."""
+        """Return a grammar that allows the format or the enforced calls, or None if nothing is enforced.
+
+        It binds what follows the `written` text, and goes on with any JSON that this has begun.
+        """
         grammar = Grammar()
         alternatives = []
         must_call = tool_use is not None and tool_use.choice == "required"
         if tool_use and calling and calling.enforced:
+            if written.rfind(OPENING) > written.rfind(CLOSING):
+                raise PromptError(
+                    "A call that the last message has begun cannot be enforced. End the message before it."
+                )
             tools = {function.name: (function.parameters, function.strict) for function in tool_use.functions}
             optional = not must_call and answer_format is None
             calls = grammar.calls(CallFormat(calling.format), tools, several=calling.several, optional=optional)
@@ -91,9 +112,23 @@ class AnswerForms:
             alternatives.insert(0, _format_expression(grammar, answer_format.structure))
         if not alternatives:
             return None
-        source = grammar.text(alternatives, optional_space=self._tokenizer.space_prefix)
+        source = grammar.text(alternatives, optional_space=self._tokenizer.space_prefix and not written)
+        wants_json = answer_format is not None and answer_format.structure.json_ is not None and not must_call
+        if wants_json and written.startswith(("{", "[")):
+            source = continuing(source, written)
         self._constraints.check(source)
         return source
+
+    def _written(self, continued_text: str, prompt: Tokens) -> str:
+        """Return what a continued message says after its thinking, as it stands at the end of the prompt."""
+        if not continued_text:
+            return ""
+        text = continued_text.lstrip()
+        if self._markers and not text.startswith(("{", "[")):
+            end_marker = self._tokenizer.spelling(self._markers.end).decode()
+            text = text.split(end_marker, 1)[-1].lstrip()
+        last_byte = self._tokenizer.spelling(int(prompt[-1]))[-1:]
+        return text if last_byte.isspace() else text.rstrip(string.whitespace)  # The template may have trimmed it.
 
     def _thinking_after(self, prompt: Tokens) -> Thinking | None:
         return self._markers.after(self._tokenizer, prompt) if self._markers else None

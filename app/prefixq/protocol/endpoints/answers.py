@@ -106,7 +106,7 @@ class Usage(BaseModel):
 
 class Choice(BaseModel):
     index: int
-    finish_reason: Literal["stop", "length", "tool_calls"]
+    finish_reason: Literal["stop", "length", "tool_calls", "function_call"]
     token_ids: list[int] = Field([], description="With `return_token_ids`.")
 
 

@@ -1,9 +1,9 @@
 """/v1/chat/completions: messages in, and an assistant's message out."""
 
 import secrets
-from typing import Any, Literal, Self
+from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel
 
 from prefixq.protocol.endpoints.answers import (
     Answer,
@@ -14,128 +14,12 @@ from prefixq.protocol.endpoints.answers import (
     completion_body,
     token_text,
 )
+from prefixq.protocol.endpoints.chat_request import ChatRequest
 from prefixq.protocol.endpoints.endpoint import Endpoint
 from prefixq.protocol.endpoints.prompts import AnswerForm, FormCompiler, PromptEncoder, Tokens
-from prefixq.protocol.errors import quoted
-from prefixq.protocol.formats import NamedTool, Tool, ToolUse
-from prefixq.protocol.json_text import MAX_OBJECTS, measure
 from prefixq.protocol.objects import Json
-from prefixq.protocol.requests import GenerationRequest, Options
-from prefixq.protocol.shape import Shape, example
-
-MAX_TOOLS = 128
-MAX_MESSAGES = 50_000
-MAX_PARTS = 50_000
-"""Of one message."""
-MAX_TOOL_CALLS = 50_000
-"""Of all messages together."""
-
-
-class ToolCall(Shape):
-    model_config = ConfigDict(extra="allow")
-
-    function: dict[str, Any]
-
-
-class Message(Shape):
-    model_config = ConfigDict(extra="allow")  # Templates read `name`, `tool_call_id`, `reasoning_content` and more.
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[dict[str, Any]] | None = None
-    tool_calls: list[ToolCall] | None = Field(None, fail_fast=True)
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _only_text(cls, content: Any) -> Any:
-        if isinstance(content, str):
-            return content
-        if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
-            raise ValueError("content must be a string or a list of text parts")
-        if len(content) > MAX_PARTS:
-            raise ValueError(f"give at most {MAX_PARTS:,} parts")
-        for part in content:
-            if part.get("type") != "text":
-                raise ValueError(f"content of type {quoted(part.get('type'))} is not supported, only text")
-            if not isinstance(part.get("text"), str):
-                raise ValueError("a text part needs a string under 'text'")
-        return content
-
-    @model_validator(mode="after")
-    def _has_content(self) -> Self:
-        if self.content is None and self.role != "assistant":
-            raise ValueError(f"a {self.role} message needs 'content'")
-        return self
-
-
-class ChatRequest(GenerationRequest):
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    logprobs: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
-    parallel_tool_calls: bool = True
-    parse_special: bool = False
-
-    @field_validator("messages", mode="before")
-    @classmethod
-    def _bounded_lists(cls, messages: Any) -> Any:
-        if not isinstance(messages, list):
-            return messages
-        if len(messages) > MAX_MESSAGES:
-            raise ValueError(f"give at most {MAX_MESSAGES:,} messages")
-        call_lists = [message.get("tool_calls") for message in messages if isinstance(message, dict)]
-        if sum(len(calls) for calls in call_lists if isinstance(calls, list)) > MAX_TOOL_CALLS:
-            raise ValueError(f"give at most {MAX_TOOL_CALLS:,} tool calls")
-        return messages
-
-    @field_validator("messages")
-    @classmethod
-    def _bounded_arguments(cls, messages: list[Message]) -> list[Message]:
-        """A call's arguments are JSON in a string, which is parsed for the chat template."""
-        arguments = [call.function.get("arguments") for message in messages for call in message.tool_calls or ()]
-        if sum(measure(text).values for text in arguments if isinstance(text, str)) > MAX_OBJECTS:
-            raise ValueError(f"the tool calls' arguments hold more than {MAX_OBJECTS:,} values; shorten them")
-        return messages
-
-    @field_validator("tool_choice", mode="before")
-    @classmethod
-    def _known_choice(cls, choice: Any) -> Any:
-        """Refuse a wrong value with one message, where pydantic would give one for each member of the union."""
-        if choice in ("none", "auto", "required"):
-            return choice
-        try:
-            return NamedTool.model_validate(choice)
-        except ValidationError:
-            named = '{"type": "function", "function": {"name": NAME}}'
-            raise ValueError(f"write 'none', 'auto', 'required' or {named}") from None
-
-    @model_validator(mode="after")
-    def _fits_together(self) -> Self:
-        names = {tool.function.name for tool in self.tools}
-        if self.top_logprobs and not self.logprobs:
-            raise ValueError("'top_logprobs' needs 'logprobs': true")
-        if self.max_tokens == 0:
-            raise ValueError("'max_tokens' must be at least 1")
-        if len(names) < len(self.tools):
-            raise ValueError("two 'tools' have the same name")
-        if self.tool_choice == "required" and not names:
-            raise ValueError("'tool_choice': 'required' needs 'tools'")
-        if isinstance(self.tool_choice, NamedTool) and self.tool_choice.function.name not in names:
-            raise ValueError(f"'tool_choice' names {quoted(self.tool_choice.function.name)}, which is not in 'tools'")
-        return self
-
-    def options(self) -> Options:
-        alternatives = self.top_logprobs or 0
-        return self._options(top_logprobs=alternatives if self.logprobs else None)
-
-    def tool_use(self) -> ToolUse | None:
-        if not self.tools:
-            return None
-        functions = [tool.function for tool in self.tools]
-        if isinstance(self.tool_choice, NamedTool):
-            named = [function for function in functions if function.name == self.tool_choice.function.name]
-            return ToolUse(functions=named, choice="required", parallel=False)
-        return ToolUse(functions=functions, choice=self.tool_choice, parallel=self.parallel_tool_calls)
+from prefixq.protocol.requests import Options
+from prefixq.protocol.shape import example
 
 
 class CalledFunction(BaseModel):
@@ -155,6 +39,7 @@ class Reply(BaseModel):
     refusal: None
     reasoning_content: str | None = None
     tool_calls: list[Called] = []
+    function_call: CalledFunction | None = None
 
 
 class Alternative(BaseModel):
@@ -192,14 +77,26 @@ class Chat(Endpoint[ChatRequest]):
 
     def prompts(self, request: ChatRequest, encoder: PromptEncoder, submitted_at: float) -> list[Tokens]:
         messages = [message.model_dump(exclude_unset=True) for message in request.messages]
-        tools = [tool.model_dump(exclude_unset=True) for tool in request.tools]
-        variables = request.chat_template_kwargs
-        return [encoder.encode_chat(messages, tools, variables, submitted_at, parse_special=request.parse_special)]
+        tools = [tool.model_dump(exclude_unset=True) for tool in request.all_tools()]
+        prompt = encoder.encode_chat(
+            messages,
+            tools,
+            request.template_variables(),
+            submitted_at,
+            parse_special=request.parse_special,
+            continue_final_message=request.continue_final_message,
+            close_thinking=request.forbids_thinking and not request.continued_text,
+        )
+        return [prompt]
 
     def answer_form(self, request: ChatRequest, prompts: list[Tokens], compiler: FormCompiler) -> AnswerForm:
-        thinking_disabled = request.chat_template_kwargs.get("enable_thinking") is False
         return compiler.message_form(
-            prompts[0], request.answer_format(), request.tool_use(), thinking_disabled=thinking_disabled
+            prompts[0],
+            request.answer_format(),
+            request.tool_use(),
+            thinking_disabled=request.template_variables().get("enable_thinking") is False,
+            thinking_forbidden=request.forbids_thinking,
+            continued_text=request.continued_text,
         )
 
     def default_max_tokens(self, model_default: int) -> int:
@@ -211,7 +108,8 @@ class Chat(Endpoint[ChatRequest]):
 
 
 def _choice(answer: Answer, options: Options, decoder: AnswerDecoder) -> Json:
-    content = decoder.message_text(answer)
+    is_mid_text = options.for_response.get("continues_message") and answer.reasoning is None
+    content = answer.text if is_mid_text else decoder.message_text(answer)
     message: Json = {"role": "assistant", "content": content, "refusal": None}
     if answer.reasoning is not None:
         message["reasoning_content"] = answer.reasoning
@@ -222,11 +120,16 @@ def _choice(answer: Answer, options: Options, decoder: AnswerDecoder) -> Json:
 
     whole = answer.finish_reason == "stop"
     around_calls, calls = decoder.tool_calls(content, options.calling, whole=whole)
-    if calls:
-        kept_calls = calls if options.calling.several else calls[:1]
-        message["content"] = around_calls or None
-        message["tool_calls"] = [_tool_call(name, arguments) for name, arguments in kept_calls]
-        choice["finish_reason"] = "tool_calls" if whole else "length"
+    if not calls:
+        return choice
+    if is_mid_text and around_calls:
+        around_calls = content.removesuffix(content.lstrip()) + around_calls
+    message["content"] = around_calls or None
+    kept_calls = calls if options.calling.several else calls[:1]
+    tool_calls = [_tool_call(name, arguments) for name, arguments in kept_calls]
+    field = "function_call" if options.for_response.get("function_call") else "tool_calls"
+    message[field] = tool_calls[0]["function"] if field == "function_call" else tool_calls
+    choice["finish_reason"] = field if whole else "length"
     return choice
 
 

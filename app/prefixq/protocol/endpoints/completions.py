@@ -46,6 +46,14 @@ class CompletionRequest(GenerationRequest):
             raise ValueError(f"give at most {MAX_CHOICES:,} prompts; split the request")
         return prompt[0] if len(prompt) == 1 else prompt
 
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _switch_as_count(cls, logprobs: Any) -> Any:
+        """Take a chat's spelling too, in which true asks for no alternatives."""
+        if isinstance(logprobs, bool):
+            return 0 if logprobs else None
+        return logprobs
+
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
         if self.max_tokens == 0 and not self.echo:

@@ -25,12 +25,26 @@ IGNORED_OPTIONS = frozenset(
         "safety_identifier",
         "prompt_cache_key",
         "prompt_cache_retention",
+        "prompt_cache_options",
+        "prompt_cache_breakpoint",
+        "prediction",
         "stream_options",
+        "guided_decoding_backend",
     }
 )
 """Options that cannot change an answer here."""
 
-NEUTRAL_VALUES: Mapping[str, list[Any]] = {"stream": [False], "best_of": [1], "suffix": [""], "modalities": [["text"]]}
+NEUTRAL_VALUES: Mapping[str, list[Any]] = {
+    "stream": [False],
+    "best_of": [1],
+    "suffix": [""],
+    "modalities": [["text"]],
+    "min_tokens": [0],
+    "stop_token_ids": [[]],
+    "skip_special_tokens": [True],
+    "include_stop_str_in_output": [False],
+    "use_beam_search": [False],
+}
 """Options that no endpoint supports, with the values at which each does nothing. Clients often send these."""
 
 

@@ -59,6 +59,17 @@ class FormCompiler(Protocol):
         """Return the form of raw text that continues these prompts."""
 
     def message_form(
-        self, prompt: Tokens, answer_format: AnswerFormat | None, tool_use: ToolUse | None, *, thinking_disabled: bool
+        self,
+        prompt: Tokens,
+        answer_format: AnswerFormat | None,
+        tool_use: ToolUse | None,
+        *,
+        thinking_disabled: bool,
+        thinking_forbidden: bool = False,
+        continued_text: str = "",
     ) -> AnswerForm:
-        """Return the form of an assistant's message, which may think first and may call tools."""
+        """Return the form of an assistant's message, which may think first and may call tools.
+
+        `thinking_disabled` says what the template was told, and `thinking_forbidden` keeps the answer from thinking.
+        `continued_text` is the start of the message, if the prompt ends with that.
+        """

@@ -14,3 +14,8 @@ _TABLE: list[Endpoint[Any]] = [
 
 ENDPOINTS: Mapping[str, Endpoint[Any]] = {endpoint.url: endpoint for endpoint in _TABLE}
 URLS = tuple(ENDPOINTS)
+
+
+def with_version(url: Any) -> Any:
+    """Return an endpoint's URL for Azure's spelling of it, which lacks `/v1`. Any other value stays as it is."""
+    return f"/v1{url}" if isinstance(url, str) and f"/v1{url}" in ENDPOINTS else url

@@ -1,5 +1,6 @@
 """Keeps an answer inside its grammar or its choices, token by token. Grammars are llguidance's work."""
 
+import json
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache, partial
@@ -29,6 +30,13 @@ LONGEST_REMEMBERED = 256
 """In bytes. A grammar forces the same short texts in every answer, such as a schema's keys."""
 MATCHER_CACHE_BYTES = 128 << 20
 VERDICT_CACHE_BYTES = 16 << 20
+WRITTEN = "\n// Already written: "
+"""Begins a grammar's last line, a comment, if the prompt ends with the first part of a text that fits it."""
+
+
+def continuing(grammar: str, written: str) -> str:
+    """The grammar of what may follow `written`, so that both together fit `grammar`."""
+    return grammar + WRITTEN + json.dumps(written)
 
 
 class Constraints:
@@ -130,11 +138,16 @@ class Constraints:
 
     def _compile(self, grammar: str) -> LLMatcher | str:
         """A refusal is returned as its message, so that it is cached too."""
+        grammar, _, written = grammar.partition(WRITTEN)
         try:
             lark = LLMatcher.grammar_from_lark(grammar)
             matcher = LLMatcher(self._vocabulary, lark, log_level=0, limits=LIMITS)
         except UnicodeError:
             return "The answer's format holds a lone surrogate. Remove it."
+        if written and not matcher.is_error():
+            tokens = self._vocabulary.greedy_tokenize(json.loads(written))
+            if matcher.try_consume_tokens(tokens) < len(tokens):
+                return "The last message begins JSON that does not fit it. Write one line, in the schema's order."
         matcher.compute_bitmask()
         return str(_refusal(matcher)) if matcher.is_error() else matcher
 
