@@ -29,6 +29,9 @@ class Answering:
     def complete(self, prompt, **options):
         return self._answer(COMPLETIONS, {"prompt": prompt} | options)
 
+    def respond(self, given, **options):
+        return self._answer("/v1/responses", {"input": given} | options)
+
     def _answer(self, url, body):
         options, tokens = self.prompter.read(url, {"temperature": 0} | body, 0)
         stored = json.loads(json.dumps(options.model_dump(exclude_defaults=True)))

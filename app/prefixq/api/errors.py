@@ -27,6 +27,7 @@ FULL_DISKS = {
     "files": "The disk of the server's files is full. Delete files, or free some space there.",
     "uploads": "The disk of the server's temporary folder, where large bodies wait, is full. Free some space there.",
 }
+STATEFUL_ROUTES = ("/v1/responses/resp_", "/v1/conversations")
 EXPECTED = (
     RequestError,
     RequestValidationError,
@@ -65,6 +66,9 @@ def _as_request_error(request: Request, exception: Exception) -> RequestError:
             problem = exception.errors()[0]
             name = str(problem["loc"][-1])
             return RequestError(f"Invalid '{name}': {problem['msg']}.", code="invalid_value", param=name)
+        case HTTPException(status_code=404) if request.scope["path"].startswith(STATEFUL_ROUTES):
+            message = f"There is no route {request.method} {quoted(request.scope['path'])}: no response is stored."
+            return RequestError(f"{message} Use POST /v1/responses, or /v1/jobs.", code="unknown_route", status=404)
         case HTTPException(status_code=404 | 405):
             message = f"There is no route {request.method} {quoted(request.scope['path'])}. See /docs."
             return RequestError(message, code="unknown_route", status=exception.status_code)

@@ -62,7 +62,7 @@ def open_table(path: Path, wanted_columns: Iterable[str | None], encoding: str |
 def write_lines(file: IO[bytes], lines: Iterable[Line], changes: RequestChanges) -> None:
     """Writes the lines as a batch file, with the changes made to each."""
     for line in lines:
-        body = line.body.text if isinstance(line.body, Unparsed) else to_json(changes.applied_to(line.body)).encode()
+        body = line.body.text if isinstance(line.body, Unparsed) else to_json(changes.applied_to(line)).encode()
         start = f'{{"custom_id":{to_json(line.custom_id)},"method":"POST","url":{to_json(line.url)},"body":'
         file.writelines([start.encode(), body, b"}\n"])
 
@@ -108,7 +108,7 @@ def _open_table_as_batch(path: Path, prompt: str, options: InputOptions, on_noti
 def _check_changes(line: Line, changes: RequestChanges) -> None:
     """All rows get the same options, so a wrong one is refused once and does not fail every row."""
     try:
-        ENDPOINTS[line.url].parse(changes.applied_to(line.body))
+        ENDPOINTS[line.url].parse(changes.applied_to(line))
     except RequestError as error:
         raise OptionError(f"--body or --choices is wrong. {error}") from None
 

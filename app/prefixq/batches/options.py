@@ -11,10 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from prefixq.batches.errors import OptionError
+from prefixq.protocol.batch_file import Line
+from prefixq.protocol.endpoints.endpoint import Endpoint
+from prefixq.protocol.endpoints.registry import ENDPOINTS
 from prefixq.protocol.file_text import BROKEN_GZIP, UTF_8, marked_encoding, open_text
 from prefixq.protocol.json_text import parse_json
 
 MAX_FILE_NAME = 255
+STRONGER_LIMITS = {
+    "max_tokens": ("max_completion_tokens", "max_output_tokens"),
+    "max_completion_tokens": ("max_output_tokens",),
+}
+"""For each spelling of an answer's length, those that would take precedence over it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,17 +41,22 @@ class RequestChanges:
         """Returns whether anything is changed."""
         return bool(self._fields()) or self.no_thinking
 
-    def applied_to(self, body: Any) -> Any:
-        """Returns a changed copy. A body that is no object is returned as it is, and fails its own line later."""
-        if not isinstance(body, dict):
-            return body
-        fields = self._fields()
-        changed = dict(body)
-        if "max_tokens" in fields:
-            changed.pop("max_completion_tokens", None)  # It would take precedence.
+    def applied_to(self, line: Line) -> Any:
+        """Returns a changed copy of the line's body, without the changes that mean nothing to its endpoint.
+
+        A body that is no object is returned as it is, and fails its own line later.
+        """
+        if not isinstance(line.body, dict):
+            return line.body
+        endpoint = ENDPOINTS[line.url]
+        fields = {name: value for name, value in self._fields().items() if _applies(name, endpoint)}
+        changed = dict(line.body)
+        for limit, stronger_limits in STRONGER_LIMITS.items():
+            if limit in fields:
+                changed = {name: value for name, value in changed.items() if name not in stronger_limits}
         changed |= fields
         variables = changed.get("chat_template_kwargs") or {}
-        if self.no_thinking and "messages" in changed and isinstance(variables, dict):
+        if self.no_thinking and endpoint.takes("chat_template_kwargs") and isinstance(variables, dict):
             changed["chat_template_kwargs"] = variables | {"enable_thinking": False}
         return changed
 
@@ -120,3 +133,10 @@ def text_or_file(value: str, option: str) -> str:
         raise OptionError(f"{option} cannot be read from {name}: it is not UTF-8") from None
     except OSError as error:
         raise OptionError(f"{option} cannot be read from {name}: {error.strerror}") from None
+
+
+def _applies(option: str, endpoint: Endpoint[Any]) -> bool:
+    """An endpoint that writes no text is spared the options for text. A misspelt option still fails its line."""
+    if endpoint.writes_text or endpoint.takes(option):
+        return True
+    return not any(other.writes_text and other.takes(option) for other in ENDPOINTS.values())

@@ -19,8 +19,8 @@ from prefixq.batches.output import OutputFormat
 from prefixq.batches.progress import FAILURES_KEPT, OnNotice, OnProgress, Outcome, Progress, ignore
 from prefixq.client import ENDED, Client, ClientError
 from prefixq.protocol.batch_file import Survey, valid_lines
+from prefixq.protocol.metadata import MAX_METADATA_KEYS
 from prefixq.protocol.objects import Json
-from prefixq.protocol.submissions import MAX_METADATA_KEYS
 from prefixq.store.folder import write_atomically
 
 DEFAULT_WINDOW = "24h"

@@ -7,20 +7,18 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from prefixq.protocol.batch_file import MAX_CUSTOM_ID
 from prefixq.protocol.endpoints.registry import URLS, with_version
-from prefixq.protocol.shape import Shape, at_most
+from prefixq.protocol.metadata import Metadata
+from prefixq.protocol.shape import Shape
 
 MAX_PRIORITY = 100
 URGENT = MAX_PRIORITY + 1
 """The priority of a request whose client is waiting on the connection."""
-MAX_METADATA_KEYS = 16
 UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 if TYPE_CHECKING:
     EndpointUrl = str
 else:
     EndpointUrl = Annotated[Literal[URLS], BeforeValidator(with_version)]
-
-Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
 
 
 class Expiry(Shape):
@@ -32,7 +30,7 @@ class BatchSubmission(Shape):
     input_file_id: str = Field(max_length=64)
     endpoint: EndpointUrl
     completion_window: str = "24h"
-    metadata: Annotated[Metadata, Field(max_length=MAX_METADATA_KEYS), at_most(MAX_METADATA_KEYS)] | None = None
+    metadata: Metadata | None = None
     output_expires_after: Expiry | None = None
 
     @field_validator("completion_window")

@@ -105,7 +105,26 @@ def _added_cells(result: Json | None) -> _AddedCells:
         return _AddedCells()
     if result["error"]:
         return _AddedCells(error=result["error"]["message"])
-    choices = result["response"]["body"]["choices"]
+    body = result["response"]["body"]
+    if "choices" in body:
+        return _cells_of_choices(body["choices"])
+    if "output" in body:
+        return _cells_of_items(body["output"], body["status"])
+    if "answers" in body:
+        return _AddedCells(answer=body["answers"])
+    vectors = [entry["embedding"] for entry in body["data"]]
+    return _AddedCells(answer=vectors if len(vectors) > 1 else vectors[0])
+
+
+def _cells_of_items(items: list[Json], status: str) -> _AddedCells:
+    """Returns the cells that the same answer would have from a chat."""
+    calls = [{"name": item["name"], "arguments": item["arguments"]} for item in items if "call_id" in item]
+    text = "".join(part["text"] for item in items if item["type"] == "message" for part in item["content"])
+    ending = "tool_calls" if calls else "stop"
+    return _AddedCells(answer=calls or text, finish_reason="length" if status == "incomplete" else ending)
+
+
+def _cells_of_choices(choices: list[Json]) -> _AddedCells:
     answers = [_answer(choice) for choice in choices]
     distinct_reasons = dict.fromkeys(choice["finish_reason"] for choice in choices)
     return _AddedCells(answer=answers if len(answers) > 1 else answers[0], finish_reason=" ".join(distinct_reasons))

@@ -11,7 +11,7 @@ from prefixq.protocol.endpoints.prompts import AnswerForm, FormCompiler, PromptE
 from prefixq.protocol.errors import RequestError, quoted, too_many_values
 from prefixq.protocol.json_text import Unparsed
 from prefixq.protocol.objects import Json
-from prefixq.protocol.requests import ModelRequest
+from prefixq.protocol.requests import GenerationRequest, ModelRequest
 from prefixq.protocol.shape import validated
 
 RequestT = TypeVar("RequestT", bound=ModelRequest)
@@ -70,8 +70,18 @@ class Endpoint(ABC, Generic[RequestT]):
         unsupported = {**NEUTRAL_VALUES, **self.neutral_values}
         for name, neutral_values in unsupported.items():
             _check_neutral(body, name, neutral_values)
-        kept = {name: value for name, value in body.items() if name not in IGNORED_OPTIONS and name not in unsupported}
+        ignored = IGNORED_OPTIONS.difference(self.request_shape.model_fields)
+        kept = {name: value for name, value in body.items() if name not in ignored and name not in unsupported}
         return validated(self.request_shape, kept)
+
+    def takes(self, option: str) -> bool:
+        """Return whether its request has this option."""
+        return option in self.request_shape.model_fields
+
+    @property
+    def writes_text(self) -> bool:
+        """Whether it generates text, and so has a use for a length, a format and the options of sampling."""
+        return issubclass(self.request_shape, GenerationRequest)
 
     @abstractmethod
     def prompts(self, request: RequestT, encoder: PromptEncoder, submitted_at: float) -> list[Tokens]:

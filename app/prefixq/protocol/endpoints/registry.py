@@ -6,10 +6,12 @@ from typing import Any
 from prefixq.protocol.endpoints.chat import Chat
 from prefixq.protocol.endpoints.completions import Completions
 from prefixq.protocol.endpoints.endpoint import Endpoint
+from prefixq.protocol.endpoints.responses import Responses
 
 _TABLE: list[Endpoint[Any]] = [
     Chat(),
     Completions(),
+    Responses(),
 ]
 
 ENDPOINTS: Mapping[str, Endpoint[Any]] = {endpoint.url: endpoint for endpoint in _TABLE}
