@@ -1,9 +1,11 @@
+import asyncio
 import json
 import tracemalloc
 
 import pytest
 
 from prefixq.api import limits
+from prefixq.api.waiting import JobWaiter
 from prefixq.protocol.errors import RequestError
 from prefixq.store import batches, jobs, paging, results
 from prefixq.store.idempotency import Idempotency
@@ -72,3 +74,16 @@ def test_a_tenant_has_a_limit_of_open_batches(queue, monkeypatch):
     queue.do(admit, "other", 1)
     queue.do(batches.move, first.pk, "validating", "failed")
     queue.do(admit, "busy", 1)
+
+
+def test_requests_that_are_cancelled_together_each_get_their_job_however_large_the_finished_ones(queue, monkeypatch):
+    monkeypatch.setattr(paging, "PAGE_BYTES", 1000)
+    values = {"model_pk": queue.model_pk, "url": COMPLETIONS, "body": {"prompt": "Hi"}, "priority": 0}
+    pks = [queue.do(jobs.receive, "default", Idempotency(), lambda *_: None, **values).pk for _ in range(3)]
+    queue.do(results.commit, dict.fromkeys(pks[:2], Result("completed", 200, {"text": "x" * 1000})))
+    waiter = JobWaiter(queue.database)
+
+    async def cancel_all():
+        return await asyncio.gather(*map(waiter.cancel, pks))
+
+    assert [job.status for job in asyncio.run(cancel_all())] == ["completed", "completed", "cancelled"]

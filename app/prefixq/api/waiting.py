@@ -82,7 +82,10 @@ class JobWaiter:
     def _cancel(self, pks: set[int]) -> dict[int, Record]:
         with self._database.write() as connection:
             results.commit(connection, dict.fromkeys(pks, results.CANCELLED))
-            return {job.pk: job for job in jobs.ended(connection, pks)}
+            ended: dict[int, Record] = {}
+            while page := jobs.ended(connection, pks - ended.keys()):
+                ended |= {job.pk: job for job in page}
+            return ended
 
     def _ended(self, pks: list[int]) -> Sequence[Record]:
         with self._database.read() as connection:
