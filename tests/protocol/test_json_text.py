@@ -29,16 +29,18 @@ def test_what_stands_in_a_string_is_never_counted(value, block):
     assert (size.values, size.objects) == counted(value)
 
 
-@pytest.mark.parametrize(("item", "count"), [("{}", MAX_OBJECTS), ('""', MAX_OBJECTS), ("0", MAX_VALUES)])
+@pytest.mark.parametrize(
+    ("item", "count"), [("{}", MAX_OBJECTS), ('""', MAX_OBJECTS), ("1.5", MAX_OBJECTS), ("0", MAX_VALUES)]
+)
 def test_too_many_small_values_are_refused(item, count):
     with pytest.raises(TooManyValuesError, match=f"more than {count:,}"):
         parse_json("[" + f"{item}," * count + "0]")
 
 
-def test_numbers_count_once_each_and_keep_their_kinds():
+def test_integers_count_once_each_and_numbers_keep_their_kinds():
     numbers = [70_000, 1.0, 1, -7, 1e30] * 120_000
     assert repr(parse_json(json.dumps(numbers))) == repr(numbers)
-    with pytest.raises(TooManyValuesError, match="distinct numbers"):
+    with pytest.raises(TooManyValuesError, match="distinct integers"):
         parse_json(json.dumps(list(range(MAX_OBJECTS))))
 
 

@@ -113,6 +113,7 @@ def deployment(request, llama, tmp_path_factory):
         ("quoted schema", "{}", 1_000_000),
         ("arguments", "{}", 1_000_000),
         pytest.param("prompt", '""', 10_000_000, marks=pytest.mark.slow),
+        pytest.param("ignored", "1e15", 6_000_000, marks=pytest.mark.slow),
     ],
 )
 def test_millions_of_small_values_are_refused_and_fail_only_their_line(deployment, place, item, count):

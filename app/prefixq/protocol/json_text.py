@@ -4,7 +4,7 @@ As Python objects, a text can take 25 times its size. So a long text's values ar
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ MAX_DEPTH = 64
 MAX_VALUES = 10_000_000
 """Each takes a pointer, which is all that a repeated token id takes."""
 MAX_OBJECTS = 500_000
-"""The values that take memory of their own: objects, arrays, strings, keys and distinct numbers."""
+"""The values that take memory of their own: objects, arrays, strings, keys, floats and distinct integers."""
 BLOCK_CHARACTERS = 1 << 16
 
 
@@ -70,7 +70,7 @@ def from_json(text: str) -> Any:
     """Read what `to_json` wrote. In a long text, equal integers share one object."""
     if len(text) <= MAX_OBJECTS:
         return json.loads(text)
-    return json.loads(text, parse_int=_SharedNumbers(room=len(text)).reader(int))
+    return json.loads(text, parse_int=_Numbers(room=len(text)).read_integer)
 
 
 def to_json(value: Any) -> str:
@@ -78,25 +78,32 @@ def to_json(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-class _SharedNumbers:
-    """Makes one object for each distinct number of a text. Raises TooManyValuesError for more than `room`."""
+class _Numbers:
+    """The parser's hooks for one text. They raise TooManyValuesError if they would make more than `room` objects.
+
+    They are Python code, so other threads get their turns during a long parse.
+    """
 
     def __init__(self, room: int) -> None:
         self._room = room
-        self._numbers: dict[str, float] = {}
+        self._integers: dict[str, int] = {}
 
-    def reader(self, kind: Callable[[str], float]) -> Callable[[str], float]:
-        """Return a hook for the parser. It is Python code, so other threads get their turns during a long parse."""
-        numbers = self._numbers
+    def read_integer(self, digits: str) -> int:
+        """Equal integers share one object."""
+        if digits not in self._integers:
+            self._take_room()
+            self._integers[digits] = int(digits)
+        return self._integers[digits]
 
-        def read(digits: str) -> float:
-            if digits not in numbers:
-                if len(numbers) == self._room:
-                    raise _too_many_objects()
-                numbers[digits] = kind(digits)
-            return numbers[digits]
+    def read_float(self, digits: str) -> float:
+        """Each counts: stored, `1e15` has 18 characters, and `from_json` makes an object of every one."""
+        self._take_room()
+        return float(digits)
 
-        return read
+    def _take_room(self) -> None:
+        if not self._room:
+            raise _too_many_objects()
+        self._room -= 1
 
 
 def _parse_long(text: str) -> Any:
@@ -105,12 +112,14 @@ def _parse_long(text: str) -> Any:
         raise _too_many_objects()
     if size.values > MAX_VALUES:
         raise TooManyValuesError(f"it has more than {MAX_VALUES:,} values")
-    numbers = _SharedNumbers(room=MAX_OBJECTS - size.objects)
-    return json.loads(text, parse_int=numbers.reader(int), parse_float=numbers.reader(float))
+    numbers = _Numbers(room=MAX_OBJECTS - size.objects)
+    return json.loads(text, parse_int=numbers.read_integer, parse_float=numbers.read_float)
 
 
 def _too_many_objects() -> TooManyValuesError:
-    return TooManyValuesError(f"it has more than {MAX_OBJECTS:,} objects, arrays, strings and distinct numbers")
+    return TooManyValuesError(
+        f"it has more than {MAX_OBJECTS:,} objects, arrays, strings, floats and distinct integers"
+    )
 
 
 def _without_escaped_quotes(text: str) -> Iterator[str]:
