@@ -40,6 +40,7 @@ def _add_dispatchers() -> None:
         sa.Column("scope", sa.String(), nullable=False),
         sa.Column("expires_at", sa.Double(), nullable=False),
         sa.Column("suspect_id", sa.String()),
+        sa.Column("suspect_slice", sa.Integer()),
         sa.PrimaryKeyConstraint("pk", name="pk_dispatchers"),
         sqlite_autoincrement=True,
     )
@@ -48,6 +49,7 @@ def _add_dispatchers() -> None:
     op.add_column("batches", sa.Column("input_checksums", sa.LargeBinary()))
     op.add_column("batches", sa.Column("dispatcher_pk", key))
     op.add_column("batches", sa.Column("crashes", sa.Integer(), nullable=False, server_default="0"))
+    op.add_column("batches", sa.Column("crashed_slice", sa.Integer()))
     op.add_column("batches", sa.Column("retry_at", sa.Double(), nullable=False, server_default="0"))
     in_turn = [sa.text("priority DESC"), "tenant", "pk"]
     _partial_index("ix_batches_due", "batches", ["scope", *in_turn], DUE_BATCH)

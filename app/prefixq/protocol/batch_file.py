@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import IO, Any
 
 import msgspec
@@ -63,7 +64,10 @@ class _Envelope(msgspec.Struct):
 
 
 OnLine = Callable[[int], None]
-"""Is told the length of each line before it is parsed, also of a blank one. It may wait, or raise to stop reading."""
+"""Is told the length of each line, also of a blank one, when the reader has let go of it and the next is asked for.
+
+It may wait, or raise to stop reading.
+"""
 
 
 class _SeenIds:
@@ -106,6 +110,7 @@ class Survey:
                 self.problems.append(entry)
             else:
                 self._add(entry)
+            del entry  # `on_line` may wait long.
             if len(self.problems) == MAX_PROBLEMS or self.total > MAX_LINES:
                 break
         if not self.total and not self.problems:
@@ -138,8 +143,8 @@ def read_lines(
 
     The first `skip` of them are left out, and not parsed.
     """
-    for entry in read_objects(file, _parse_request, on_line, skip):
-        yield entry if isinstance(entry, Problem) else _as_request(entry, endpoint)
+    # Unlike a loop's variable, `map` holds no entry while the next is read.
+    yield from map(partial(_as_request, endpoint=endpoint), read_objects(file, _parse_request, on_line, skip))
 
 
 def valid_lines(file: IO[bytes]) -> Iterator[Line]:
@@ -175,20 +180,16 @@ def _objects(
     number = 0
     while line := text.readline(MAX_REQUEST_BYTES + 1):
         number += 1
-        if on_line:
-            on_line(len(line))
-        too_long = len(line) > MAX_REQUEST_BYTES
+        length = len(line)
+        too_long = length > MAX_REQUEST_BYTES
         line = line.removeprefix("\ufeff")  # Files that were joined have a byte order mark on any line.
         line = line.strip()
-        entry: JsonObject | Problem
+        entry: JsonObject | Problem | None = None
         if too_long:
             entry = Problem("line_too_long", f"The line is over {MAX_REQUEST_BYTES >> 20} MiB. Shorten it.", number)
-        elif not line:
-            continue
-        elif skip:
+        elif line and skip:
             skip -= 1
-            continue
-        else:
+        elif line:
             entry = _as_object(number, line, parse)
         if is_first and isinstance(entry, Problem):
             layout = _explain_layout(line)
@@ -196,10 +197,14 @@ def _objects(
                 yield Problem("invalid_json_line", layout, number)
                 return
         del line  # It may take 128 MiB, which the caller needs for its own work.
-        yield entry
+        if entry is not None:
+            is_first = False
+            yield entry
+        del entry
         if too_long:
             return
-        is_first = False
+        if on_line:
+            on_line(length)
 
 
 def _explain_layout(first_line: str) -> str | None:
@@ -245,7 +250,9 @@ def _as_object(number: int, line: str, parse: Callable[[str], Any]) -> JsonObjec
     return JsonObject(number, value)
 
 
-def _as_request(entry: JsonObject, endpoint: str | None) -> Line | Problem:
+def _as_request(entry: JsonObject | Problem, endpoint: str | None) -> Line | Problem:
+    if isinstance(entry, Problem):
+        return entry
     number = entry.number
     fields = entry.fields
     for name in ("custom_id", "url", "body"):

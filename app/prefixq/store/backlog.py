@@ -43,7 +43,9 @@ def _oldest_of_tenant(table: Table, query: Select[*tuple[Any, ...]]) -> Select[*
 
 
 _IN_SCOPE = batches.c.scope == bindparam("own_scope")
-_BATCH_STATE = select(*batches.c["pk", "tenant", "priority"], literal_column(ENDING_BATCH).label("is_ending"))
+_BATCH_STATE = select(
+    *batches.c["pk", "tenant", "priority", "crashes"], literal_column(ENDING_BATCH).label("is_ending")
+)
 _UNHELD = _BATCH_STATE.where(_IN_SCOPE, batches.c.dispatcher_pk.is_(None), batches.c.retry_at <= Now())
 _ENDING = _oldest_of_tenant(batches, _UNHELD.where(text(ENDING_BATCH))).limit(1)
 _STARTING = _oldest_of_tenant(batches, _UNHELD.where(text(DUE_BATCH), text(f"NOT ({ENDING_BATCH})"))).limit(1)
@@ -74,7 +76,7 @@ def next_batch(connection: Connection, scope: str, priority: int, tenant: str, *
 
 
 def held_batches(connection: Connection, dispatcher_pk: int) -> list[Record]:
-    """Return the `pk`, `tenant`, `priority` and `is_ending` of each due batch that a dispatcher holds."""
+    """Return the `pk`, `tenant`, `priority`, `crashes` and `is_ending` of each due batch that a dispatcher holds."""
     return [batch for batch in connection.execute(_HELD, {"holder": dispatcher_pk}) if batch.is_due]
 
 

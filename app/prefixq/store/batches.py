@@ -132,9 +132,12 @@ def cancel(connection: Connection, tenant: str, batch_id: str) -> Record:
 
 
 def count_prepared(connection: Connection, pk: int, before: int, added: int) -> bool:
-    """Count `added` more lines as prepared. Returns False if they were prepared or given up since `before`."""
+    """Count `added` more lines as prepared. Returns False if they were prepared or given up since `before`.
+
+    That clears the batch of its crashes, since it has got past them.
+    """
     query = update(batches).where(batches.c.pk == pk, batches.c.prepared == before, batches.c.total >= before + added)
-    return bool(connection.execute(query.values(prepared=before + added)).rowcount)
+    return bool(connection.execute(query.values(prepared=before + added, crashes=0)).rowcount)
 
 
 def give_up_unread(connection: Connection, pk: int, code: str, cause: str) -> None:

@@ -18,7 +18,9 @@ log = logging.getLogger(__name__)
 SUSPECT_CRASHES = 2
 """After so many crashes a batch or job is a suspect, and a dispatcher does nothing else while it works on it."""
 FATAL_CRASHES = 4
-"""At so many it fails."""
+"""At so many it fails: a job always, and a batch if the last two were in the same slice, as its own fault would be."""
+MOST_CRASHES = 12
+"""At so many a batch fails wherever they were."""
 CRASH_CODE = "dispatcher_crashed"
 CRASH_CAUSE = "The dispatcher crashed on {}, twice while doing nothing else. Its log and its memory limit may show why."
 
@@ -54,9 +56,10 @@ def expired(connection: Connection, scope: str) -> Sequence[int]:
     return connection.scalars(query).all()
 
 
-def name_suspect(connection: Connection, pk: int, suspect_id: str | None) -> None:
-    """Note the batch or job that the dispatcher now works on alone, or with None that it no longer does."""
-    connection.execute(update(dispatchers).where(dispatchers.c.pk == pk).values(suspect_id=suspect_id))
+def name_suspect(connection: Connection, pk: int, suspect_id: str | None, slice_number: int | None) -> None:
+    """Note the slice of a batch or job that the dispatcher now works on alone, or with None that it no longer does."""
+    query = update(dispatchers).where(dispatchers.c.pk == pk)
+    connection.execute(query.values(suspect_id=suspect_id, suspect_slice=slice_number))
 
 
 def lock(connection: Connection, pk: int) -> bool:
@@ -117,7 +120,8 @@ def revoke(connection: Connection, pk: int, *, crashed: bool) -> None:
     for table, row in held:
         alone = row.id == lease.suspect_id
         if crashed and (alone or lease.suspect_id is None):
-            _count_crash(connection, table, pk, row, alone=alone)
+            may_be_chance = table is batches and not _note_crashed_slice(connection, row.pk, lease.suspect_slice)
+            _count_crash(connection, table, pk, row, alone=alone, may_be_chance=may_be_chance)
         else:
             _release(connection, table, pk, [row.pk])
     connection.execute(delete(dispatchers).where(dispatchers.c.pk == pk))
@@ -136,10 +140,19 @@ def _release(connection: Connection, table: Table, pk: int, row_pks: Collection[
     connection.execute(query.values(dispatcher_pk=None, **values))
 
 
-def _count_crash(connection: Connection, table: Table, pk: int, row: Record, *, alone: bool) -> None:
+def _note_crashed_slice(connection: Connection, batch_pk: int, slice_number: int | None) -> bool:
+    """Return whether the batch's last crash was in this slice too."""
+    last = connection.scalar(select(batches.c.crashed_slice).where(batches.c.pk == batch_pk))
+    connection.execute(update(batches).where(batches.c.pk == batch_pk).values(crashed_slice=slice_number))
+    return slice_number is not None and slice_number == last
+
+
+def _count_crash(
+    connection: Connection, table: Table, pk: int, row: Record, *, alone: bool, may_be_chance: bool = False
+) -> None:
     """Release a batch or job with one more crash. Only crashes that it had alone can fail it."""
     crashes = row.crashes + 1 if alone or row.crashes < SUSPECT_CRASHES else row.crashes
-    if crashes < FATAL_CRASHES:
+    if crashes < (MOST_CRASHES if may_be_chance else FATAL_CRASHES):
         _release(connection, table, pk, [row.pk], crashes=crashes)
         return
     log.error("%s fails, because dispatchers keep crashing on it", row.id)

@@ -149,9 +149,15 @@ def outputs(connection: Connection, batch_pk: int, completed: bool | None = None
         line = rows[-1].line
 
 
-def output_page(connection: Connection, batch_pk: int, after: int, completed: bool | None) -> Page:
+def output_page(
+    connection: Connection,
+    batch_pk: int,
+    after: int,
+    completed: bool | None,
+    columns: Sequence[Any] = results.OUTPUT_COLUMNS,
+) -> Page:
     """Return the next page of `outputs` behind the line `after`. It is empty only at the end."""
-    query = _lines_behind(batch_pk, after).add_columns(*results.OUTPUT_COLUMNS)
+    query = _lines_behind(batch_pk, after).add_columns(*columns)
     if completed is not None:
         query = query.where((jobs.c.status == "completed") == completed)
     return first_rows(connection, jobs, query, PAGE)

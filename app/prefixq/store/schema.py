@@ -134,7 +134,8 @@ batches = Table(
     Column("ending", String),  # "expired" or "failed", once it is to end before all its lines have run.
     Column("input_checksums", LargeBinary),  # Of the file as it was validated. Null in a batch of an older schema.
     Column("dispatcher_pk", Key),  # The dispatcher that holds it.
-    Column("crashes", Integer, nullable=False, server_default="0"),  # Of dispatchers that held it.
+    Column("crashes", Integer, nullable=False, server_default="0"),  # Of dispatchers, since it last advanced.
+    Column("crashed_slice", Integer),  # The slice in which the last of them died, if that ran alone.
     Column("retry_at", Double, nullable=False, server_default="0"),  # After an error, it is left alone until then.
     CheckConstraint(f"status IN {OPEN_BATCH + ENDED_BATCH}", "status"),
     CheckConstraint("completed + failed <= prepared AND prepared <= total", "counts"),
@@ -172,6 +173,7 @@ dispatchers = Table(
     Column("scope", String, nullable=False),
     Column("expires_at", Double, nullable=False),
     Column("suspect_id", String),  # The batch or job that it works on alone.
+    Column("suspect_slice", Integer),  # Which of its slices, counted from 1.
     sqlite_autoincrement=True,
 )
 

@@ -1,4 +1,5 @@
 import json
+import math
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -8,8 +9,10 @@ from sqlalchemy import update
 from sqlalchemy.exc import OperationalError
 
 from prefixq.protocol import batch_file
-from prefixq.store import dispatchers, schema
-from prefixq_worker.dispatch import finalize, lease
+from prefixq.store import dispatchers, jobs, schema
+from prefixq_worker.dispatch import finalize, lease, task
+from prefixq_worker.dispatch.dispatcher import Dispatcher
+from prefixq_worker.dispatch.poller import POLL_SECONDS
 from prefixq_worker.dispatch.prompter import Prompter
 from prefixq_worker.dispatch.task import Abandoned
 from tests.support.cluster import Cluster
@@ -19,7 +22,7 @@ POISON = 77
 STAGES = {
     "validating": (batch_file, "parse_json", lambda text: f"[{POISON}]" in text),
     "preparing": (Prompter, "prepare", lambda self, tenant, url, body, *_, **__: body["prompt"] == [POISON]),
-    "finalizing": (finalize, "output_line", lambda job: job.custom_id == "poison"),
+    "finalizing": (finalize, "output_line", lambda job: bytes(job.custom_id) == b'"poison"'),
 }
 """The function that crashes, and the arguments that make it."""
 POISONED = jsonl([*(line(str(number), [5]) for number in range(12)), line("poison", [POISON])])
@@ -100,9 +103,68 @@ def test_deaths_between_slices_fail_nothing_and_clean_stops_count_for_nothing(si
     for _ in range(dispatchers.FATAL_CRASHES + 1):
         site.dispatcher.advance_batches()
         kill(site)
-    assert batch().crashes == dispatchers.SUSPECT_CRASHES
+    assert batch().status == "in_progress"
+    assert 0 < batch().crashes <= dispatchers.SUSPECT_CRASHES
     site.settle()
     assert (batch().prepared, batch().crashes) == (90, 0)
+
+
+def crash_at(monkeypatch, stage, die, calls):
+    """Make one dispatcher after another die, each when it has called the stage's function so many times."""
+    owner, name, _ = STAGES[stage]
+    real = getattr(owner, name)
+    countdowns = list(calls)
+
+    def crashing(*arguments, **options):
+        if countdowns:
+            countdowns[0] -= 1
+            if not countdowns[0]:
+                del countdowns[0]
+                die()
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, crashing)
+
+
+@pytest.mark.parametrize(
+    ("stage", "calls"), [("validating", [70, 5] * 4), ("preparing", [11] * 8), ("finalizing", [70, 5] * 4)]
+)
+def test_a_batch_survives_dispatchers_that_are_killed_while_they_work_on_it(
+    site, monkeypatch, die, deaths, stage, calls
+):
+    monkeypatch.setattr(jobs, "PAGE", 10)
+    crash_at(monkeypatch, stage, die, calls)
+    batch = site.submit("in", 90)
+    site.settle()
+    site.answer(90)
+    site.settle()
+    assert (batch().status, batch().completed, len(deaths)) == ("completed", 90, len(calls))
+
+
+def test_a_batch_that_kills_dispatchers_at_changing_places_fails_in_the_end(site, monkeypatch, die, deaths):
+    crash_at(monkeypatch, "validating", die, [40, 5] * dispatchers.MOST_CRASHES)
+    batch = site.submit("in", 90)
+    site.settle()
+    assert (batch().errors[0]["code"], len(deaths)) == ("dispatcher_crashed", dispatchers.MOST_CRASHES)
+
+
+def test_a_slow_poisoned_batch_fails_although_the_clock_would_cut_its_slices_differently(
+    site, monkeypatch, die, deaths
+):
+    def die_and_change_pace():
+        monkeypatch.setattr(task, "SLICE_SECONDS", 1e-9 if len(deaths) % 2 else math.inf)
+        die()
+
+    poison(monkeypatch, "validating", die_and_change_pace)
+    batch = site.submit("in", POISONED)
+    site.settle()
+    assert (batch().errors[0]["code"], len(deaths)) == ("dispatcher_crashed", dispatchers.FATAL_CRASHES)
+
+
+def test_a_short_lease_of_the_workers_leaves_a_dispatcher_time_to_renew_its_own(site):
+    Dispatcher(site.queue.database, site.folder, "", None, lease_seconds=1).renew()
+    site.queue.execute(update(schema.dispatchers).values(expires_at=schema.dispatchers.c.expires_at - POLL_SECONDS))
+    assert site.read(dispatchers.expired, "") == []
 
 
 def test_a_lease_that_expires_in_an_outage_goes_on_and_only_a_dead_dispatchers_is_revoked(site, monkeypatch):

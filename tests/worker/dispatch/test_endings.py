@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from prefixq_worker.dispatch import lines, open_batches, task
+from prefixq_worker.dispatch import end, lines, open_batches, task
 from tests.support.processes import jsonl, line, until
 
 CONTENT = jsonl([line(f"in-{number}", [5]) for number in range(60)])
@@ -93,6 +93,23 @@ def test_a_batch_whose_file_never_answers_can_be_cancelled(site, begun, monkeypa
     until(lambda: site.settle() or begun().status == "cancelled", 30)
     released.set()
     assert ending(site, begun) == ("cancelled", ["file_unreadable"])
+
+
+def test_a_cancelled_batch_loses_no_line_while_it_is_the_database_that_stalls(site, begun, monkeypatch):
+    def end_open_jobs(*arguments, real=end._end_open_jobs):
+        released.wait(60)
+        real(*arguments)
+
+    released = threading.Event()
+    monkeypatch.setattr(end, "_end_open_jobs", end_open_jobs)
+    monkeypatch.setattr(task, "STALL_SECONDS", 0.1)
+    site.cancel(begun)
+    for _ in range(2):
+        site.dispatcher.advance_batches()
+    monkeypatch.setattr(task, "STALL_SECONDS", 60)
+    released.set()
+    until(lambda: site.settle() or begun().status == "cancelled", 30)
+    assert (ending(site, begun), begun().total) == (("cancelled", []), 60)
 
 
 def test_a_batch_whose_file_is_away_waits_for_it(site, monkeypatch):

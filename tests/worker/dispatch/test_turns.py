@@ -1,11 +1,14 @@
 import gzip
 import threading
+import tracemalloc
 
 import pytest
 from sqlalchemy import event, insert
 
 from prefixq.protocol import batch_file
-from prefixq.store import jobs, paging, schema
+from prefixq.protocol.json_text import to_json
+from prefixq.protocol.objects import output_line
+from prefixq.store import columns, jobs, paging, schema
 from prefixq_worker.dispatch import fairness, single_jobs
 from prefixq_worker.dispatch.prompter import Prompter
 from tests.support.processes import jsonl, line, until
@@ -131,6 +134,39 @@ def test_a_slice_of_long_lines_is_bounded_in_bytes(site):
     batch = site.submit("in", jsonl([line(str(number), [5]) | {"note": "x" * 30_000} for number in range(9)]))
     site.slices_until(lambda: batch().prepared)
     assert batch().prepared <= 3
+
+
+def test_a_batch_that_waits_for_its_turn_holds_no_line_and_no_result_in_memory(site):
+    size = 1 << 20
+    batch = site.submit("in", jsonl([line(str(number), [5], metadata={"note": "x" * size}) for number in range(3)]))
+    site.post("Hello")  # It builds the tokenizer.
+    site.dispatcher.prepare_jobs()
+
+    def most_held_until(condition):
+        held = []
+        tracemalloc.start()
+        while not condition():
+            site.dispatcher.advance_batches()
+            held.append(tracemalloc.get_traced_memory()[0])
+        tracemalloc.stop()
+        return max(held)
+
+    assert most_held_until(lambda: batch().prepared == 3) < size
+    site.answer(4, "x" * 5 * size)
+    assert most_held_until(lambda: batch().status == "completed") < size
+
+
+def test_results_go_into_the_files_as_they_are_stored_without_being_parsed(site, monkeypatch):
+    batch = site.submit("in", jsonl([line("\ud800\u2028é", [5]), line("bad", [5], n=0)]))
+    site.settle()
+    site.answer(1, "\0\udfff")
+    expected = site.read(lambda connection: [to_json(output_line(job)) for job in jobs.outputs(connection, batch().pk)])
+    parsed = []
+    monkeypatch.setattr(columns, "from_json", lambda text, real=columns.from_json: parsed.append(text) or real(text))
+    site.settle()
+    written = [(site.path / name).read_text() for name in (batch().output_file_id, batch().error_file_id)]
+    assert written == [f"{each}\n" for each in expected]
+    assert not any("udfff" in text for text in parsed)
 
 
 def test_pages_of_results_and_of_prompts_are_bounded_in_bytes(site, monkeypatch):

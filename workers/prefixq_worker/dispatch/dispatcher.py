@@ -40,12 +40,12 @@ class Dispatcher:
         retention_seconds: float | None,
         lease_seconds: float = LEASE_SECONDS,
     ) -> None:
-        """Its lease lasts `lease_seconds`, and at most `LEASE_SECONDS`."""
+        """Its lease lasts `lease_seconds`, within the bounds that `Lease` sets."""
         self._database = database
         self._contents = contents
         self._scope = scope
         self._retention = retention_seconds
-        self._lease = Lease(database, scope, min(lease_seconds, LEASE_SECONDS))
+        self._lease = Lease(database, scope, lease_seconds)
         prompters = Prompters(database)
         self._single_jobs = SingleJobs(database, scope, prompters, self._lease)
         self._batches = OpenBatches(database, contents, scope, prompters, self._lease)

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 
+import msgspec
 import numpy as np
 from sqlalchemy import Connection
 
 from prefixq.logs import event
-from prefixq.protocol.json_text import to_json
 from prefixq.protocol.objects import output_line
 from prefixq.protocol.requests import Options
-from prefixq.store import batches, files, jobs, prompts
+from prefixq.store import batches, files, jobs, prompts, results
 from prefixq.store.columns import Record
 from prefixq.store.database import Database
 from prefixq.store.folder import Folder
 from prefixq.store.models import SERVICE
+from prefixq.store.paging import Page
 from prefixq.store.schema import ENDED_BATCH
 from prefixq_engine.analysis.optimum import optimum_tokens
 from prefixq_engine.tokens import Tokens
@@ -56,12 +57,12 @@ def _salted_prompts(database: Database, batch: Record, task: Task) -> Iterator[t
         if not page:
             return
         for job, packed in page:
-            task.make_room(len(packed))
             line = job.line
             options = Options(**job.options)
             tokens = np.frombuffer(packed, prompts.DTYPE)
             for span in options.prompt_spans():
                 yield options.salt(batch.tenant), tokens[span]
+            task.spend_and_yield(len(packed))
 
 
 def _final_status(connection: Connection, batch: Record) -> str:
@@ -105,14 +106,23 @@ def _file_id(batch: Record, kind: str) -> str:
 
 
 def _json_lines(database: Database, batch: Record, task: Task, *, completed: bool) -> Iterator[bytes]:
+    """Yield a result file's bytes. No result is parsed, since as objects it would take several times its size."""
     line = 0
     while True:
         with database.read() as connection:
-            page = jobs.output_page(connection, batch.pk, line, completed)
+            page = jobs.output_page(connection, batch.pk, line, completed, results.RAW_OUTPUT_COLUMNS)
         if not page:
             return
         line = page[-1].line
-        for job in page:
-            encoded = f"{to_json(output_line(job))}\n".encode()
-            task.make_room(len(encoded))
-            yield encoded
+        yield from _encoded(page, task)
+        del page  # One result may be far larger than a slice.
+        if task.is_spent:
+            task.pause()
+
+
+def _encoded(page: Page, task: Task) -> Iterator[bytes]:
+    for job in page:
+        encoded = msgspec.json.encode(output_line(job))
+        task.spend(len(encoded))
+        yield encoded
+        yield b"\n"

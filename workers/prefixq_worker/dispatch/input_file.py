@@ -1,6 +1,8 @@
 """Reads a batch's stored input file, and makes sure that the lines that run are those that were validated."""
 
 import io
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import IO, TYPE_CHECKING
 
 import xxhash
@@ -19,10 +21,16 @@ class InputDamaged(Exception):
 class ChecksummedFile(io.RawIOBase):
     """Reads a file by whole blocks. Raises InputDamaged at one that lacks its `expected` checksum.
 
-    The file stays the caller's to close.
+    Each read of a block stands inside `reading`. The file stays the caller's to close.
     """
 
-    def __init__(self, file: IO[bytes], expected: bytes | None = None) -> None:
+    def __init__(
+        self,
+        file: IO[bytes],
+        expected: bytes | None = None,
+        reading: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        self._reading = reading
         self._file = file
         self._expected = expected
         self._checksums: dict[int, bytes] = {}
@@ -57,8 +65,9 @@ class ChecksummedFile(io.RawIOBase):
         return len(part)
 
     def _load(self, index: int) -> None:
-        self._file.seek(index * BLOCK_BYTES)
-        block = self._file.read(BLOCK_BYTES)
+        with self._reading():
+            self._file.seek(index * BLOCK_BYTES)
+            block = self._file.read(BLOCK_BYTES)
         checksum = xxhash.xxh3_64_digest(block)
         start = index * CHECKSUM_BYTES
         if self._expected is not None and checksum != self._expected[start : start + CHECKSUM_BYTES]:

@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 
 LEASE_SECONDS = 10.0
 """What a dead dispatcher held waits so long for another."""
+SHORTEST_LEASE_SECONDS = 3.0
+"""It is renewed only once a second."""
 CONTACT_SECONDS = 3.0
 """After an outage, every live dispatcher has renewed its lease within this time."""
 
@@ -28,7 +30,7 @@ class Lease:
     def __init__(self, database: Database, scope: str, seconds: float) -> None:
         self._database = database
         self._scope = scope
-        self._seconds = seconds
+        self._seconds = min(max(seconds, SHORTEST_LEASE_SECONDS), LEASE_SECONDS)
         self._pk: int | None = None
         self._taking = threading.Lock()
         self._is_stopped = False
@@ -98,7 +100,7 @@ class Lease:
     def start_slice(self, task: Task, suspect_id: str | None) -> None:
         """Resume a task. A suspect's slice runs alone, with its id in the lease's row, and has ended on return.
 
-        A slice that stalls is not waited for any longer.
+        It does not end by the clock, so every attempt has the same slices. One that stalls is not waited for.
         """
         with self._starting:
             self._clear_suspect()
@@ -107,8 +109,8 @@ class Lease:
                 for other in self._running:
                     other.wait()
                 self._suspect = task
-                self._name_suspect(suspect_id)
-            task.resume()
+                self._name_suspect(suspect_id, task.slices + 1)
+            task.resume(by_clock=suspect_id is None)
             self._running.append(task)
             if suspect_id is not None:
                 task.wait()
@@ -120,10 +122,10 @@ class Lease:
 
     def _clear_suspect(self) -> None:
         if self._suspect is not None and not self._suspect.is_running:
-            self._name_suspect(None)
+            self._name_suspect(None, None)
             self._suspect = None
 
-    def _name_suspect(self, suspect_id: str | None) -> None:
+    def _name_suspect(self, suspect_id: str | None, slice_number: int | None) -> None:
         pk = self.key()
         with self._database.write() as connection:
-            dispatchers.name_suspect(connection, pk, suspect_id)
+            dispatchers.name_suspect(connection, pk, suspect_id, slice_number)

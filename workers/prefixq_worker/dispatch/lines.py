@@ -44,24 +44,27 @@ class UnreadLines:
         batch = self._batch
         with self._database.read() as connection:
             checksums = batches.input_checksums(connection, batch.pk)
-        with suppress(_Overtaken), self._contents.open(batch.input_file_id) as file:
-            checked = io.BufferedReader(ChecksummedFile(file, checksums))
-            for line in read_lines(checked, batch.endpoint, self._make_room, skip=batch.prepared):
+        with self._task.reading():
+            file = self._contents.open(batch.input_file_id)
+        with suppress(_Overtaken), file:
+            checked = io.BufferedReader(ChecksummedFile(file, checksums, self._task.reading))
+            for line in read_lines(checked, batch.endpoint, self._after_line, skip=batch.prepared):
                 if not isinstance(line, Line):
                     break
                 job = job_of(line)
                 self._task.spend(stored_bytes(job))
                 self._pending.append((replace(line, body=None), job))
+                del line, job  # Or they would stay in memory while the task is paused.
                 if self._batch.prepared + len(self._pending) == batch.total:
                     self._commit()
                     return
             raise InputDamaged
 
-    def _make_room(self, size: int) -> None:
+    def _after_line(self, size: int) -> None:
+        self._task.spend(size)
         if self._task.is_spent or len(self._pending) == SLICE_LINES:
             self._commit()
             self._task.pause()
-        self._task.spend(size)
 
     def _commit(self) -> None:
         if not self._pending:

@@ -72,7 +72,7 @@ class OpenBatches:
             return True
 
         self._shares.begin(due.tenant)
-        is_suspect = opened.batch.crashes >= dispatchers.SUSPECT_CRASHES
+        is_suspect = due.crashes >= dispatchers.SUSPECT_CRASHES
         self._lease.start_slice(opened.task, opened.batch.id if is_suspect else None)
         opened.task.wait(fairness.PATIENCE_SECONDS)
         return not opened.task.has_failed
@@ -85,7 +85,7 @@ class OpenBatches:
     def _give_up_stalled_files(self) -> None:
         """Let a cancelled or expired batch end without its unread lines, if its file does not answer."""
         for opened in self._open.values():
-            if not (opened.is_ending and opened.task.is_stalled):
+            if not (opened.is_ending and opened.task.is_stalled_reading):
                 continue
             with self._database.write() as connection:
                 batch = batches.by_key(connection, opened.batch.pk)

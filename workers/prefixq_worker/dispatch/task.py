@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from prefixq_worker.dispatch.poller import attempt
 
@@ -21,8 +22,8 @@ class Abandoned(BaseException):
 class Task:
     """Runs `work` in a thread of its own, so that the work keeps its place and can block without holding up others.
 
-    The work calls `spend` as it goes, and `pause` once the slice `is_spent`. It must hold no database connection then.
-    `charge` is told the size of each slice that ends, as a fraction of a full one.
+    The work calls `spend` as it goes, and `pause` once the slice `is_spent`. It must hold no database connection then,
+    and nothing large. `charge` is told the size of each slice that ends, as a fraction of a full one.
     """
 
     def __init__(
@@ -42,6 +43,8 @@ class Task:
         self._changed = threading.Condition()
         self._began_at = 0.0
         self._spent_bytes = 0
+        self._by_clock = True
+        self._reading_since = float("inf")
 
     @property
     def is_paused(self) -> bool:
@@ -52,12 +55,18 @@ class Task:
         return self.is_running and self._seconds() > STALL_SECONDS
 
     @property
-    def is_spent(self) -> bool:
-        return self._spent_bytes >= SLICE_BYTES or self._seconds() >= SLICE_SECONDS
+    def is_stalled_reading(self) -> bool:
+        """Whether it is a file that does not answer, and not the database."""
+        return time.monotonic() - self._reading_since > STALL_SECONDS
 
-    def resume(self) -> None:
-        """Begin the next slice of a task that `is_paused`."""
+    @property
+    def is_spent(self) -> bool:
+        return self._spent_bytes >= SLICE_BYTES or (self._by_clock and self._seconds() >= SLICE_SECONDS)
+
+    def resume(self, *, by_clock: bool) -> None:
+        """Begin the next slice of a task that `is_paused`. Its bytes end it and, `by_clock`, its time does too."""
         with self._changed:
+            self._by_clock = by_clock
             self._began_at = time.monotonic()
             self._spent_bytes = 0
             self.is_running = True
@@ -89,11 +98,20 @@ class Task:
         if self.is_abandoned:
             raise Abandoned
 
-    def make_room(self, size: int) -> None:
-        """Pause if the slice is spent, and then count an item of so many bytes."""
+    def spend_and_yield(self, size: int) -> None:
+        """Count an item that is done with, and pause if the slice is then spent."""
+        self.spend(size)
         if self.is_spent:
             self.pause()
-        self.spend(size)
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Mark a block in which the work waits for its input file."""
+        self._reading_since = time.monotonic()
+        try:
+            yield
+        finally:
+            self._reading_since = float("inf")
 
     def _run(self) -> None:
         try:

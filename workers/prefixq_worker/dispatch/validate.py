@@ -40,7 +40,7 @@ def validate(database: Database, contents: Folder, batch: Record, task: Task) ->
             errors = [asdict(problem) for problem in problems]
             moved = batches.move(connection, batch.pk, "validating", "failed", errors=errors)
         else:
-            found = {"total": total, "model_pk": model_pk, "input_checksums": checksums}
+            found = {"total": total, "model_pk": model_pk, "input_checksums": checksums, "crashes": 0}
             moved = batches.move(connection, batch.pk, "validating", "in_progress", **found)
         batch = batches.by_key(connection, batch.pk)
     if moved:
@@ -54,7 +54,7 @@ def _survey(database: Database, contents: Folder, batch: Record, task: Task) -> 
         stored_size = batches.input_size(connection, batch)
     with contents.open(batch.input_file_id) as file:
         checksummed = ChecksummedFile(file)
-        survey = Survey(io.BufferedReader(checksummed), batch.endpoint, task.make_room)
+        survey = Survey(io.BufferedReader(checksummed), batch.endpoint, task.spend_and_yield)
         file.seek(0, io.SEEK_END)
         size = file.tell()
     if stored_size and size != stored_size:
