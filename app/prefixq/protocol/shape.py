@@ -27,13 +27,17 @@ class Shape(BaseModel):
         fields = {key: value for key, value in data.items() if value is not None}
         if len(fields) > MAX_FIELDS:
             raise ValueError(f"give at most {MAX_FIELDS} fields")
-        for name, kind in _integers_and_booleans(cls).items():
-            value = fields.get(name)
-            if kind is int and type(value) is float and value.is_integer():
-                fields[name] = int(value)
-            elif kind is bool and value in (0, 1):
-                fields[name] = bool(value)
+        kinds = _integers_and_booleans(cls)
+        for name in kinds.keys() & fields.keys():
+            value = fields[name]
+            if type(value) is not kinds[name] and _is_exactly(value, kinds[name]):
+                fields[name] = kinds[name](value)
         return fields
+
+
+def _is_exactly(value: Any, kind: type) -> bool:
+    """Return whether a value of another type is an integer or a boolean in all but its spelling."""
+    return value in (0, 1) if kind is bool else type(value) is float and value.is_integer()
 
 
 @cache

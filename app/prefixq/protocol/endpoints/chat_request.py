@@ -13,6 +13,7 @@ from prefixq.protocol.requests import GenerationRequest, Options
 MAX_MESSAGES = 50_000
 MAX_TOOL_CALLS = 50_000
 """Of all messages together."""
+TOOL_OPTIONS = ("tools", "tool_choice", "functions", "function_call")
 ENDING_OPTIONS = ("continue_final_message", "add_generation_prompt")
 """They say how the prompt ends, and may also stand in `chat_template_kwargs`."""
 
@@ -109,6 +110,8 @@ class ChatRequest(GenerationRequest):
 
     @model_validator(mode="after")
     def _tools_fit_together(self) -> Self:
+        if self.model_fields_set.isdisjoint(TOOL_OPTIONS):
+            return self
         if (self.functions or self.function_call) and (self.tools or self.tool_choice != "auto"):
             raise ValueError("give 'tools' and 'tool_choice', or 'functions' and 'function_call', not both")
         listing, choosing = ("functions", "function_call") if self.function_call else ("tools", "tool_choice")
@@ -176,10 +179,10 @@ class ChatRequest(GenerationRequest):
     def _choice(self) -> tuple[Literal["none", "auto", "required"], list[str] | None]:
         """Return whether the answer must call a tool, and the names of those that it may call, or None for all."""
         choice = self.function_call or self.tool_choice
+        if isinstance(choice, str):
+            return choice, None
         if isinstance(choice, FunctionName):
             return "required", [choice.name]
         if isinstance(choice, NamedTool):
             return "required", [choice.function.name]
-        if isinstance(choice, AllowedTools):
-            return choice.allowed_tools.mode, [tool.function.name for tool in choice.allowed_tools.tools]
-        return choice, None
+        return choice.allowed_tools.mode, [tool.function.name for tool in choice.allowed_tools.tools]
