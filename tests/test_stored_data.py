@@ -92,3 +92,8 @@ def test_keys_results_queued_jobs_and_checkpoints_open(release, data, then, stat
             released["logprobs"]["token_logprobs"], abs=LOGPROB_TOLERANCE[then["dtype"]]
         )
         assert server.counter("prefixq_cached_tokens_total", tier="checkpoint") == len(then["prefix"])
+
+        assert server.http.get(f"/v1/batches/{then['batch']}").json()["reused_answers"] == 0
+        for prompt, is_stored in (([5, 6], True), (request["prompt"], then["dtype"] != "auto")):
+            twice = [server.http.post(COMPLETIONS, json=line("", prompt, reuse_answers=True)["body"]) for _ in range(2)]
+            assert [each.json()["usage"].get("reused", False) for each in twice] == [False, is_stored]

@@ -1,13 +1,19 @@
 import re
+import shutil
 import subprocess
+from collections import Counter
+from pathlib import Path
 
 import pytest
-from sqlalchemy import create_engine, text
+from alembic import command
+from alembic.config import Config
+from sqlalchemy import MetaData, create_engine, select, text
 
-from prefixq.store.database import Database, StoreError, default_url
-from prefixq.store.schema import jobs, metadata
+from prefixq.store.database import Database, StoreError, default_url, migrations_folder
+from prefixq.store.schema import batches, jobs, metadata
 from tests.support.processes import PREFIXQ
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 POSTGRES_SCHEMA = [
     "SELECT table_name, column_name, data_type, is_nullable, column_default FROM information_schema.columns"
     " WHERE table_schema = 'public'",
@@ -32,6 +38,32 @@ def test_the_migrations_build_the_schema_that_the_code_expects(database, request
         assert schema(migrated) == schema(declared)
 
 
+@pytest.mark.parametrize("empty_database", ["postgres"], indirect=True)
+@pytest.mark.parametrize("release", sorted(FIXTURES.iterdir()), ids=lambda folder: folder.name)
+def test_a_releases_rows_are_migrated_whole_on_postgres(empty_database, release, tmp_path):
+    shutil.copytree(release / "data", tmp_path / "data")
+    released = MetaData()
+    with create_engine(default_url(tmp_path / "data")).connect() as source:
+        released.reflect(source)
+        rows = {table: source.execute(table.select()).mappings().all() for table in released.sorted_tables}
+    (version,) = rows.pop(released.tables["alembic_version"])
+    with empty_database.write() as connection:
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", str(migrations_folder()))
+        command.upgrade(config, version["version_num"])
+        connection.execute(text("DELETE FROM installation"))
+        for table, stored in rows.items():
+            if stored:
+                connection.execute(table.insert(), stored)
+
+    empty_database.migrate()
+    with empty_database.read() as connection:
+        for table, stored in rows.items():
+            kept = connection.execute(table.select())
+            assert Counter(map(tuple, kept)) == Counter(tuple(row.values()) for row in stored)
+        assert set(connection.scalars(select(batches.c.reused_answers))) == {0}
+
+
 def test_a_schema_from_a_later_version_is_refused(database):
     with database.write() as connection:
         connection.execute(text("UPDATE alembic_version SET version_num = '9999'"))
@@ -43,8 +75,8 @@ def test_a_schema_from_a_later_version_is_refused(database):
 def test_an_empty_database_is_refused_until_it_is_migrated_even_by_several_at_once(empty_database):
     with pytest.raises(StoreError, match="prefixq migrate"):
         empty_database.check_schema()
-    command = [PREFIXQ, "migrate", "--database-url", empty_database.url, "--threads", "1", "--no-cache"]
-    assert [process.wait() for process in [subprocess.Popen(command) for _ in range(2)]] == [0, 0]
+    migrate = [PREFIXQ, "migrate", "--database-url", empty_database.url, "--threads", "1", "--no-cache"]
+    assert [process.wait() for process in [subprocess.Popen(migrate) for _ in range(2)]] == [0, 0]
     empty_database.check_schema()
 
 

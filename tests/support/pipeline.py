@@ -1,20 +1,22 @@
 """A worker's two threads, taken round by round in one thread."""
 
 from prefixq.store import models
+from prefixq.store.answers import AnswerLimits
 from prefixq_worker.inference.database_thread import DatabaseThread
 from prefixq_worker.inference.metrics import WorkerMetrics
-from prefixq_worker.inference.worker import Worker
+from prefixq_worker.inference.worker import Worker, answer_reuse
 
 
 class Pipeline:
-    def __init__(self, queue, engine, lease_seconds=60):
+    def __init__(self, queue, engine, lease_seconds=60, **answer_limits):
         self.queue = queue
         self.engine = engine
         self.metrics = WorkerMetrics("m", engine)
-        self.database = DatabaseThread(
-            queue.database, queue.model_pk, lease_seconds, self.metrics.results, lambda: None
-        )
         model = queue.do(models.get, queue.model_pk)
+        reuse = answer_reuse(engine, model, AnswerLimits(**answer_limits))
+        self.database = DatabaseThread(
+            queue.database, queue.model_pk, lease_seconds, self.metrics.results, reuse, lambda: None
+        )
         self.worker = Worker(engine, model, self.database, self.metrics, stall_seconds=600, poll_seconds=0)
         self.engine_round()
         self.database_round()  # The engine's next round learns of the lease, and polls.

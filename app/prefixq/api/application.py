@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import Depends, FastAPI
 from prometheus_client import CollectorRegistry
 
-from prefixq.api import batches, files, jobs, models, status
+from prefixq.api import answers, batches, files, jobs, models, status
 from prefixq.api.access import authenticate
 from prefixq.api.bodies import AsciiJson, JsonBodies
 from prefixq.api.errors import handle_errors
@@ -33,7 +33,7 @@ def create_app(service: Service) -> FastAPI:
     app.state.registry.register(OutageMetrics(service.disks, service.broker))
     app.add_middleware(CountRequests, registry=app.state.registry)
     handle_errors(app)
-    for module in (files, batches, jobs, models):
+    for module in (files, batches, jobs, models, answers):
         # Here and not only in the routes, so that no body is read before the key is checked.
         app.include_router(module.router, dependencies=[Depends(authenticate)], responses=ERROR_RESPONSES)
     app.include_router(status.router)

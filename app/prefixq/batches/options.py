@@ -35,11 +35,13 @@ class RequestChanges:
     """The only answers allowed."""
     no_thinking: bool = False
     """Asks a chat's template for no thinking."""
+    reuse_answers: bool = False
+    """Asks for stored answers, unless a request says `"reuse_answers": false` itself."""
     model: str | None = None
 
     def __bool__(self) -> bool:
         """Returns whether anything is changed."""
-        return bool(self._fields()) or self.no_thinking
+        return bool(self._fields()) or self.no_thinking or self.reuse_answers
 
     def applied_to(self, line: Line) -> Any:
         """Returns a changed copy of the line's body, without the changes that mean nothing to its endpoint.
@@ -55,6 +57,8 @@ class RequestChanges:
             if limit in fields:
                 changed = {name: value for name, value in changed.items() if name not in stronger_limits}
         changed |= fields
+        if self.reuse_answers and changed.get("reuse_answers") is None:
+            changed["reuse_answers"] = True
         variables = changed.get("chat_template_kwargs") or {}
         if self.no_thinking and endpoint.takes("chat_template_kwargs") and isinstance(variables, dict):
             changed["chat_template_kwargs"] = variables | {"enable_thinking": False}

@@ -54,8 +54,7 @@ def keys(
         fail(f"only revoke and cap take an id; to name a tenant, write --tenant {key_id}")
     if max_priority is not None and action not in (Action.create, Action.cap):
         fail("only create and cap take --max-priority")
-    if not re.fullmatch(r"[\w.-]{1,64}", tenant, re.ASCII):
-        fail("a tenant's name is 1 to 64 letters, digits, dots, dashes or underscores")
+    check_tenant(tenant)
     with reporting_failures(), storage.open_database().write() as connection:
         created = stored.create(connection, tenant, max_priority) if action == Action.create else None
         if action == Action.revoke and not stored.revoke(connection, key_id):
@@ -69,6 +68,12 @@ def keys(
         typer.echo(json.dumps({"id": new_id, "tenant": tenant, "key": secret}) if as_json else secret)
     else:
         _print_keys(rows, as_json)
+
+
+def check_tenant(name: str) -> None:
+    """Ends the command unless a tenant can have this name."""
+    if not re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII):
+        fail("a tenant's name is 1 to 64 letters, digits, dots, dashes or underscores")
 
 
 def _print_keys(rows: "Sequence[Record]", as_json: bool) -> None:

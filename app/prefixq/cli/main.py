@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from prefixq.cli.answers import answers
 from prefixq.cli.api import api
 from prefixq.cli.bench import bench
 from prefixq.cli.checkpoints import checkpoints
@@ -25,7 +26,7 @@ from prefixq.cli.workers import workers
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 STANDALONE_COMMANDS = (run, serve, plan, bench, pull)
 CLIENT_COMMANDS = (submit, status, results, cancel, retry)
-SERVICE_COMMANDS = (migrate, api, dispatcher, worker, workers, keys, checkpoints)
+SERVICE_COMMANDS = (migrate, api, dispatcher, worker, workers, keys, checkpoints, answers)
 for command in (*STANDALONE_COMMANDS, *CLIENT_COMMANDS, *SERVICE_COMMANDS):
     app.command()(command)
 

@@ -228,14 +228,32 @@ class Lengths:
 
 
 @dataclass(frozen=True)
-class Working(Checkpointing, Compute, Lengths):
+class AnswerStore:
+    answers_size: Annotated[
+        int, size_option("--answers-size", "The budget of all tenants' stored answers. [default: 1GiB]")
+    ] = 1 << 30
+    answers_max_age: Annotated[
+        float,
+        duration_option("--answers-max-age", "A stored answer goes so long after it was computed. [default: 30d]"),
+    ] = 30 * 86400
+
+
+@dataclass(frozen=True)
+class Working(AnswerStore, Checkpointing, Compute, Lengths):
     lease_seconds: LeaseSeconds = DEFAULT_LEASE_SECONDS
     stall_seconds: Annotated[float, option("--stall-seconds", "A step that takes longer ends the worker.", min=1)] = (
         1800
     )
 
     def settings(self, storage: Storage, log_format: Logs = Logs.text) -> "WorkerSettings":
+        from prefixq.store.answers import AnswerLimits
         from prefixq_worker.inference.settings import WorkerSettings
 
-        engine, checkpoints = self.engine_settings(), self.checkpoint_settings(storage)
-        return WorkerSettings(engine, checkpoints, self.lease_seconds, self.stall_seconds, log_format == Logs.json)
+        return WorkerSettings(
+            engine=self.engine_settings(),
+            checkpoints=self.checkpoint_settings(storage),
+            lease_seconds=self.lease_seconds,
+            stall_seconds=self.stall_seconds,
+            json_logs=log_format == Logs.json,
+            answers=AnswerLimits(budget=self.answers_size, max_age=self.answers_max_age),
+        )

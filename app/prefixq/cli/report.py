@@ -109,7 +109,7 @@ def status_line(batch: Json) -> str:
 
 
 def usage_lines(batch: Json) -> list[str]:
-    """Returns the tokens that the finished requests took and saved, and how many answers were cut off or empty."""
+    """Returns the tokens that finished requests took and saved, and how many answers were reused, cut off or empty."""
     if not batch["usage"]["input_tokens"]:
         return []
     return [*_token_lines(batch), *_answer_lines(batch)]
@@ -142,6 +142,8 @@ def _token_lines(batch: Json) -> list[str]:
 def _answer_lines(batch: Json) -> list[str]:
     counts = batch["answer_counts"]
     lines = []
+    if reused := batch.get("reused_answers"):  # A server of 0.1 does not say.
+        lines.append(f"{_answers_were(reused)} reused.")
     if counts["cut_off"]:
         lines.append(f"{_answers_were(counts['cut_off'])} cut off by max_tokens or the context.")
     if counts["empty"]:

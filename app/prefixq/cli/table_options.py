@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 PROMPT = "Read the input as a table, and ask this for each row: 'text with {column}', or @FILE."
 ANSWER_COLUMN = "Write the table back with this column. [default: 'answer', if the output is .csv or .tsv]"
 BODY = "Options for every request, or @FILE."
+REUSE_ANSWERS = "Store the answers of greedy and seeded requests, and compute none again that is stored."
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Changes:
     ] = None
     no_thinking: Annotated[bool, typer.Option("--no-thinking", help="Ask the template for no thinking.")] = False
     body: Annotated[str | None, typer.Option("--body", metavar="JSON", help=BODY)] = None
+    reuse_answers: Annotated[bool, typer.Option("--reuse-answers", help=REUSE_ANSWERS)] = False
 
     def request_changes(self, model: str | None = None) -> "RequestChanges":
         """Parses the options. With a `model`, every request is made to name it. Raises OptionError."""
@@ -29,6 +31,7 @@ class Changes:
             body=parse_body(self.body) if self.body else {},
             choices=None if self.choices is None else parse_choices(self.choices),
             no_thinking=self.no_thinking,
+            reuse_answers=self.reuse_answers,
             model=model,
         )
 

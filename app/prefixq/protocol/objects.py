@@ -68,6 +68,7 @@ def batch_object(batch: Any) -> Json:
             "total_tokens": batch.prompt_tokens + batch.generated_tokens,
         },
         "answer_counts": {"cut_off": batch.cut_off_answers, "empty": batch.empty_answers},
+        "reused_answers": batch.reused_answers,
         "restored_tokens": batch.restored_tokens,
         "optimum_tokens": batch.optimum_tokens,
         "metadata": batch.metadata,

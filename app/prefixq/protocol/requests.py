@@ -25,6 +25,7 @@ class _CacheOptions(Shape):
 
     cache_prompt: bool = True
     cache_salt: str = Field("", max_length=256)
+    reuse_answers: bool = False
 
 
 class _GenerationOptions(_CacheOptions):
@@ -87,6 +88,11 @@ class Options(_GenerationOptions):
     @property
     def answer_count(self) -> int:
         return self.n * max(1, len(self.prompt_lengths))
+
+    @property
+    def reuses_answers(self) -> bool:
+        """Whether it asks for the stored answer of an identical request, and nothing in it is left to chance."""
+        return self.reuse_answers and self.cache_prompt and (self.temperature == 0 or self.seed is not None)
 
     def prompt_spans(self) -> list[slice]:
         """Return where each prompt lies in the job's tokens."""

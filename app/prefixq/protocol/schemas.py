@@ -64,6 +64,16 @@ class DeletedFile(BaseModel):
     deleted: Literal[True]
 
 
+class StoredAnswers(BaseModel):
+    object: Literal["stored_answers"]
+    answers: int = example(1000)
+    bytes: int = example(740_000)
+
+
+class DeletedAnswers(StoredAnswers):
+    deleted: Literal[True]
+
+
 class BatchUsage(BaseModel):
     input_tokens: int = example(3012)
     input_tokens_details: CachedTokens
@@ -120,6 +130,7 @@ class Batch(BaseModel):
     request_counts: RequestCounts
     usage: BatchUsage
     answer_counts: AnswerCounts
+    reused_answers: int = Field(description="The requests that got a stored answer.")
     restored_tokens: int
     optimum_tokens: int | None = Field(description="Once it has ended: the prompts' tokens, each shared prefix once.")
     metadata: dict[str, str] | None

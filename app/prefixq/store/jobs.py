@@ -106,9 +106,9 @@ def _insert_lines(connection: Connection, shared: dict[str, Any], rows: list[dic
 
 
 def release(connection: Connection, batch_pk: int) -> None:
-    """Queue a batch's held jobs."""
+    """Queue a batch's held jobs, but for those that wait for an identical one."""
     held = (jobs.c.batch_pk == batch_pk, jobs.c.finished_at.is_(None), jobs.c.status == "held")
-    connection.execute(update(jobs).where(*held).values(status="queued"))
+    connection.execute(update(jobs).where(*held, jobs.c.first_job_pk.is_(None)).values(status="queued"))
 
 
 def get(connection: Connection, tenant: str, job_id: str) -> Record:

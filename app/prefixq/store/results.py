@@ -13,7 +13,7 @@ from prefixq.store.paging import Page, first_rows
 from prefixq.store.schema import batches, jobs, totals
 
 TOKEN_COUNTS = ("prompt_tokens", "cached_tokens", "generated_tokens", "restored_tokens")
-ANSWER_COUNTS = ("reasoning_tokens", "cut_off_answers", "empty_answers")
+ANSWER_COUNTS = ("reasoning_tokens", "cut_off_answers", "empty_answers", "reused_answers")
 OUTPUT_COLUMNS = (jobs.c.id, jobs.c.custom_id, jobs.c.status, jobs.c.status_code, jobs.c.response, jobs.c.error)
 RAW_OUTPUT_COLUMNS = (
     *jobs.c["id", "status", "status_code"],
@@ -37,6 +37,10 @@ class Result:
     reasoning_tokens: int = 0
     cut_off_answers: int = 0
     empty_answers: int = 0
+    reused_answers: int = 0
+    """1 if the response is a stored answer."""
+    ended_within: int | None = None
+    """If all its answers ended by themselves: the tokens of the longest."""
 
     def summary(self) -> dict[str, Any]:
         """Return the fields for the log, which hold nothing of the job's text."""

@@ -15,6 +15,7 @@ from sqlalchemy import (
     MetaData,
     String,
     Table,
+    Text,
     UniqueConstraint,
     literal_column,
     text,
@@ -23,7 +24,7 @@ from sqlalchemy import (
 from prefixq.store.columns import JsonText, Key
 
 OPEN_JOB = ("received", "held", "queued", "running")
-"""received: not yet tokenised. held: tokenised, and waiting briefly for the rest of its batch."""
+"""received: not yet tokenised. held: tokenised, and waiting for the rest of its batch or for an identical job."""
 ENDED_JOB = ("completed", "failed", "cancelled", "expired")
 OPEN_BATCH = ("validating", "in_progress", "finalizing", "cancelling")
 ENDED_BATCH = ("completed", "failed", "cancelled", "expired")
@@ -137,6 +138,7 @@ batches = Table(
     Column("crashes", Integer, nullable=False, server_default="0"),  # Of dispatchers, since it last advanced.
     Column("crashed_slice", Integer),  # The slice in which the last of them died, if that ran alone.
     Column("retry_at", Double, nullable=False, server_default="0"),  # After an error, it is left alone until then.
+    Column("reused_answers", BigInteger, nullable=False, server_default="0"),
     CheckConstraint(f"status IN {OPEN_BATCH + ENDED_BATCH}", "status"),
     CheckConstraint("completed + failed <= prepared AND prepared <= total", "counts"),
     Index("ix_batches_status", "status", "scope"),
@@ -207,6 +209,7 @@ jobs = Table(
     _tenant(),
     Column("body_bytes", Integer),  # Null in a job that a process of an older version has stored.
     Column("dispatcher_pk", Key),  # While received: the dispatcher that holds it.
+    Column("first_job_pk", Key),  # The identical job that it waits for, or has waited for.
     CheckConstraint(f"status IN {OPEN_JOB + ENDED_JOB}", "status"),
     CheckConstraint("(status = 'running') = (lease_pk IS NOT NULL)", "lease"),
     Index("ix_jobs_line", "batch_pk", "line", unique=True),
@@ -219,6 +222,7 @@ jobs = Table(
     Index("ix_jobs_neighbours", "model_pk", "priority", "sort_key", "pk", **_where("status = 'queued'")),
     Index("ix_jobs_suspects", "model_pk", text("priority DESC"), "pk", **_where("status = 'queued' AND crashes >= 2")),
     Index("ix_jobs_lease", "lease_pk", **_where("lease_pk IS NOT NULL")),
+    Index("ix_jobs_duplicates", "first_job_pk", **_where("status = 'held' AND first_job_pk IS NOT NULL")),
     Index("ix_jobs_idempotency", "idempotency_key", unique=True, **_where("idempotency_key IS NOT NULL")),
     sqlite_autoincrement=True,
 )
@@ -253,6 +257,38 @@ totals = Table(
     metadata,
     Column("model_pk", Key, ForeignKey("models.pk", ondelete="CASCADE"), primary_key=True),
     *(Column(name, BigInteger, nullable=False, server_default="0") for name in (*ENDED_JOB, "lost_leases")),
+)
+
+answers = Table(
+    "answers",
+    metadata,
+    Column("pk", Key, primary_key=True),
+    Column("key", LargeBinary, nullable=False, unique=True),  # A hash of all that decides the response.
+    Column("tenant", String, nullable=False),
+    Column("created_at", Double, nullable=False),
+    *(
+        Column(name, Integer, nullable=False)
+        for name in ("bytes", "least_max_tokens", "prompt_tokens", "cut_off_answers", "empty_answers")
+    ),
+    Column("response", Text, nullable=False),  # As JSON.
+    Index("ix_answers_age", "created_at"),
+    Index("ix_answers_tenant", "tenant", "created_at"),
+)
+
+answer_totals = Table(
+    "answer_totals",
+    metadata,
+    Column("tenant", String, primary_key=True),
+    *(Column(name, BigInteger, nullable=False) for name in ("answers", "bytes")),
+)
+
+# The jobs that are to compute a stored answer. A row stays until its job has ended, and no duplicate waits for it.
+first_jobs = Table(
+    "first_jobs",
+    metadata,
+    Column("job_pk", Key, primary_key=True, autoincrement=False),
+    Column("key", LargeBinary, nullable=False),
+    Index("ix_first_jobs_key", "key"),
 )
 
 checkpoint_parts = Table(

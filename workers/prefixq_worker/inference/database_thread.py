@@ -15,6 +15,7 @@ from prefixq.store import claims, leases, shares
 from prefixq.store.claims import Claim, ClaimedJob, QueueHead
 from prefixq.store.database import Database, failure_reason
 from prefixq.store.results import Result
+from prefixq_worker.inference.answer_reuse import AnswerReuse, SortedClaim
 from prefixq_worker.inference.appetite import CLAIM_JOBS, Appetite, appetite
 from prefixq_worker.inference.lease import Lease
 from prefixq_worker.inference.messages import (
@@ -55,6 +56,7 @@ class DatabaseThread:
         model_pk: int,
         lease_seconds: float,
         counters: ResultCounters,
+        reuse: AnswerReuse,
         on_batch_ended: Callable[[], None],
         least_waiting: int = 0,
     ) -> None:
@@ -63,6 +65,7 @@ class DatabaseThread:
         self._database = database
         self._model_pk = model_pk
         self._counters = counters
+        self._reuse = reuse
         self._on_batch_ended = on_batch_ended
         self._commands: SimpleQueue[Command] = SimpleQueue()
         self._replies: SimpleQueue[Reply] = SimpleQueue()
@@ -78,6 +81,8 @@ class DatabaseThread:
         self._retry_at: float | None = None
         self._suspects_since: float | None = None
         """Since when suspects have been queued."""
+        self._spared_tenants: frozenset[str] = frozenset()
+        """Those whose claims, since the last one that went to the engine whole, had jobs that need no engine."""
 
     def start(self) -> None:
         self._thread.start()
@@ -139,8 +144,7 @@ class DatabaseThread:
 
         Results go first: once their lease has ended they would be refused, and a poll would give their jobs back.
         """
-        for lease_pk in list(self._uncommitted):
-            self._commit(lease_pk)
+        self._commit_all()
         if self._stopping:
             self.lease.end(self._crashed_job_pks)
             return
@@ -151,8 +155,14 @@ class DatabaseThread:
             self.lease.replace(self._crashed_job_pks)
             self._crashed_job_pks = None
         if self._poll is not None:
+            self._reuse.tidy(self._database)
             self._replies.put(self._answer(self._poll))
             self._poll = None
+            self._commit_all()  # The claim's stored answers.
+
+    def _commit_all(self) -> None:
+        for lease_pk in list(self._uncommitted):
+            self._commit(lease_pk)
 
     def _commit(self, lease_pk: int) -> None:
         """Commit the results of one lease's jobs. The database refuses those that the lease no longer holds."""
@@ -161,8 +171,9 @@ class DatabaseThread:
             with self._database.write() as connection:
                 committed = leases.commit(connection, lease_pk, {job.pk: result for job, result in finished})
                 shares.charge(connection, self._model_pk, _used_tokens(finished))
+                accepted_pks = set(committed.job_pks)
+                self._reuse.store(connection, [(job, result) for job, result in finished if job.pk in accepted_pks])
             del self._uncommitted[lease_pk]
-            accepted_pks = set(committed.job_pks)
             for job, result in finished:
                 accepted = job.pk in accepted_pks
                 self._counters.count(result, committed=accepted)
@@ -188,15 +199,20 @@ class DatabaseThread:
         kept = [job for job in poll.jobs if job.pk in held_pks]
         self._suspects_since = None if suspects_priority is None else self._suspects_since or time.monotonic()
         suspects_are_next = claims.is_next(suspects_priority, head)
+        claim = self._claim(poll, kept, head, suspects_are_next)
+        self._note(Finished(tuple(claim.reused)))
         return Polled(
             poll=poll,
             lost_job_pks=frozenset(engine_pks - held_pks),
-            claim=self._claim(poll, kept, head, suspects_are_next),
+            claim=claim.to_run,
+            spared_jobs=bool(claim.spared_tenants),
             passed_over_suspects=suspects_are_next and not poll.proven,
             answered_at=time.monotonic(),
         )
 
-    def _claim(self, poll: Poll, kept: list[ClaimedJob], head: QueueHead | None, suspects_are_next: bool) -> Claim:
+    def _claim(
+        self, poll: Poll, kept: list[ClaimedJob], head: QueueHead | None, suspects_are_next: bool
+    ) -> SortedClaim:
         """Suspects run without other jobs, so that a crash narrows down which of them causes it."""
         takes_suspects = suspects_are_next and poll.proven and not poll.jobs
         if takes_suspects:
@@ -206,11 +222,19 @@ class DatabaseThread:
         else:
             wanted = appetite(head, kept, poll.waiting, self._least_waiting)
         if wanted is None:
-            return Claim()
+            return SortedClaim(Claim())
+
+        # Jobs that need no engine use no tokens, so their tenant would always be next. It lets the others go first.
+        if head is None or (wanted.supplied | self._spared_tenants).issuperset(head.tenants):
+            self._spared_tenants = frozenset()
+        passed_over = wanted.supplied | self._spared_tenants
         with self._database.write() as connection:
-            return claims.claim(
-                connection, self.lease.pk, self._model_pk, wanted.size, idle=takes_suspects, supplied=wanted.supplied
+            whole = claims.claim(
+                connection, self.lease.pk, self._model_pk, wanted.size, idle=takes_suspects, supplied=passed_over
             )
+            claim = self._reuse.sort_out(connection, whole)
+        self._spared_tenants = self._spared_tenants | claim.spared_tenants if claim.spared_tenants else frozenset()
+        return claim
 
     def _suspects_are_overdue(self) -> bool:
         return self._suspects_since is not None and time.monotonic() - self._suspects_since >= SUSPECT_PATIENCE_SECONDS

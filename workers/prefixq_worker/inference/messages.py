@@ -59,6 +59,8 @@ class Polled:
     lost_job_pks: frozenset[int]
     """Those of the poll's jobs that the lease no longer holds, because they were cancelled, for example."""
     claim: Claim
+    spared_jobs: bool
+    """Whether jobs were claimed that need no engine. Even if the claim is empty, more may then be queued."""
     passed_over_suspects: bool
     """Whether suspects are next in the queue, and the engine is not known to work."""
     answered_at: float

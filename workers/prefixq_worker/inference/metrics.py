@@ -30,11 +30,14 @@ class ResultCounters:
         prefill = _token_counter("prefill", "Prompt tokens computed for completed jobs.")
         cached = _token_counter("cached", "Prompt tokens of completed jobs that were reused.", "tier")
         generated = _token_counter("generated", "Tokens generated for completed jobs.")
-        self._counters = (prefill, cached, generated)
+        reused = Counter("prefixq_reused_answers", "Jobs that got a stored answer.", ["model"], registry=None)
+        self._counters = (prefill, cached, generated, reused)
         self._prefill = prefill.labels(model)
         self._from_memory = cached.labels(model, "memory")
         self._from_checkpoints = cached.labels(model, "checkpoint")
+        self._from_answers = cached.labels(model, "answer")
         self._generated = generated.labels(model)
+        self._reused = reused.labels(model)
         self.refused_tokens = 0
         """The tokens that were computed for results which the database refused."""
 
@@ -48,6 +51,10 @@ class ResultCounters:
         prefilled = result.prompt_tokens - result.cached_tokens
         if not committed:
             self.refused_tokens += prefilled + max(0, result.generated_tokens - 1)  # The last token is never run.
+            return
+        if result.reused_answers:
+            self._reused.inc()
+            self._from_answers.inc(result.cached_tokens)
             return
         self._prefill.inc(prefilled)
         self._from_memory.inc(result.cached_tokens - result.restored_tokens)

@@ -53,6 +53,7 @@ class ResultBuilder:
             reasoning_tokens=counts.reasoning,
             cut_off_answers=sum(answer.finish_reason == "length" for answer in wanted),
             empty_answers=sum(not answer.text.strip() for answer in wanted),
+            ended_within=_ended_within(wanted),
         )
 
 
@@ -99,6 +100,12 @@ def _answer(prompt_index: int, request: Request, completion: Completion) -> Answ
         logprobs=completion.logprobs,
         prompt_logprobs=completion.prompt_logprobs,
     )
+
+
+def _ended_within(answers: Sequence[Answer]) -> int | None:
+    if any(answer.finish_reason == "length" for answer in answers):
+        return None
+    return max((len(answer.tokens) for answer in answers), default=None)
 
 
 def _numerics(completions: Sequence[Sequence[Completion]]) -> str:

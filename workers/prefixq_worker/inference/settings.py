@@ -1,7 +1,8 @@
 """How a worker is to run. Imports no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from prefixq.store.answers import AnswerLimits
 from prefixq_engine.settings import EngineSettings
 from prefixq_worker.inference.checkpoint_store import CheckpointSettings
 
@@ -13,3 +14,4 @@ class WorkerSettings:
     lease_seconds: float
     stall_seconds: float
     json_logs: bool = False
+    answers: AnswerLimits = field(default_factory=AnswerLimits)

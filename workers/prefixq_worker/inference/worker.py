@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from prefixq.store import models
+from prefixq.store.answers import AnswerLimits
 from prefixq.store.claims import ClaimedJob
 from prefixq.store.columns import Record
 from prefixq.store.database import Database
@@ -15,6 +16,8 @@ from prefixq_engine.engine import Engine
 from prefixq_engine.errors import ModelError
 from prefixq_engine.request import Completion, Failure
 from prefixq_engine.weights.gguf_file import GGUFFile
+from prefixq_worker.inference.answer_keys import AnswerKeys
+from prefixq_worker.inference.answer_reuse import AnswerReuse
 from prefixq_worker.inference.checkpoint_store import CheckpointStore
 from prefixq_worker.inference.database_thread import DatabaseThread
 from prefixq_worker.inference.engine_jobs import EngineJobs, is_model_error
@@ -54,13 +57,8 @@ class Worker:
         self._database_thread = database_thread
         self._poll_seconds = poll_seconds
         self._watchdog = Watchdog(stall_seconds)
-        requests = RequestBuilder(
-            context_length=model.context_length,
-            cache_capacity=engine.capacity,
-            default_max_tokens=model.default_max_tokens,
-        )
         results = ResultBuilder(engine.tokenizer, model_name=model.name, model_fingerprint=model.fingerprint)
-        self._jobs = EngineJobs(engine, requests, results, metrics)
+        self._jobs = EngineJobs(engine, _request_builder(engine, model), results, metrics)
 
         self._lease_pk: int | None = None
         """The lease that all jobs in the engine were claimed under."""
@@ -133,7 +131,7 @@ class Worker:
         if reply.claim.jobs:
             self._send_results(self._jobs.submit(reply.claim))
             return
-        was_empty = not reply.poll.jobs
+        was_empty = not reply.poll.jobs and not reply.spared_jobs
         if was_empty and reply.passed_over_suspects:
             self._rehearse()
         elif was_empty:
@@ -200,6 +198,18 @@ def start_engine(file: GGUFFile, settings: WorkerSettings) -> Engine:
     return engine
 
 
+def answer_reuse(engine: Engine, model: Record, limits: AnswerLimits, *, enabled: bool = True) -> AnswerReuse:
+    """Return what reuses the answers that this engine would give."""
+    keys = AnswerKeys(model.fingerprint, engine.backend.numerics.name(), _request_builder(engine, model))
+    return AnswerReuse(model, keys if enabled else None, limits)
+
+
+def _request_builder(engine: Engine, model: Record) -> RequestBuilder:
+    return RequestBuilder(
+        context_length=model.context_length, cache_capacity=engine.capacity, default_max_tokens=model.default_max_tokens
+    )
+
+
 def start_worker(
     database: Database, engine: Engine, model_pk: int, settings: WorkerSettings, on_batch_ended: Callable[[], None]
 ) -> Worker:
@@ -214,8 +224,9 @@ def start_worker(
         store.keep_sweeping()
     metrics = WorkerMetrics(model.name, engine)
     least_waiting = STEPS_TO_CLAIM * (engine.limits.admissions or 0)
+    reuse = answer_reuse(engine, model, settings.answers, enabled=settings.engine.reuse)
     database_thread = DatabaseThread(
-        database, model_pk, settings.lease_seconds, metrics.results, on_batch_ended, least_waiting
+        database, model_pk, settings.lease_seconds, metrics.results, reuse, on_batch_ended, least_waiting
     )
     database_thread.start()
     gc.freeze()  # Until `close`. Searching all of torch and the vocabulary for garbage would stop the steps for 0.3 s.

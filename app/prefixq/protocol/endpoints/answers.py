@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Annotated, Literal, Protocol
 
 from pydantic import BaseModel, Field
 
@@ -67,6 +67,15 @@ class FinishedJob:
     token_counts: TokenCounts
 
 
+@dataclass(frozen=True)
+class ReusingJob:
+    """A job that gets the stored answer of an identical one. Its `max_tokens` and its model's name may differ."""
+
+    id: str
+    model_name: str
+    options: Options
+
+
 class AnswerDecoder(Protocol):
     """Reads a model's answers. The worker provides it."""
 
@@ -96,12 +105,16 @@ class ReasoningTokens(BaseModel):
     reasoning_tokens: int
 
 
+ReuseMark = Annotated[bool, Field(description="Present if this is a stored answer, for which nothing was computed.")]
+
+
 class Usage(BaseModel):
     prompt_tokens: int = example(3012)
     completion_tokens: int = example(2)
     total_tokens: int = example(3014)
     prompt_tokens_details: CachedTokens
     completion_tokens_details: ReasoningTokens | None = None
+    reused: ReuseMark = False
 
 
 class Choice(BaseModel):
@@ -141,6 +154,23 @@ def completion_body(job: FinishedJob, choices: Sequence[Json], *, id_prefix: str
         "choices": numbered,
         "usage": _usage(job.token_counts),
     }
+
+
+def reused_completion_body(stored: Json, job: ReusingJob) -> Json:
+    """Return a stored `CompletionBody` with this job's id and time, and a usage in which nothing was computed."""
+    id_prefix = stored["id"].rpartition("-")[0]
+    return stored | {
+        "id": f"{id_prefix}-{job.id.rpartition('_')[2]}",
+        "created": int(time.time()),
+        "model": job.model_name,
+        "usage": reused_usage(stored["usage"]["prompt_tokens"]),
+    }
+
+
+def reused_usage(prompt_tokens: int) -> Json:
+    """Return the `Usage` of a job that got a stored answer."""
+    counts = TokenCounts(prompt_tokens, cached=prompt_tokens, restored=0, recomputed={}, generated=0, reasoning=0)
+    return _usage(counts) | {"reused": True}
 
 
 def token_text(decoder: AnswerDecoder, token: int) -> str:

@@ -11,7 +11,9 @@ from prefixq.protocol.endpoints.answers import (
     Choice,
     CompletionBody,
     FinishedJob,
+    ReusingJob,
     completion_body,
+    reused_completion_body,
     token_text,
 )
 from prefixq.protocol.endpoints.chat_request import ChatRequest
@@ -106,6 +108,10 @@ class Chat(Endpoint[ChatRequest]):
         choices = [_choice(answer, job.options, decoder) for answer in job.answers]
         return completion_body(job, choices, id_prefix="chatcmpl", object_name="chat.completion")
 
+    def reused_response(self, stored: Json, job: ReusingJob) -> Json:
+        choices = [_with_new_call_ids(choice) for choice in stored["choices"]]
+        return reused_completion_body(stored, job) | {"choices": choices}
+
 
 def _choice(answer: Answer, options: Options, decoder: AnswerDecoder) -> Json:
     is_mid_text = options.for_response.get("continues_message") and answer.reasoning is None
@@ -139,6 +145,14 @@ def _tool_call(name: str, arguments: str) -> Json:
         "type": "function",
         "function": {"name": name, "arguments": arguments},
     }
+
+
+def _with_new_call_ids(choice: Json) -> Json:
+    message = choice["message"]
+    if "tool_calls" not in message:
+        return choice
+    calls = [_tool_call(**call["function"]) for call in message["tool_calls"]]
+    return choice | {"message": message | {"tool_calls": calls}}
 
 
 def _logprobs(answer: Answer, decoder: AnswerDecoder) -> Json:

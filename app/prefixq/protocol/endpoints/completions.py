@@ -13,8 +13,10 @@ from prefixq.protocol.endpoints.answers import (
     Choice,
     CompletionBody,
     FinishedJob,
+    ReusingJob,
     TokenLogprobs,
     completion_body,
+    reused_completion_body,
     token_text,
 )
 from prefixq.protocol.endpoints.endpoint import Endpoint
@@ -118,6 +120,9 @@ class Completions(Endpoint[CompletionRequest]):
     def response(self, job: FinishedJob, decoder: AnswerDecoder) -> Json:
         choices = [_choice(answer, job.options, decoder) for answer in job.answers]
         return completion_body(job, choices, id_prefix="cmpl", object_name="text_completion")
+
+    def reused_response(self, stored: Json, job: ReusingJob) -> Json:
+        return reused_completion_body(stored, job)
 
 
 def _is_one_prompt(value: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel
 
-from prefixq.protocol.endpoints.answers import AnswerDecoder, FinishedJob
+from prefixq.protocol.endpoints.answers import AnswerDecoder, FinishedJob, ReusingJob
 from prefixq.protocol.endpoints.prompts import AnswerForm, FormCompiler, PromptEncoder, Tokens
 from prefixq.protocol.errors import RequestError, quoted, too_many_values
 from prefixq.protocol.json_text import Unparsed
@@ -98,6 +98,13 @@ class Endpoint(ABC, Generic[RequestT]):
     @abstractmethod
     def response(self, job: FinishedJob, decoder: AnswerDecoder) -> Json:
         """Return the response's body, in the form of `response_shape`."""
+
+    @abstractmethod
+    def reused_response(self, stored: Json, job: ReusingJob) -> Json:
+        """Return an identical job's `response` as this job's, and leave `stored` as it is.
+
+        It has new ids and times. Its usage has `reused: true`, all prompt tokens as cached, and none as generated.
+        """
 
 
 def _check_neutral(body: Json, name: str, neutral_values: list[Any]) -> None:

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from prefixq.protocol.endpoints.answers import AnswerDecoder, FinishedJob
+from prefixq.protocol.endpoints.answers import AnswerDecoder, FinishedJob, ReusingJob
 from prefixq.protocol.endpoints.chat import Chat
 from prefixq.protocol.endpoints.endpoint import Endpoint
 from prefixq.protocol.endpoints.prompts import AnswerForm, FormCompiler, PromptEncoder, Tokens
-from prefixq.protocol.endpoints.responses_body import Response, response_body
+from prefixq.protocol.endpoints.responses_body import Response, response_body, reused_response_body
 from prefixq.protocol.endpoints.responses_request import ResponseRequest
 from prefixq.protocol.errors import RequestError
 from prefixq.protocol.objects import Json
@@ -50,3 +50,6 @@ class Responses(Endpoint[ResponseRequest]):
 
     def response(self, job: FinishedJob, decoder: AnswerDecoder) -> Json:
         return response_body(CHAT.response(job, decoder), job.id, job.options)
+
+    def reused_response(self, stored: Json, job: ReusingJob) -> Json:
+        return reused_response_body(stored, job)

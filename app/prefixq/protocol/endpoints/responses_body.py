@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from prefixq.protocol.endpoints.answers import CachedTokens, ReasoningTokens
+from prefixq.protocol.endpoints.answers import CachedTokens, ReasoningTokens, ReuseMark, ReusingJob, reused_usage
 from prefixq.protocol.endpoints.chat import ChatLogprob
 from prefixq.protocol.objects import Json
 from prefixq.protocol.requests import Options
@@ -68,6 +68,7 @@ class ResponseUsage(BaseModel):
     output_tokens: int = example(2)
     output_tokens_details: ReasoningTokens
     total_tokens: int = example(3014)
+    reused: ReuseMark = False
 
 
 class Response(BaseModel):
@@ -116,6 +117,18 @@ def response_body(completion: Json, job_id: str, options: Options) -> Json:
     if "token_ids" in choice:
         body["token_ids"] = choice["token_ids"]
     return body | _settings(options)
+
+
+def reused_response_body(stored: Json, job: ReusingJob) -> Json:
+    """Return a stored `Response` with this job's ids, time and settings, and a usage in which nothing was computed."""
+    own = {
+        "id": f"resp_{job.id.rpartition('_')[2]}",
+        "created_at": int(time.time()),
+        "model": job.model_name,
+        "output": [_with_ids(item) for item in stored["output"]],
+        "usage": _usage(reused_usage(stored["usage"]["input_tokens"])) | {"reused": True},
+    }
+    return stored | own | _settings(job.options)
 
 
 def _output(choice: Json, *, is_cut_off: bool, with_summary: bool) -> list[Json]:
