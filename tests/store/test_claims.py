@@ -169,6 +169,12 @@ def test_a_claim_is_bounded_by_its_answers_and_takes_at_least_one_job(queue):
     assert [len(queue.claim(lease, size)) for size in (256, 1, 256)] == [4, 1, 4]
 
 
+def test_a_claim_counts_the_bytes_of_a_beginning_that_is_stored_once_for_many_prompts(queue):
+    queue.add_batch([[5] * 20_100] * 10, prompt_lengths=[20_001] * 100, shared_length=20_000)
+    claimed = queue.claim(queue.lease(), 256)
+    assert (len(claimed), claimed[0].size // 1_000_000) == (5, 8)
+
+
 def test_handing_jobs_back_never_counts_against_them(queue):
     queue.add_batch([[5], [6]])
     for _ in range(6):

@@ -35,6 +35,7 @@ def plan(
     It takes the options of `run`, so that one command line serves both.
     """
     from prefixq.batches.input import open_input
+    from prefixq.store import several_prompts
     from prefixq_engine.weights.gguf_file import read_gguf
     from prefixq_engine.weights.source import resolve
     from prefixq_worker.dispatch.plan import make_plan
@@ -49,7 +50,7 @@ def plan(
 
         def prompts() -> "Iterator[tuple[str | None, Tokens]]":
             for line, request, tokens in prompter.read_file(source.file, failed):
-                line_prompts = [tokens[span] for span in request.prompt_spans()]
+                line_prompts = list(several_prompts.split(request, tokens))
                 if with_tokens:
                     token_ids[line.custom_id] = line_prompts if len(line_prompts) > 1 else tokens
                 salt = None if working.no_cache else request.salt("")

@@ -77,6 +77,11 @@ class AnswerFormat:
     param: str
     """The option that asked for it, which an error names."""
 
+    @property
+    def choices(self) -> list[str]:
+        """The distinct choices, or none for another format."""
+        return list(dict.fromkeys(self.structure.choice or ()))
+
 
 class Function(Shape):
     name: ToolName

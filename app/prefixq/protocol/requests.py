@@ -1,6 +1,5 @@
 """The options that the endpoints' requests have in common, and the form in which a job stores them."""
 
-from itertools import accumulate, pairwise
 from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -10,6 +9,8 @@ from prefixq.protocol.shape import Shape, at_most
 
 MAX_N = 128
 MAX_BIASES = 4096
+MAX_WEIGHED_CHOICES = 255
+"""More choices get no probabilities, since each place where they part takes a pass through the model."""
 
 TokenCount = Annotated[int, Field(ge=1, lt=2**31)]
 TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
@@ -69,10 +70,16 @@ class Options(_GenerationOptions):
     """All of a request but its prompts' tokens. A tokenised job stores it as JSON, so its field names must stay."""
 
     prompt_lengths: list[int] = []
-    """The length of each prompt, if there are several. They are stored end to end."""
+    """The length of each prompt, if there are several."""
+    shared_length: int = 0
+    """So many tokens begin all of those, and are stored only with the first."""
     echo: list[str | None] = []
     """If prompts are echoed: the text of each, or None where it came as tokens."""
     grammar: str | None = None
+    choices: list[list[list[int]]] = []
+    """In place of a grammar: the tokens of each allowed answer. One list holds for all prompts, or each has one."""
+    weigh_choices: bool = False
+    """Whether the choices' probabilities are wanted. With `max_tokens` 0, nothing else is."""
     thinking: str | None = None
     """Whether the prompt ends in an "open" thinking block, or one is "possible". None leaves thinking in the text."""
     calling: Calling | None = None
@@ -94,12 +101,16 @@ class Options(_GenerationOptions):
         """Whether it asks for the stored answer of an identical request, and nothing in it is left to chance."""
         return self.reuse_answers and self.cache_prompt and (self.temperature == 0 or self.seed is not None)
 
-    def prompt_spans(self) -> list[slice]:
-        """Return where each prompt lies in the job's tokens."""
-        if not self.prompt_lengths:
-            return [slice(None)]
-        boundaries = [0, *accumulate(self.prompt_lengths)]
-        return [slice(start, stop) for start, stop in pairwise(boundaries)]
+    def choices_of(self, prompt_index: int) -> list[list[int]]:
+        if not self.choices:
+            return []
+        return self.choices[prompt_index if len(self.choices) > 1 else 0]
+
+    def input_length(self, prompt_index: int, prompt_length: int) -> int:
+        """Return the most tokens that the model may be given for this prompt, apart from those that it generates."""
+        if self.weigh_choices and self.max_tokens == 0:
+            return prompt_length + max(map(len, self.choices_of(prompt_index)))
+        return prompt_length
 
     def salt(self, tenant: str) -> str | None:
         """Return the salt that prompts must have in common to share prefixes, or None if they share nothing."""
@@ -155,4 +166,13 @@ class GenerationRequest(_GenerationOptions, ModelRequest):
     def _options(self, **overrides: Any) -> Options:
         fields = {name: getattr(self, name) for name in _GenerationOptions.model_fields}
         fields["max_tokens"] = self.max_completion_tokens or self.max_tokens
-        return Options.model_validate(fields | overrides)
+        fields |= overrides
+        if fields["top_logprobs"] is not None and fields["max_tokens"] != 0 and (choices := self._weighable_choices()):
+            fields["weigh_choices"] = True
+            fields["for_response"] = fields.get("for_response", {}) | {"choices": choices}
+        return Options.model_validate(fields)
+
+    def _weighable_choices(self) -> list[str]:
+        answer_format = self.answer_format()
+        choices = answer_format.choices if answer_format else []
+        return choices if len(choices) <= MAX_WEIGHED_CHOICES else []

@@ -14,7 +14,7 @@ from sqlalchemy import Connection, bindparam, func, literal_column, select, upda
 from prefixq.protocol.endpoints.endpoint import Endpoint
 from prefixq.protocol.endpoints.registry import ENDPOINTS
 from prefixq.protocol.requests import Options
-from prefixq.store import leases, neighbours, prompts, schema, shares
+from prefixq.store import leases, neighbours, prompts, schema, several_prompts, shares
 from prefixq.store.columns import Now, Record, among
 from prefixq.store.schema import QUEUED, batches, jobs
 
@@ -64,7 +64,7 @@ class ClaimedJob:
     endpoint: Endpoint[Any]
     options: Options
     tokens: NDArray[np.int32]
-    """Its prompts, end to end. Read-only."""
+    """Its prompts, for `several_prompts.split`. Read-only."""
     size: int
     """About the bytes that its tokens and options take while it runs."""
     suspect: bool
@@ -221,15 +221,18 @@ def _oldest_that_fit(connection: Connection, pks: Collection[int], size: int) ->
     sizes = _within_bytes(connection, pks)
     fitting = {}
     room = size * ANSWERS_PER_JOB
+    room_in_bytes = CLAIM_BYTES
     with connection.execute(
         select(jobs.c.pk, jobs.c.options).where(among(jobs.c.pk, sizes)).order_by(jobs.c.pk)
     ) as rows:
         for row in rows:
-            fitting[row.pk] = sizes[row.pk]
             # Counted on the stored fields, so that only the jobs that are taken have their options parsed.
             prompt_count = max(1, len(row.options.get("prompt_lengths", ())))
+            repeated_bytes = (prompt_count - 1) * row.options.get("shared_length", 0) * prompts.TOKEN_BYTES
+            fitting[row.pk] = sizes[row.pk] + repeated_bytes
             room -= prompt_count * row.options.get("n", 1)
-            if room <= 0:
+            room_in_bytes -= fitting[row.pk]
+            if room <= 0 or room_in_bytes <= 0:
                 break
     return fitting
 
@@ -291,5 +294,6 @@ def _read_relatives(connection: Connection, pks: set[int]) -> tuple[Relative, ..
     for row, packed in zip(rows, prompts.unpack(connection, rows), strict=True):
         options = Options(**row.options)
         tokens = np.frombuffer(packed, prompts.DTYPE)
-        relatives.append(Relative(salt=options.salt(row.tenant), first_prompt=tokens[options.prompt_spans()[0]]))
+        first_prompt = next(several_prompts.split(options, tokens))
+        relatives.append(Relative(salt=options.salt(row.tenant), first_prompt=first_prompt))
     return tuple(relatives)

@@ -3,6 +3,7 @@
 import string
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 
 from prefixq.protocol.endpoints.prompts import AnswerForm
@@ -17,6 +18,7 @@ from prefixq_engine.text.grammars.grammar import Grammar
 from prefixq_engine.text.grammars.parameters import text_parameters
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from prefixq_engine.tokens import Tokens
+from prefixq_worker.dispatch.choice_tokens import encode_choices
 
 
 class AnswerForms:
@@ -33,15 +35,13 @@ class AnswerForms:
         if answer_format is None:
             return AnswerForm()
         with _blaming(answer_format.param):
-            grammar = Grammar()
-            source = grammar.text([_format_expression(grammar, answer_format.structure)])
-            self._constraints.check(source)
+            form = self._text_format(answer_format)
         states = {self._thinking_after(prompt) for prompt in prompts}
         if Thinking.OPEN not in states:
-            return AnswerForm(grammar=source)
+            return form
         if len(states) > 1:
             raise RequestError("Only some prompts end in a thinking block. Send those apart.", param="prompt")
-        return AnswerForm(grammar=source, thinking=Thinking.OPEN.value)
+        return replace(form, thinking=Thinking.OPEN.value)
 
     def message_form(
         self,
@@ -68,15 +68,35 @@ class AnswerForms:
 
         with _blaming(answer_format.param if answer_format else "tools"):
             calling = self._calling(tool_use, answer_format)
-            source = self._message_grammar(answer_format, tool_use, calling, written)
+            if answer_format and answer_format.choices and tool_use is None:
+                space = self._space_before_message(prompt) if not written else ""
+                choices = [space + choice for choice in answer_format.choices]
+                form = AnswerForm(choices=encode_choices(self._tokenizer, [choices]))
+            else:
+                form = AnswerForm(grammar=self._message_grammar(answer_format, tool_use, calling, written))
         expects_thinking = self._template_thinks and not thinking_disabled
-        if source and thinking is Thinking.POSSIBLE and not expects_thinking:
-            thinking = None  # The grammar binds from the first token.
-        return AnswerForm(grammar=source, thinking=thinking.value if thinking else None, calling=calling, banned=banned)
+        if (form.grammar or form.choices) and thinking is Thinking.POSSIBLE and not expects_thinking:
+            thinking = None  # The format binds from the first token.
+        return replace(form, thinking=thinking.value if thinking else None, calling=calling, banned=banned)
 
     @cached_property
     def _constraints(self) -> Constraints:
         return Constraints(self._tokenizer, matcher_bytes=0)
+
+    def _text_format(self, answer_format: AnswerFormat) -> AnswerForm:
+        if answer_format.choices:
+            return AnswerForm(choices=encode_choices(self._tokenizer, [answer_format.choices]))
+        grammar = Grammar()
+        source = grammar.text([_format_expression(grammar, answer_format.structure)])
+        self._constraints.check(source)
+        return AnswerForm(grammar=source)
+
+    def _space_before_message(self, prompt: Tokens) -> str:
+        """Some tokenizers put a space before a text. Their models write one, unless the prompt ends with one."""
+        return " " if self._tokenizer.space_prefix and not self._ends_with_space(prompt) else ""
+
+    def _ends_with_space(self, prompt: Tokens) -> bool:
+        return self._tokenizer.spelling(int(prompt[-1]))[-1:].isspace()
 
     def _calling(self, tool_use: ToolUse | None, answer_format: AnswerFormat | None) -> Calling | None:
         if tool_use is None or self._call_format is None:
@@ -127,8 +147,8 @@ class AnswerForms:
         if self._markers and not text.startswith(("{", "[")):
             end_marker = self._tokenizer.spelling(self._markers.end).decode()
             text = text.split(end_marker, 1)[-1].lstrip()
-        last_byte = self._tokenizer.spelling(int(prompt[-1]))[-1:]
-        return text if last_byte.isspace() else text.rstrip(string.whitespace)  # The template may have trimmed it.
+        # The template may have trimmed it.
+        return text if self._ends_with_space(prompt) else text.rstrip(string.whitespace)
 
     def _thinking_after(self, prompt: Tokens) -> Thinking | None:
         return self._markers.after(self._tokenizer, prompt) if self._markers else None

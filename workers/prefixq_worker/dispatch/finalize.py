@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 from prefixq.logs import event
 from prefixq.protocol.objects import output_line
 from prefixq.protocol.requests import Options
-from prefixq.store import batches, files, jobs, prompts, results
+from prefixq.store import batches, files, jobs, prompts, results, several_prompts
 from prefixq.store.columns import Record
 from prefixq.store.database import Database
 from prefixq.store.folder import Folder
@@ -60,9 +60,9 @@ def _salted_prompts(database: Database, batch: Record, task: Task) -> Iterator[t
             line = job.line
             options = Options(**job.options)
             tokens = np.frombuffer(packed, prompts.DTYPE)
-            for span in options.prompt_spans():
-                yield options.salt(batch.tenant), tokens[span]
-            task.spend_and_yield(len(packed))
+            for prompt in several_prompts.split(options, tokens):
+                yield options.salt(batch.tenant), prompt
+                task.spend_and_yield(prompt.nbytes)
 
 
 def _final_status(connection: Connection, batch: Record) -> str:

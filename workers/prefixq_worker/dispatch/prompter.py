@@ -6,14 +6,12 @@ import time
 from collections.abc import Iterator
 from typing import IO, Any
 
-import numpy as np
-
 from prefixq.protocol.batch_file import Line, read_lines
 from prefixq.protocol.endpoints.registry import ENDPOINTS
 from prefixq.protocol.errors import RequestError
 from prefixq.protocol.lengths import LengthLimit
 from prefixq.protocol.requests import Options
-from prefixq.store import models, prompts
+from prefixq.store import models, prompts, several_prompts
 from prefixq.store.database import Database
 from prefixq.store.jobs import Prepared
 from prefixq.store.results import Result
@@ -25,6 +23,8 @@ from prefixq_worker.dispatch.encoder import Encoder
 log = logging.getLogger(__name__)
 
 MAX_LOGPROBS = 10_000_000
+LISTED_TOKEN_BYTES = 40
+"""What a token takes in a Python list. A list itself takes as much as two."""
 USUAL_MAX_TOKENS = 1024
 """Stands for the worker's --default-max-tokens when the size of a response is estimated."""
 
@@ -40,7 +40,7 @@ class Prompter:
         self._forms = AnswerForms(self.tokenizer, template)
 
     def read(self, url: str, body: Any, submitted_at: float) -> tuple[Options, Tokens]:
-        """Return a request's options, and its prompts laid end to end. Raises RequestError if it cannot run."""
+        """Return a request's options, and its prompts as one array. Raises RequestError if it cannot run."""
         endpoint = ENDPOINTS[url]
         request = endpoint.parse(body)
         options = request.options()
@@ -48,13 +48,14 @@ class Prompter:
         lengths = [len(prompt) for prompt in encoded]
         if min(lengths) == 0:
             raise RequestError("The prompt is empty. Give at least one token.", code="invalid_prompt")
-        self._context.room(max(lengths), options.max_tokens)
         _check_logprobs(options, lengths, endpoint.default_max_tokens(USUAL_MAX_TOKENS))
         self._check_logit_bias(options)
 
         form = endpoint.answer_form(request, encoded, self._forms)
-        resolved = vars(form) | {"prompt_lengths": lengths if len(lengths) > 1 else []}
-        return options.model_copy(update=resolved), np.concatenate(encoded)
+        tokens, layout = several_prompts.joined(encoded)
+        options = options.model_copy(update=vars(form) | layout)
+        self._context.room(max(map(options.input_length, range(len(lengths)), lengths)), options.max_tokens)
+        return options, tokens
 
     def read_file(self, file: IO[bytes], failed: dict[str, str]) -> Iterator[tuple[Line, Options, Tokens]]:
         """Yield the lines of a valid batch file that can run. The others' errors go into `failed`, by `custom_id`."""
@@ -96,7 +97,9 @@ def stored_bytes(job: Prepared | Result) -> int:
     if isinstance(job, Result):
         return 0
     prompt = job.prompt
-    return sum(map(len, prompt.chunks.values())) + len(prompt.tail) + len(job.options.get("grammar", ""))
+    choice_tokens = sum(len(choice) + 2 for choices in job.options.get("choices", ()) for choice in choices)
+    form_bytes = len(job.options.get("grammar", "")) + LISTED_TOKEN_BYTES * choice_tokens
+    return sum(map(len, prompt.chunks.values())) + len(prompt.tail) + form_bytes
 
 
 def _check_logprobs(options: Options, prompt_lengths: list[int], default_max_tokens: int) -> None:

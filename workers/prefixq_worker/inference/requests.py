@@ -6,6 +6,7 @@ from typing import Any
 from prefixq.protocol.endpoints.endpoint import Endpoint
 from prefixq.protocol.lengths import LengthLimit
 from prefixq.protocol.requests import Options
+from prefixq.store import several_prompts
 from prefixq_engine.request import Request, Sampling
 from prefixq_engine.text.chat.thinking import Thinking
 from prefixq_engine.tokens import Tokens
@@ -24,12 +25,11 @@ class RequestBuilder:
     ) -> list[Request]:
         """Return a request for each of the job's prompts, in order. Raises RequestError if one is too long."""
         requests = []
-        for span in options.prompt_spans():
-            prompt = tokens[span]
+        for index, prompt in enumerate(several_prompts.split(options, tokens)):
             request = Request(
                 key=self._next_key,
                 prompt=prompt,
-                max_tokens=self._max_tokens(endpoint, options, len(prompt)),
+                max_tokens=self._max_tokens(endpoint, options, options.input_length(index, len(prompt))),
                 sampling=_sampling(options),
                 stop=tuple(options.stop),
                 ignore_eos=options.ignore_eos,
@@ -41,6 +41,8 @@ class RequestBuilder:
                 thinking=Thinking(options.thinking) if options.thinking else None,
                 score_prompt=options.scores_prompt,
                 tenant=tenant,
+                choices=options.choices_of(index),
+                weigh_choices=options.weigh_choices,
             )
             self._next_key = request.keys.stop
             requests.append(request)

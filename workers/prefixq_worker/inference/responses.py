@@ -26,7 +26,7 @@ class ResultBuilder:
     ) -> Result:
         """Takes the job's requests, and for each of them its `n` completions in order."""
         answers = [
-            _answer(prompt_index, request, completion)
+            _answer(prompt_index, request, completion, completions[prompt_index][0])
             for prompt_index, request in enumerate(requests)
             for completion in completions[prompt_index]
         ]
@@ -53,7 +53,8 @@ class ResultBuilder:
             reasoning_tokens=counts.reasoning,
             cut_off_answers=sum(answer.finish_reason == "length" for answer in wanted),
             empty_answers=sum(not answer.text.strip() for answer in wanted),
-            ended_within=_ended_within(wanted),
+            # Whether choices are weighed depends on `max_tokens`, also for an answer that ends by itself.
+            ended_within=None if job.options.weigh_choices else _ended_within(wanted),
         )
 
 
@@ -88,7 +89,8 @@ class Decoder:
         return around_calls, [(call.name, call.arguments) for call in calls]
 
 
-def _answer(prompt_index: int, request: Request, completion: Completion) -> Answer:
+def _answer(prompt_index: int, request: Request, completion: Completion, first: Completion) -> Answer:
+    """`first` is the request's first answer, which weighs the choices for all if they do not think."""
     return Answer(
         prompt_index=prompt_index,
         prompt=request.prompt,
@@ -99,6 +101,7 @@ def _answer(prompt_index: int, request: Request, completion: Completion) -> Answ
         reasoning_tokens=completion.reasoning_tokens,
         logprobs=completion.logprobs,
         prompt_logprobs=completion.prompt_logprobs,
+        choice_logprobs=completion.choice_logprobs if request.thinking else first.choice_logprobs,
     )
 
 
@@ -120,9 +123,13 @@ def _token_counts(
     recomputed: Counter[str] = Counter()
     for completion in first_completions:
         recomputed += Counter(completion.missed)
+    # Where nothing is generated, the choices' tokens are input like any other.
+    weighed = [completion for completion in first_completions if not completion.tokens]
+    choice_tokens = sum(max(each.choice_tokens, each.computed_choice_tokens) for each in weighed)
+    cached_choice_tokens = choice_tokens - sum(each.computed_choice_tokens for each in weighed)
     return TokenCounts(
-        prompt=sum(len(request.prompt) for request in requests),
-        cached=sum(completion.cached_tokens for completion in first_completions),
+        prompt=sum(len(request.prompt) for request in requests) + choice_tokens,
+        cached=sum(completion.cached_tokens for completion in first_completions) + cached_choice_tokens,
         restored=sum(completion.restored_tokens for completion in first_completions),
         recomputed=recomputed,
         generated=sum(len(answer.tokens) for answer in answers),

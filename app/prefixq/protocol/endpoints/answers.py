@@ -1,5 +1,6 @@
 """What an endpoint is given to build a response, and the parts that responses have in common."""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -39,6 +40,8 @@ class Answer:
     logprobs: Sequence[TokenLogprobs]
     prompt_logprobs: Sequence[TokenLogprobs]
     """Those of the prompt's tokens from the second on, if the prompt was scored."""
+    choice_logprobs: Sequence[float]
+    """Each choice's among the choices, if they were weighed."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +126,12 @@ class Choice(BaseModel):
     token_ids: list[int] = Field([], description="With `return_token_ids`.")
 
 
+class ChoiceProbability(BaseModel):
+    value: str = example("yes")
+    probability: float = example(0.93)
+    logprob: float = example(-0.0726)
+
+
 class CompletionBody(BaseModel):
     id: str
     created: int
@@ -171,6 +180,15 @@ def reused_usage(prompt_tokens: int) -> Json:
     """Return the `Usage` of a job that got a stored answer."""
     counts = TokenCounts(prompt_tokens, cached=prompt_tokens, restored=0, recomputed={}, generated=0, reasoning=0)
     return _usage(counts) | {"reused": True}
+
+
+def choice_probabilities(answer: Answer, options: Options) -> Json:
+    """Return the field that an answer's logprobs get if its choices were weighed."""
+    if not answer.choice_logprobs:
+        return {}
+    weighed = zip(options.for_response["choices"], answer.choice_logprobs, strict=True)
+    entries = [{"value": text, "probability": math.exp(logprob), "logprob": logprob} for text, logprob in weighed]
+    return {"choice_probabilities": entries}
 
 
 def token_text(decoder: AnswerDecoder, token: int) -> str:

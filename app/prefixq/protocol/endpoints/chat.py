@@ -9,9 +9,11 @@ from prefixq.protocol.endpoints.answers import (
     Answer,
     AnswerDecoder,
     Choice,
+    ChoiceProbability,
     CompletionBody,
     FinishedJob,
     ReusingJob,
+    choice_probabilities,
     completion_body,
     reused_completion_body,
     token_text,
@@ -57,6 +59,7 @@ class ChatLogprob(Alternative):
 class ChatLogprobs(BaseModel):
     content: list[ChatLogprob]
     refusal: None
+    choice_probabilities: list[ChoiceProbability] = []
 
 
 class ChatChoice(Choice):
@@ -119,7 +122,7 @@ def _choice(answer: Answer, options: Options, decoder: AnswerDecoder) -> Json:
     message: Json = {"role": "assistant", "content": content, "refusal": None}
     if answer.reasoning is not None:
         message["reasoning_content"] = answer.reasoning
-    logprobs = None if options.top_logprobs is None else _logprobs(answer, decoder)
+    logprobs = None if options.top_logprobs is None else _logprobs(answer, options, decoder)
     choice: Json = {"logprobs": logprobs, "message": message}
     if options.calling is None:
         return choice
@@ -155,7 +158,7 @@ def _with_new_call_ids(choice: Json) -> Json:
     return choice | {"message": message | {"tool_calls": calls}}
 
 
-def _logprobs(answer: Answer, decoder: AnswerDecoder) -> Json:
+def _logprobs(answer: Answer, options: Options, decoder: AnswerDecoder) -> Json:
     """Return the logprobs of the tokens that follow the thinking, as the content does."""
 
     def entry(token: int, logprob: float) -> Json:
@@ -165,4 +168,4 @@ def _logprobs(answer: Answer, decoder: AnswerDecoder) -> Json:
     for token, logprobs in zip(answer.tokens, answer.logprobs, strict=True):
         alternatives = [entry(other, logprob) for other, logprob in logprobs.top]
         content.append(entry(token, logprobs.chosen) | {"top_logprobs": alternatives})
-    return {"content": content[answer.reasoning_tokens :], "refusal": None}
+    return {"content": content[answer.reasoning_tokens :], "refusal": None} | choice_probabilities(answer, options)

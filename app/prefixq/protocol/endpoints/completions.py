@@ -11,10 +11,12 @@ from prefixq.protocol.endpoints.answers import (
     Answer,
     AnswerDecoder,
     Choice,
+    ChoiceProbability,
     CompletionBody,
     FinishedJob,
     ReusingJob,
     TokenLogprobs,
+    choice_probabilities,
     completion_body,
     reused_completion_body,
     token_text,
@@ -80,6 +82,7 @@ class TextLogprobs(BaseModel):
     token_logprobs: list[float | None] = Field(description="Null for the first token of an echoed prompt.")
     top_logprobs: list[dict[str, float] | None]
     text_offset: list[int]
+    choice_probabilities: list[ChoiceProbability] = []
 
 
 class TextChoice(Choice):
@@ -137,7 +140,9 @@ def _choice(answer: Answer, options: Options, decoder: AnswerDecoder) -> Json:
         echoed_text = options.echo[answer.prompt_index]
     if echoed_text is None:  # The prompt came as token ids.
         echoed_text = b"".join(map(decoder.spelling, echoed_tokens)).decode(errors="replace")
-    logprobs = None if options.top_logprobs is None else _logprobs(answer, echoed_tokens, echoed_text, decoder)
+    logprobs = None
+    if options.top_logprobs is not None:
+        logprobs = _logprobs(answer, echoed_tokens, echoed_text, decoder) | choice_probabilities(answer, options)
     # This response has no field for the thinking, so it stays in the text.
     return {"logprobs": logprobs, "text": echoed_text + decoder.thinking_text(answer) + answer.text}
 

@@ -47,6 +47,7 @@ class AnswerForm:
     """What the engine enforces in an answer, and how the worker reads it. Each field is one of `Options`."""
 
     grammar: str | None = None
+    choices: list[list[list[int]]] = field(default_factory=list)
     thinking: str | None = None
     calling: Calling | None = None
     banned: list[int] = field(default_factory=list)

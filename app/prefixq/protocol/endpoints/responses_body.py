@@ -6,7 +6,14 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from prefixq.protocol.endpoints.answers import CachedTokens, ReasoningTokens, ReuseMark, ReusingJob, reused_usage
+from prefixq.protocol.endpoints.answers import (
+    CachedTokens,
+    ChoiceProbability,
+    ReasoningTokens,
+    ReuseMark,
+    ReusingJob,
+    reused_usage,
+)
 from prefixq.protocol.endpoints.chat import ChatLogprob
 from prefixq.protocol.objects import Json
 from prefixq.protocol.requests import Options
@@ -35,6 +42,7 @@ class OutputText(BaseModel):
     text: str = example("Blue.")
     annotations: list[Json] = example([])
     logprobs: list[ChatLogprob]
+    choice_probabilities: list[ChoiceProbability] = []
 
 
 class OutputMessage(BaseModel):
@@ -146,8 +154,10 @@ def _output(choice: Json, *, is_cut_off: bool, with_summary: bool) -> list[Json]
         status = _status(ended_in_reasoning)
         items.append({"type": "reasoning", "status": status, "content": content, "summary": summary})
     if text is not None and not ended_in_reasoning:
-        logprobs = choice["logprobs"]["content"] if choice["logprobs"] else []
-        content = [{"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}]
+        logprobs = choice["logprobs"] or {"content": []}
+        content = [{"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs["content"]}]
+        if "choice_probabilities" in logprobs:
+            content[0]["choice_probabilities"] = logprobs["choice_probabilities"]
         items.append({"type": "message", "status": _status(is_cut_off), "role": "assistant", "content": content})
     for call in calls:
         items.append({"type": "function_call", "status": "completed", **call})
