@@ -83,6 +83,28 @@ def test_keywords_beside_a_union_or_a_reference_hold(called):
     assert [called(small, a=value) for value in (5, 6)] == [{"a": 5}, None]
 
 
+def test_parameters_are_bounded_and_closed_as_any_json_is(called):
+    assert called(taking({"type": "number"}), a="1" * 21) is None
+    assert [called(taking(OBJECT), a=value) for value in ('{"a": ""}', '{"a": "", "b": 1}')] == [{"a": {"a": ""}}, None]
+    time = taking(TEXT | {"format": "time"})
+    assert [called(time, a=f"12:00:00.{'5' * count}Z") for count in (1, 10)] == [{"a": "12:00:00.5Z"}, None]
+
+
+def test_a_tagged_union_is_written_with_its_tag(called):
+    tagged = taking({"oneOf": [{"properties": {"kind": {"const": kind, "default": kind}}} for kind in "xy"]})
+    assert [called(tagged, a=value) for value in ('{"kind": "y"}', "{}")] == [{"a": {"kind": "y"}}, None]
+
+
+def test_what_allows_nothing_is_never_written(called):
+    schema = {"properties": {"a": {"anyOf": [{"not": {}}, TEXT]}, "b": False}}
+    assert (called(schema, a="x"), called(schema, b="1")) == ({"a": "x"}, None)
+
+
+def test_many_schemas_of_one_property_do_not_nest(called):
+    parts = [{"properties": {"b": {"type": "integer", "maximum": 5 + at}}} for at in range(250)]
+    assert [called(taking({"allOf": parts}), a=f'{{"b": {value}}}') for value in (5, 6)] == [{"a": {"b": 5}}, None]
+
+
 DEEP = {str(at): {"$ref": f"#/$defs/{at + 1}"} for at in range(1000)} | {"1000": TEXT}
 
 

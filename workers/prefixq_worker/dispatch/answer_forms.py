@@ -15,6 +15,7 @@ from prefixq_engine.text.chat.thinking import Markers, Thinking
 from prefixq_engine.text.chat.tool_calls import CLOSING, OPENING, CallFormat, call_format
 from prefixq_engine.text.grammars.constraint import Constraints, continuing
 from prefixq_engine.text.grammars.grammar import Grammar
+from prefixq_engine.text.grammars.json_grammar import JsonGrammars
 from prefixq_engine.text.grammars.parameters import text_parameters
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from prefixq_engine.tokens import Tokens
@@ -26,6 +27,7 @@ class AnswerForms:
 
     def __init__(self, tokenizer: Tokenizer, template: str) -> None:
         self._tokenizer = tokenizer
+        self._json_grammars = JsonGrammars()
         self._call_format = call_format(template)
         self._markers = Markers.of(tokenizer)
         self._template_thinks = bool(self._markers and tokenizer.spelling(self._markers.end).decode() in template)
@@ -86,7 +88,7 @@ class AnswerForms:
     def _text_format(self, answer_format: AnswerFormat) -> AnswerForm:
         if answer_format.choices:
             return AnswerForm(choices=encode_choices(self._tokenizer, [answer_format.choices]))
-        grammar = Grammar()
+        grammar = Grammar(self._json_grammars)
         source = grammar.text([_format_expression(grammar, answer_format.structure)])
         self._constraints.check(source)
         return AnswerForm(grammar=source)
@@ -116,7 +118,7 @@ class AnswerForms:
 
         It binds what follows the `written` text, and goes on with any JSON that this has begun.
         """
-        grammar = Grammar()
+        grammar = Grammar(self._json_grammars)
         alternatives = []
         must_call = tool_use is not None and tool_use.choice == "required"
         if tool_use and calling and calling.enforced:

@@ -1,12 +1,14 @@
 """What an answer may look like, written in llguidance's dialect of Lark."""
 
 import json
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from prefixq_engine.errors import PromptError
 from prefixq_engine.text.chat.tool_calls import CLOSING, OPENING, CallFormat
+from prefixq_engine.text.grammars.json_formats import FORMATS
+from prefixq_engine.text.grammars.json_grammar import JsonGrammars
+from prefixq_engine.text.grammars.lark_rules import literal, regex_literal
 from prefixq_engine.text.grammars.parameters import (
     ANNOTATIONS,
     alternatives,
@@ -15,12 +17,9 @@ from prefixq_engine.text.grammars.parameters import (
     listed_values,
     standalone,
 )
-from prefixq_engine.text.grammars.schema_limits import GrammarSize, check_depth, check_patterns, patterns
+from prefixq_engine.text.grammars.schema_keywords import Schema, allows_nothing
+from prefixq_engine.text.grammars.schema_limits import SchemaSize, Steps, check_characters
 
-Schema = Mapping[str, Any]
-
-LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-"""Free whitespace would let a model pad its answer until `max_tokens`."""
 ANYTHING = "/(?s:.*)/"
 WITHOUT_PARAMETER_TAGS = f"({ANYTHING} & ~/(?s:.*<\\/?parameter.*)/)"
 BARE_TEXT_KEYWORDS = {"type", "enum", "const", "minLength", "maxLength", *ANNOTATIONS}
@@ -30,8 +29,6 @@ CROSS_PARAMETER_KEYWORDS = set(
     "dependencies dependentRequired dependentSchemas".split()
 )
 """These relate parameters to each other, so they cannot be enforced on one parameter at a time."""
-REGEX_ESCAPES = {"/": "\\/", "\n": "\\n", "\\\n": "\\n", "\\": "\\\\"}
-"""What cannot stand as it is between Lark's slashes."""
 
 
 class Grammar:
@@ -41,10 +38,13 @@ class Grammar:
     They raise PromptError for a schema that cannot be enforced, and once the grammar is too large.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, json_grammars: JsonGrammars | None = None) -> None:
+        """Grammars that share their `json_grammars` compile each schema once."""
+        self._json_grammars = json_grammars or JsonGrammars()
         self._rules: list[str] = []
-        self._patterns: set[str] = set()
-        self._size = GrammarSize()
+        self._characters = 0
+        self._size = SchemaSize()
+        self._steps = Steps()
 
     def text(self, expressions: Iterable[str], *, optional_space: bool = False) -> str:
         """The grammar of answers that fit one of the `expressions`."""
@@ -52,21 +52,20 @@ class Grammar:
         return "\n".join([f"start: {space}{_one_of(expressions)}", *self._rules])
 
     def choice(self, texts: Iterable[str]) -> str:
-        return self._terminal(" | ".join(map(_literal, texts)))
+        return self._terminal(" | ".join(map(literal, texts)))
 
     def regex(self, pattern: str) -> str:
-        def escape(found: re.Match[str]) -> str:
-            return REGEX_ESCAPES.get(found[0], found[0])
-
-        escaped = re.sub(r"\\.|[/\n]|\\", escape, pattern, flags=re.DOTALL)
-        return self._terminal(f"/(?:{escaped})/")
+        return self._terminal(regex_literal(pattern))
 
     def json(self, schema: Schema) -> str:
-        self._size.add_schema(schema)
-        check_depth(schema)
-        self._patterns.update(patterns(schema))
-        check_patterns(self._patterns)
-        return self._rule(f"%json {json.dumps({**schema, 'x-guidance': LAYOUT})}")
+        text = json.dumps(schema)
+        self._count(text)
+        compiled = self._json_grammars.of(text)
+        self._size += compiled.size
+        self._steps.take(compiled.steps)
+        name = f"rule{len(self._rules)}"
+        self._rules.append(f"{name}: %lark {{\n{compiled.lark}\n}}")
+        return name
 
     def calls(
         self, style: CallFormat, tools: Mapping[str, tuple[Schema, bool]], *, several: bool, optional: bool
@@ -79,8 +78,8 @@ class Grammar:
             bodies = [self._json_call(name, schema) for name, (schema, _) in tools.items()]
         else:
             bodies = [self._xml_call(name, schema, strict) for name, (schema, strict) in tools.items()]
-        opening = _literal(OPENING)
-        call = self._rule(f"{_one_of(bodies)} {_literal(CLOSING)}")
+        opening = literal(OPENING)
+        call = self._rule(f"{_one_of(bodies)} {literal(CLOSING)}")
         more = f'("\\n" {opening} {call})*' if several else ""
         if not optional:
             return f"{opening} {call} {more}"
@@ -89,27 +88,35 @@ class Grammar:
         return f"{anything} | {up_to_opening} {call} {more}"
 
     def _json_call(self, name: str, schema: Schema) -> str:
-        opening = _literal(f'\n{{"name": {json.dumps(name)}, "arguments": ')
+        opening = literal(f'\n{{"name": {json.dumps(name)}, "arguments": ')
         arguments = self.json(_closed(schema))
-        closing = _literal("}\n")
+        closing = literal("}\n")
         return f"{opening} {arguments} {closing}"
 
     def _xml_call(self, name: str, schema: Schema, strict: bool) -> str:
         properties, required = _parameters(name, schema)
-        parts = [_literal(f"\n<function={name}>\n")]
+        parts = [literal(f"\n<function={name}>\n")]
         for key, parameter in properties.items():
-            values = [self._xml_value(each, schema, strict) for each in alternatives(parameter, schema)]
-            opening = _literal(f"<parameter={key}>\n")
+            options = [each for each in alternatives(parameter, schema) if not allows_nothing(each)]
+            if not options and key not in required:
+                continue
+            if not any(map(is_text, options)):
+                options = [parameter]  # As a whole, so that a `oneOf` stays one.
+            values = [self._xml_value(each, schema, strict) for each in options]
+            opening = literal(f"<parameter={key}>\n")
             quantifier = "" if key in required else "?"
             parts.append(f"({opening} {_one_of(values)}){quantifier}")
-        parts.append(_literal("</function>\n"))
+        parts.append(literal("</function>\n"))
         return self._rule(" ".join(parts))
 
     def _xml_value(self, schema: Any, root: Schema, strict: bool) -> str:
         """A parameter's value and its closing tag. Strings are written bare, and all else as JSON."""
-        closing = _literal("\n</parameter>\n")
+        closing = literal("\n</parameter>\n")
         if not is_text(schema):
             return f"{self.json(standalone(schema, root))} {closing}"
+        pattern = FORMATS.get(str(schema.get("format")))
+        if pattern and schema.keys() - ANNOTATIONS == {"type", "format"}:
+            return f"{self.regex(pattern)} {closing}"
         unsupported = sorted(schema.keys() - BARE_TEXT_KEYWORDS)
         if strict and unsupported:
             message = f"This model writes string parameters bare, and {unsupported[0]!r} cannot be enforced on them."
@@ -136,16 +143,16 @@ class Grammar:
         return name
 
     def _add(self, head: str, expression: str) -> None:
-        self._size.add_text(expression)
+        self._count(expression)
         self._rules.append(f"{head}: {expression}")
+
+    def _count(self, text: str) -> None:
+        self._characters += len(text)
+        check_characters(self._characters)
 
 
 def _one_of(expressions: Iterable[str]) -> str:
     return f"({' | '.join(expressions)})"
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def _bare(value: Any) -> str:
@@ -195,7 +202,7 @@ def _parameters(name: str, schema: Schema) -> tuple[dict[str, Any], list[Any]]:
 
 
 def _closed(schema: Schema) -> Schema:
-    """The schema with undeclared parameters forbidden, unless it says otherwise or is composed of others."""
+    """A tool that declares no parameters has none, unless its schema opens the object or is composed of others."""
     if schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
         return schema
-    return {"type": "object", "additionalProperties": False, **schema}
+    return {"type": "object", "properties": {}, **schema}

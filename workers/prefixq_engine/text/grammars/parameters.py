@@ -54,7 +54,7 @@ def is_text(schema: Any) -> bool:
 def standalone(schema: Any, root: Mapping[str, Any]) -> dict[str, Any]:
     """A part of `root` as a document of its own, whose references lead where they did."""
     if not isinstance(schema, dict):
-        return {}
+        return {"allOf": [schema]}
     if not any(references(schema)):
         return schema
     embedded = _without(root, "$id", "$schema")
@@ -98,7 +98,7 @@ class _Resolver:
             common = _without(schema, keyword, *ANNOTATIONS)
             if not common:
                 return options
-            return [_intersection(common, option) or {"allOf": [common, option]} for option in options]
+            return [_intersection(common, option) or _all_of(common, option) for option in options]
         if _is_short_list(schema.get("type")) and "enum" not in schema:
             return [schema | {"type": kind} for kind in schema["type"]]
         return [schema]
@@ -121,7 +121,7 @@ def _intersection(first: dict[str, Any], second: Any) -> dict[str, Any] | None:
         a = first[keyword]
         b = second[keyword]
         if keyword == "properties":
-            in_both = {name: {"allOf": [a[name], b[name]]} for name in a if name in b}
+            in_both = {name: _all_of(a[name], b[name]) for name in a if name in b}
             merged[keyword] = b | a | in_both
         elif keyword == "required" and isinstance(a, list) and isinstance(b, list):
             merged[keyword] = a + [name for name in b if name not in a]
@@ -132,6 +132,15 @@ def _intersection(first: dict[str, Any], second: Any) -> dict[str, Any] | None:
         elif a != b:
             return None
     return merged
+
+
+def _all_of(*schemas: Any) -> dict[str, Any]:
+    """One flat `allOf` without repeats. Each turn through a cycle of references would nest it one level deeper."""
+    parts: list[Any] = []
+    for schema in schemas:
+        is_all_of = isinstance(schema, dict) and schema.keys() == {"allOf"} and isinstance(schema["allOf"], list)
+        parts += schema["allOf"] if is_all_of else [schema]
+    return {"allOf": list({id(part): part for part in parts}.values())}
 
 
 def _restricts_properties_of(schema: dict[str, Any], other: dict[str, Any]) -> bool:

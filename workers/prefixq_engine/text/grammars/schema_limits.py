@@ -1,9 +1,10 @@
 """Refuse schemas that are too deep, too large or too slow to compile.
 
-llguidance compiles a schema by recursion, and a stack overflow there would end the process.
+llguidance compiles a grammar by recursion, and a stack overflow there would end the process.
 """
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
@@ -17,6 +18,11 @@ MAX_SCHEMA_VALUES = 100_000
 MAX_SCHEMA_CONTAINERS = 20_000
 MAX_GRAMMAR = 4 << 20
 """In characters. llguidance has limits too, but builds all of a grammar before it applies them."""
+MAX_STEPS = 500_000
+"""Of compiling. A small schema can take many, since each `anyOf` within an `allOf` multiplies its cases."""
+CHARACTERS_PER_STEP = 16
+MAX_DIGITS = 20
+"""Before a number's point, and after it. That is enough for any 64-bit integer, and for all that a float keeps."""
 DEFINITIONS = ("$defs", "definitions")
 
 
@@ -42,7 +48,45 @@ def references(schema: Any) -> Iterator[tuple[int, str]]:
             yield depth, part["$ref"]
 
 
-def patterns(schema: Mapping[str, Any]) -> Iterator[str]:
+@dataclass(frozen=True)
+class SchemaSize:
+    """The size of one schema, or the sum of several. Raises PromptError if that is too much to compile."""
+
+    values: int = 0
+    containers: int = 0
+    patterns: frozenset[str] = frozenset()
+
+    def __post_init__(self) -> None:
+        _check_values(self.values, self.containers)
+        lengths = [len(text) for text in self.patterns]
+        if max(lengths, default=0) > MAX_PATTERN or sum(lengths) > MAX_ALL_PATTERNS:
+            message = f"A 'pattern' may have {MAX_PATTERN:,} characters, and all together {MAX_ALL_PATTERNS:,}."
+            raise PromptError(f"{message} Shorten them.", "invalid_schema")
+
+    @classmethod
+    def of(cls, schema: Mapping[str, Any]) -> "SchemaSize":
+        values = 1
+        containers: list[Any] = [schema]
+        for container in containers:
+            children = container.values() if isinstance(container, dict) else container
+            values += len(children)
+            _check_values(values, len(containers))
+            containers += [child for child in children if isinstance(child, dict | list)]
+        return cls(values, len(containers), frozenset(_patterns(schema)))
+
+    def __add__(self, other: "SchemaSize") -> "SchemaSize":
+        return SchemaSize(
+            self.values + other.values, self.containers + other.containers, self.patterns | other.patterns
+        )
+
+
+def _check_values(values: int, containers: int) -> None:
+    if values > MAX_SCHEMA_VALUES or containers > MAX_SCHEMA_CONTAINERS:
+        limits = f"{MAX_SCHEMA_VALUES:,} JSON values, of which {MAX_SCHEMA_CONTAINERS:,} may be objects and arrays"
+        raise PromptError(f"The schemas may have {limits}. Shorten them.", "invalid_schema")
+
+
+def _patterns(schema: Mapping[str, Any]) -> Iterator[str]:
     """Each regular expression in the schema."""
     for _, part in _objects(schema):
         if isinstance(part.get("pattern"), str):
@@ -51,37 +95,32 @@ def patterns(schema: Mapping[str, Any]) -> Iterator[str]:
             yield from part["patternProperties"]
 
 
-def check_patterns(texts: set[str]) -> None:
-    """Raises PromptError if one pattern is too long, or if all together are."""
-    lengths = [len(text) for text in texts]
-    if max(lengths, default=0) > MAX_PATTERN or sum(lengths) > MAX_ALL_PATTERNS:
-        message = f"A 'pattern' may have {MAX_PATTERN:,} characters, and all together {MAX_ALL_PATTERNS:,}."
-        raise PromptError(f"{message} Shorten them.", "invalid_schema")
+def check_characters(count: int) -> None:
+    """Raises PromptError if a request's choices and schemas have too many."""
+    if count > MAX_GRAMMAR:
+        message = f"The choices and schemas may have {MAX_GRAMMAR:,} characters in all. Shorten them."
+        raise PromptError(message, "invalid_schema")
 
 
-class GrammarSize:
-    """Adds up what goes into one grammar. Each method raises PromptError once that is too much to compile."""
+class Steps:
+    """Counts the work of compiling, and raises PromptError once it is too much."""
 
     def __init__(self) -> None:
-        self._characters = 0
-        self._values = 0
-        self._containers = 0
+        self.taken = 0
 
-    def add_text(self, text: str) -> None:
-        self._characters += len(text)
-        if self._characters > MAX_GRAMMAR:
-            message = f"The choices and schemas may have {MAX_GRAMMAR:,} characters in all. Shorten them."
-            raise PromptError(message, "invalid_schema")
+    def take_text(self, text: str) -> None:
+        self.take(1 + len(text) // CHARACTERS_PER_STEP)
 
-    def add_schema(self, value: Any) -> None:
-        self._values += 1
-        if isinstance(value, dict | list):
-            self._containers += 1
-            for child in value.values() if isinstance(value, dict) else value:
-                self.add_schema(child)
-        if self._values > MAX_SCHEMA_VALUES or self._containers > MAX_SCHEMA_CONTAINERS:
-            limits = f"{MAX_SCHEMA_VALUES:,} JSON values, of which {MAX_SCHEMA_CONTAINERS:,} may be objects and arrays"
-            raise PromptError(f"The schemas may have {limits}. Shorten them.", "invalid_schema")
+    def take(self, count: int) -> None:
+        self.taken += count
+        if self.taken > MAX_STEPS:
+            message = f"The schemas take more than {MAX_STEPS:,} steps to compile."
+            raise PromptError(f"{message} Shorten them, or combine fewer 'anyOf' and 'oneOf'.", "invalid_schema")
+
+
+def too_deep() -> PromptError:
+    message = f"The schema is more than {MAX_DEPTH} levels deep once each '$ref' is followed. Flatten it."
+    return PromptError(message, "invalid_schema")
 
 
 def check_depth(schema: Mapping[str, Any]) -> None:
@@ -149,8 +188,7 @@ class _Chains:
 
 def _check(depth: int) -> None:
     if depth > MAX_DEPTH:
-        message = f"The schema is more than {MAX_DEPTH} levels deep once each '$ref' is followed. Flatten it."
-        raise PromptError(message, "invalid_schema")
+        raise too_deep()
 
 
 def _objects(value: Any, depth: int = 1) -> Iterator[tuple[int, dict[str, Any]]]:
