@@ -237,11 +237,12 @@ def run_with(fault, folder, model):
 
 
 @pytest.mark.slow
-def test_a_run_that_keeps_being_killed_by_its_file_ends_with_the_cause(tmp_path, llama):
+def test_a_run_resumes_however_often_it_was_killed_at_the_same_line(tmp_path, llama):
     (tmp_path / "in.jsonl").write_bytes(POISONED)
-    runs = [run_with(KILL_AT_POISON, tmp_path, llama) for _ in range(dispatchers.FATAL_CRASHES + 1)]
-    assert [run.returncode for run in runs] == [9] * dispatchers.FATAL_CRASHES + [2]
-    assert "dispatcher crashed" in runs[-1].stderr
+    runs = [run_with(KILL_AT_POISON, tmp_path, llama) for _ in range(dispatchers.FATAL_CRASHES)]
+    runs.append(run_with("", tmp_path, llama))
+    assert [run.returncode for run in runs] == [9] * dispatchers.FATAL_CRASHES + [0]
+    assert [each["error"] for each in parse_jsonl((tmp_path / "out.jsonl").read_text())] == [None] * 13
 
 
 @pytest.mark.slow

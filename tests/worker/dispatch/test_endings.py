@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from prefixq_worker.dispatch import end, lines, open_batches, task
+from prefixq_worker.dispatch import end, fairness, lines, open_batches, task
 from tests.support.processes import jsonl, line, until
 
 CONTENT = jsonl([line(f"in-{number}", [5]) for number in range(60)])
@@ -144,16 +144,28 @@ def test_a_window_that_ends_after_the_last_result_changes_nothing(site):
     assert batch().status == "completed"
 
 
-def test_result_files_that_cannot_be_written_are_tried_for_a_day(site):
+@pytest.mark.parametrize("hangs", [False, True])
+def test_result_files_that_cannot_be_written_are_tried_for_a_day_and_after_a_restart(site, monkeypatch, hangs):
+    released = threading.Event()
+
     def write(name, parts):
+        if hangs:
+            monkeypatch.setattr(task, "STALL_SECONDS", 0.1)
+            released.wait(60)
         raise OSError("No space left on device")
 
     site.folder.write = write
     batch = site.submit("in", 1)
     site.settle()
     site.answer(1)
+    monkeypatch.setattr(fairness, "PATIENCE_SECONDS", 0.01)
     site.settle()
     assert batch().status == "finalizing"
     site.set(batch, retry_at=0, finalizing_at=batch().now - open_batches.FINALIZING_SECONDS - 1)
     site.settle()
+    assert batch().status == "finalizing"
+    monkeypatch.setattr(open_batches, "STARTING_SECONDS", 0)
+    site.set(batch, retry_at=0)
+    site.settle()
+    released.set()
     assert (batch().status, batch().errors[0]["code"], batch().completed) == ("failed", "output_not_written", 1)

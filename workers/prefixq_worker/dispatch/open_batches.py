@@ -1,6 +1,7 @@
 """Gives the batches that wait for a dispatcher their turns."""
 
 import logging
+import time
 from dataclasses import dataclass
 from functools import partial
 
@@ -24,6 +25,8 @@ MOST_OPEN_FOR_TENANT = 4
 RETRY_SECONDS = 1.0
 FINALIZING_SECONDS = 86400
 """A batch whose result files cannot be written for so long ends without them."""
+STARTING_SECONDS = 600
+"""A new dispatcher gives up no result files for so long: that day may have passed while nobody tried."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class OpenBatches:
         self._prompters = prompters
         self._lease = lease
         self._shares = fairness.Shares()
+        self._started_at = time.monotonic()
         self._open: dict[int, OpenTask] = {}
         """By batch."""
         self.last_error: Exception | None = None
@@ -83,13 +87,17 @@ class OpenBatches:
             opened.task.abandon()
 
     def _give_up_stalled_files(self) -> None:
-        """Let a cancelled or expired batch end without its unread lines, if its file does not answer."""
+        """Let a cancelled or expired batch end without its unread lines, if its file does not answer.
+
+        Result files whose writing hangs get the same day as those whose writing fails.
+        """
         for opened in self._open.values():
-            if not (opened.is_ending and opened.task.is_stalled_reading):
+            if not (opened.is_ending and opened.task.is_stalled):
                 continue
             with self._database.write() as connection:
                 batch = batches.by_key(connection, opened.batch.pk)
-                if batch.prepared < batch.total:
+                self._limit_finalizing(connection, batch.pk)
+                if opened.task.is_stalled_reading and batch.prepared < batch.total:
                     batches.give_up_unread(connection, batch.pk, UNREADABLE.code, UNREADABLE.message)
                     opened.task.abandon()
 
@@ -160,12 +168,13 @@ class OpenBatches:
                 dispatchers.blame_batch(connection, lease_pk, batch.pk)
             else:
                 dispatchers.put_off_batch(connection, lease_pk, batch.pk, RETRY_SECONDS)
-                _limit_finalizing(connection, batch.pk)
+                self._limit_finalizing(connection, batch.pk)
 
-
-def _limit_finalizing(connection: Connection, pk: int) -> None:
-    batch = batches.by_key(connection, pk)
-    since = batch.finalizing_at or batch.cancelling_at
-    if since is not None and batch.now > since + FINALIZING_SECONDS and batch.completed + batch.failed == batch.total:
-        cause = "The result files could not be written for a day. The dispatcher's log has the cause."
-        batches.close_without_files(connection, pk, "output_not_written", cause)
+    def _limit_finalizing(self, connection: Connection, pk: int) -> None:
+        batch = batches.by_key(connection, pk)
+        since = batch.finalizing_at or batch.cancelling_at
+        is_overdue = since is not None and batch.now > since + FINALIZING_SECONDS
+        has_had_time = time.monotonic() >= self._started_at + STARTING_SECONDS
+        if is_overdue and has_had_time and batch.completed + batch.failed == batch.total:
+            cause = "The result files could not be written for a day. The dispatcher's log has the cause."
+            batches.close_without_files(connection, pk, "output_not_written", cause)

@@ -56,9 +56,10 @@ class Embedded:
         # We alone serve this scope, so any lease is left by a process that was killed. That is no job's fault.
         self._revoke_leases(crashed=False)
         # A dispatcher's lease, however, may be left because what it worked on killed that process.
+        # A run has no other tenant to protect, and failing its batch would only keep it from being resumed.
         with database.write() as connection:
             for dispatcher_pk in dispatchers.of_scope(connection, scope):
-                dispatchers.revoke(connection, dispatcher_pk, crashed=True)
+                dispatchers.revoke(connection, dispatcher_pk, crashed=scope == SERVICE)
 
         dispatcher = Dispatcher(database, contents, scope, retention_seconds)
         self.dispatcher = dispatcher
