@@ -81,3 +81,22 @@ def test_an_output_that_could_not_be_written_is_refused_beforehand(tmp_path, nam
     (tmp_path / "in.csv").touch()
     with pytest.raises(OutputError, match=message):
         check_output(tmp_path / name, tmp_path / "in.csv")
+
+
+@pytest.mark.parametrize(
+    ("status", "item", "cells"),
+    [
+        ("completed", {"type": "message", "content": [{"text": "yes"}]}, ["yes", "stop"]),
+        ("incomplete", {"type": "message", "content": [{"text": "ye"}]}, ["ye", "length"]),
+        (
+            "completed",
+            {"type": "function_call", "call_id": "call_1", "name": "f", "arguments": "{}"},
+            ['[{"name": "f", "arguments": "{}"}]', "tool_calls"],
+        ),
+    ],
+)
+def test_a_response_has_the_cells_of_a_chat_without_its_reasoning(status, item, cells):
+    body = {"status": status, "output": [{"type": "reasoning", "content": [{"text": "Hm."}]}, item]}
+    result = {"custom_id": "7", "error": None, "response": {"body": body}}
+    written = b"".join(OutputFormat(ids_as_table=True).encode([result], ".csv")).decode()
+    assert list(csv.reader(io.StringIO(written)))[1] == ["7", *cells, ""]
