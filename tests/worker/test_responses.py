@@ -97,6 +97,14 @@ def test_logprobs_are_those_of_a_chat(ask, options):
     assert [entry.token for entry in text.logprobs] == ["\n\nYes", ", indeed.", "<|im_end|>"]
 
 
+def test_choices_have_the_probabilities_that_they_have_in_a_chat(ask):
+    options = {"structured_outputs": {"choice": ["a", "b"]}, "chat_template_kwargs": {"enable_thinking": False}}
+    chat = ask.chat("Hi", logprobs=True, **options)["choices"][0]["logprobs"]["choice_probabilities"]
+    [text] = respond(ask, "Hi", include=["message.output_text.logprobs"], **options).output[0].content
+    assert text.choice_probabilities == chat
+    assert [entry["value"] for entry in chat] == ["a", "b"]
+
+
 @pytest.mark.parametrize("first", ["[ponder]", "[call]"])
 def test_output_that_is_sent_back_gives_the_prompt_of_the_same_chat(ask, first):
     output = [item.model_dump() for item in respond(ask, first, tools=TOOLS).output]
