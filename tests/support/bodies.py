@@ -16,8 +16,8 @@ from tests.support.processes import CHAT, COMPLETIONS
 
 
 class Answering:
-    def __init__(self, path):
-        self.engine = load(path)
+    def __init__(self, path, **settings):
+        self.engine = load(path, **settings)
         self.prompter = Prompter(read_gguf(path).metadata, 4096)
         requests = RequestBuilder(context_length=4096, cache_capacity=self.engine.capacity, default_max_tokens=200)
         results = ResultBuilder(self.engine.tokenizer, model_name="m", model_fingerprint="f")
@@ -32,8 +32,12 @@ class Answering:
     def respond(self, given, **options):
         return self._answer("/v1/responses", {"input": given} | options)
 
+    def decide(self, given, questions, **options):
+        return self._answer("/v1/decisions", {"input": given, "questions": questions} | options)
+
     def _answer(self, url, body):
-        options, tokens = self.prompter.read(url, {"temperature": 0} | body, 0)
+        greedy = {"temperature": 0} if ENDPOINTS[url].writes_text else {}
+        options, tokens = self.prompter.read(url, greedy | body, 0)
         stored = json.loads(json.dumps(options.model_dump(exclude_defaults=True)))
         job = ClaimedJob(
             pk=1,

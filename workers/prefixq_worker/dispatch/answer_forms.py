@@ -1,7 +1,7 @@
 """Compiles a request's format and tools into what the engine enforces, for one model."""
 
 import string
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -31,6 +31,10 @@ class AnswerForms:
         self._call_format = call_format(template)
         self._markers = Markers.of(tokenizer)
         self._template_thinks = bool(self._markers and tokenizer.spelling(self._markers.end).decode() in template)
+
+    def choices_form(self, lists: Sequence[Sequence[str]], param: str) -> AnswerForm:
+        with _blaming(param):
+            return AnswerForm(choices=encode_choices(self._tokenizer, lists))
 
     def text_form(self, prompts: list[Tokens], answer_format: AnswerFormat | None) -> AnswerForm:
         """Raw text keeps its thinking, unless a grammar has to wait for the end of an open thinking block."""

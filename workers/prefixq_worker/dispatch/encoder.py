@@ -1,8 +1,10 @@
 """Turns text, token ids and chats into one model's prompts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
+
+import numpy as np
 
 from prefixq.protocol.errors import RequestError
 from prefixq.protocol.lengths import LengthLimit
@@ -13,6 +15,9 @@ from prefixq_engine.text.chat.thinking import Markers, Thinking
 from prefixq_engine.text.chat.tool_calls import call_format
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from prefixq_engine.tokens import Tokens, as_tokens
+
+QUESTION_PLACE = "Xq7Placeholder7qX"
+"""Stands for the question while a chat is rendered. Nothing but the template's own text follows it."""
 
 
 class Encoder:
@@ -26,13 +31,7 @@ class Encoder:
         self._context = context
 
     def encode_text(self, text: str) -> Tokens:
-        try:
-            fewest = self._tokenizer.fewest_tokens(text, self._context.tokens)
-            if fewest > self._context.tokens:  # Refused before the work of tokenising it.
-                raise self._context.exceeded(f"more than {fewest:,}")
-            return self._tokenizer.encode(text)
-        except PromptError as error:
-            raise RequestError(str(error), code=error.code) from None
+        return self._encode(text, is_fragment=False)
 
     def encode_ids(self, ids: list[int]) -> Tokens:
         last_id = len(self._tokenizer) - 1
@@ -56,19 +55,56 @@ class Encoder:
             raise RequestError(f"{message} Use 'response_format'.", code="unsupported_parameter", param="tools")
         if tools:
             variables = {**variables, "tools": tools}
+        text = self._render(
+            messages,
+            variables,
+            submitted_at,
+            parse_special=parse_special,
+            continue_final_message=continue_final_message,
+        )
+        prompt = self.encode_text(text)
+        if close_thinking and (closing := self._closing_of_thinking(prompt)):
+            return self.encode_text(text + closing)
+        return prompt
+
+    def encode_questions(
+        self, messages: Sequence[Json], questions: Iterable[str], answer_start: str, submitted_at: float
+    ) -> Iterator[Tokens]:
+        *earlier, last = messages
+        marked = last | {"content": f"{last['content']} {QUESTION_PLACE}"}
+        text = self._render([*earlier, marked], {"enable_thinking": False}, submitted_at)
+        head, found, tail = text.rpartition(f" {QUESTION_PLACE}")
+        if not found:
+            message = "The model's chat template leaves out the end of the user's message, where the question stands."
+            raise RequestError(f"{message} Use another model.", code="chat_template_error")
+        shared = self.encode_text(head)
+        tail += self._closing_of_thinking(self._tokenizer.encode(tail, add_bos=False))
+        for question in questions:
+            escaped, _ = self._tokenizer.special_tokens.escaped(question, self._context.tokens)
+            yield np.concatenate([shared, self._encode(f" {escaped}{tail}{answer_start}", is_fragment=True)])
+
+    def _encode(self, text: str, *, is_fragment: bool) -> Tokens:
+        """A fragment goes on from other text, so it gets no BOS and no space before it."""
         try:
-            text = self._template.render(
-                messages,
-                datetime.fromtimestamp(submitted_at).astimezone(),
-                variables,
-                parse_special=parse_special,
-                continue_final_message=continue_final_message,
-                most_escapes=self._context.tokens,
-            )
+            fewest = self._tokenizer.fewest_tokens(text, self._context.tokens)
+            if fewest > self._context.tokens:  # Refused before the work of tokenising it.
+                raise self._context.exceeded(f"more than {fewest:,}")
+            return as_tokens(self._tokenizer.encode_fragment(text)) if is_fragment else self._tokenizer.encode(text)
         except PromptError as error:
             raise RequestError(str(error), code=error.code) from None
-        prompt = self.encode_text(text)
+
+    def _render(
+        self, messages: Sequence[Json], variables: Mapping[str, Any], submitted_at: float, **options: bool
+    ) -> str:
+        now = datetime.fromtimestamp(submitted_at).astimezone()
+        try:
+            return self._template.render(messages, now, variables, most_escapes=self._context.tokens, **options)
+        except PromptError as error:
+            raise RequestError(str(error), code=error.code) from None
+
+    def _closing_of_thinking(self, prompt: Tokens) -> str:
+        """Return the text that closes the thinking block which the prompt has just opened, if it has."""
         markers = self._thinking_markers
-        if close_thinking and markers and markers.after(self._tokenizer, prompt) is Thinking.OPEN:
-            return self.encode_text(text + markers.closing(self._tokenizer))
-        return prompt
+        if markers and markers.after(self._tokenizer, prompt) is Thinking.OPEN:
+            return markers.closing(self._tokenizer)
+        return ""

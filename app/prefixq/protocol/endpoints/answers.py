@@ -56,6 +56,10 @@ class TokenCounts:
     generated: int
     reasoning: int
 
+    @classmethod
+    def all_cached(cls, prompt: int) -> "TokenCounts":
+        return cls(prompt, cached=prompt, restored=0, recomputed={}, generated=0, reasoning=0)
+
 
 @dataclass(frozen=True)
 class FinishedJob:
@@ -120,6 +124,21 @@ class Usage(BaseModel):
     reused: ReuseMark = False
 
 
+class InputTokens(CachedTokens):
+    cache_write_tokens: Literal[0] = Field(description="Filling the cache is no extra work here.")
+
+
+class InputOutputUsage(BaseModel):
+    """`Usage`, as OpenAI's later endpoints spell it."""
+
+    input_tokens: int = example(3012)
+    input_tokens_details: InputTokens
+    output_tokens: int = example(2)
+    output_tokens_details: ReasoningTokens
+    total_tokens: int = example(3014)
+    reused: ReuseMark = False
+
+
 class Choice(BaseModel):
     index: int
     finish_reason: Literal["stop", "length", "tool_calls", "function_call"]
@@ -178,8 +197,23 @@ def reused_completion_body(stored: Json, job: ReusingJob) -> Json:
 
 def reused_usage(prompt_tokens: int) -> Json:
     """Return the `Usage` of a job that got a stored answer."""
-    counts = TokenCounts(prompt_tokens, cached=prompt_tokens, restored=0, recomputed={}, generated=0, reasoning=0)
-    return _usage(counts) | {"reused": True}
+    return _usage(TokenCounts.all_cached(prompt_tokens)) | {"reused": True}
+
+
+def input_output_usage(counts: TokenCounts) -> Json:
+    """Return an `InputOutputUsage`."""
+    usage = _usage(counts)
+    return {
+        "input_tokens": usage["prompt_tokens"],
+        "input_tokens_details": usage["prompt_tokens_details"] | {"cache_write_tokens": 0},
+        "output_tokens": usage["completion_tokens"],
+        "output_tokens_details": usage["completion_tokens_details"],
+        "total_tokens": usage["total_tokens"],
+    }
+
+
+def reused_input_output_usage(input_tokens: int) -> Json:
+    return input_output_usage(TokenCounts.all_cached(input_tokens)) | {"reused": True}
 
 
 def choice_probabilities(answer: Answer, options: Options) -> Json:

@@ -1,9 +1,10 @@
 """What an endpoint needs of a model to turn a request into prompts. The dispatcher provides it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
+from prefixq.protocol.errors import RequestError
 from prefixq.protocol.formats import AnswerFormat, ToolUse
 from prefixq.protocol.objects import Json
 from prefixq.protocol.requests import Calling
@@ -13,6 +14,21 @@ if TYPE_CHECKING:  # The API reads the endpoints too, and needs no numpy.
     from numpy.typing import NDArray
 
 Tokens: TypeAlias = "NDArray[np.int32]"
+
+MAX_TOKENS_OF_PROMPTS = 10_000_000
+
+
+def within_total(prompts: Iterable[Tokens], param: str) -> list[Tokens]:
+    """Return a request's prompts. Raises RequestError, which names `param`, as soon as they have too many tokens."""
+    encoded = []
+    total = 0
+    for prompt in prompts:
+        encoded.append(prompt)
+        total += len(prompt)
+        if total > MAX_TOKENS_OF_PROMPTS:
+            message = f"The prompts have more than {MAX_TOKENS_OF_PROMPTS:,} tokens in all. Split the request."
+            raise RequestError(message, code="invalid_value", param=param)
+    return encoded
 
 
 class PromptEncoder(Protocol):
@@ -41,6 +57,14 @@ class PromptEncoder(Protocol):
         With `close_thinking`, a thinking block that the template has just opened is closed.
         """
 
+    def encode_questions(
+        self, messages: Sequence[Json], questions: Iterable[str], answer_start: str, submitted_at: float
+    ) -> Iterator[Tokens]:
+        """Yield a chat's prompt for each question, which follows the last message's text after a space.
+
+        The messages are rendered and encoded once. Thinking is off, and each reply has begun with `answer_start`.
+        """
+
 
 @dataclass(frozen=True)
 class AnswerForm:
@@ -55,6 +79,9 @@ class AnswerForm:
 
 class FormCompiler(Protocol):
     """Compiles formats and tools for one model. Each method raises RequestError for what cannot be enforced."""
+
+    def choices_form(self, lists: Sequence[Sequence[str]], param: str) -> AnswerForm:
+        """Return the form of a list of distinct choices for each prompt. An error names `param`."""
 
     def text_form(self, prompts: list[Tokens], answer_format: AnswerFormat | None) -> AnswerForm:
         """Return the form of raw text that continues these prompts."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from prefixq.protocol.endpoints.chat import Chat
 from prefixq.protocol.endpoints.completions import Completions
+from prefixq.protocol.endpoints.decisions import Decisions
 from prefixq.protocol.endpoints.endpoint import Endpoint
 from prefixq.protocol.endpoints.responses import Responses
 
@@ -12,6 +13,7 @@ _TABLE: list[Endpoint[Any]] = [
     Chat(),
     Completions(),
     Responses(),
+    Decisions(),
 ]
 
 ENDPOINTS: Mapping[str, Endpoint[Any]] = {endpoint.url: endpoint for endpoint in _TABLE}

@@ -49,7 +49,7 @@ class Responses(Endpoint[ResponseRequest]):
         return CHAT.default_max_tokens(model_default)
 
     def response(self, job: FinishedJob, decoder: AnswerDecoder) -> Json:
-        return response_body(CHAT.response(job, decoder), job.id, job.options)
+        return response_body(CHAT.response(job, decoder), job)
 
     def reused_response(self, stored: Json, job: ReusingJob) -> Json:
         return reused_response_body(stored, job)

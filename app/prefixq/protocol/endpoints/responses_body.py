@@ -7,12 +7,12 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from prefixq.protocol.endpoints.answers import (
-    CachedTokens,
     ChoiceProbability,
-    ReasoningTokens,
-    ReuseMark,
+    FinishedJob,
+    InputOutputUsage,
     ReusingJob,
-    reused_usage,
+    input_output_usage,
+    reused_input_output_usage,
 )
 from prefixq.protocol.endpoints.chat import ChatLogprob
 from prefixq.protocol.objects import Json
@@ -66,19 +66,6 @@ class IncompleteDetails(BaseModel):
     reason: Literal["max_output_tokens"]
 
 
-class InputTokens(CachedTokens):
-    cache_write_tokens: Literal[0] = Field(description="Filling the cache is no extra work here.")
-
-
-class ResponseUsage(BaseModel):
-    input_tokens: int = example(3012)
-    input_tokens_details: InputTokens
-    output_tokens: int = example(2)
-    output_tokens_details: ReasoningTokens
-    total_tokens: int = example(3014)
-    reused: ReuseMark = False
-
-
 class Response(BaseModel):
     id: str = example("resp_abc123")
     object: Literal["response"]
@@ -91,7 +78,7 @@ class Response(BaseModel):
     error: None
     output: list[OutputMessage | OutputReasoning | OutputCall]
     token_ids: list[int] = Field([], description="With `return_token_ids`.")
-    usage: ResponseUsage
+    usage: InputOutputUsage
     store: Literal[False]
     truncation: Literal["disabled"]
     max_output_tokens: int | None
@@ -104,13 +91,14 @@ class Response(BaseModel):
     metadata: dict[str, str]
 
 
-def response_body(completion: Json, job_id: str, options: Options) -> Json:
+def response_body(completion: Json, job: FinishedJob) -> Json:
     """Return the `Response` that says what a job's `ChatCompletion` does."""
+    options = job.options
     [choice] = completion["choices"]
     is_cut_off = choice["finish_reason"] == "length"
     output = _output(choice, is_cut_off=is_cut_off, with_summary="summary" in options.for_response)
     body = {
-        "id": f"resp_{job_id.rpartition('_')[2]}",
+        "id": f"resp_{job.id.rpartition('_')[2]}",
         "object": "response",
         "created_at": int(time.time()),
         "model": completion["model"],
@@ -120,7 +108,7 @@ def response_body(completion: Json, job_id: str, options: Options) -> Json:
         "incomplete_details": {"reason": "max_output_tokens"} if is_cut_off else None,
         "error": None,
         "output": [_with_ids(item) for item in output],
-        "usage": _usage(completion["usage"]),
+        "usage": input_output_usage(job.token_counts),
     }
     if "token_ids" in choice:
         body["token_ids"] = choice["token_ids"]
@@ -134,7 +122,7 @@ def reused_response_body(stored: Json, job: ReusingJob) -> Json:
         "created_at": int(time.time()),
         "model": job.model_name,
         "output": [_with_ids(item) for item in stored["output"]],
-        "usage": _usage(reused_usage(stored["usage"]["input_tokens"])) | {"reused": True},
+        "usage": reused_input_output_usage(stored["usage"]["input_tokens"]),
     }
     return stored | own | _settings(job.options)
 
@@ -173,16 +161,6 @@ def _with_ids(item: Json) -> Json:
 
 def _status(is_cut_off: bool) -> Status:
     return "incomplete" if is_cut_off else "completed"
-
-
-def _usage(chat_usage: Json) -> Json:
-    return {
-        "input_tokens": chat_usage["prompt_tokens"],
-        "input_tokens_details": chat_usage["prompt_tokens_details"] | {"cache_write_tokens": 0},
-        "output_tokens": chat_usage["completion_tokens"],
-        "output_tokens_details": chat_usage["completion_tokens_details"],
-        "total_tokens": chat_usage["total_tokens"],
-    }
 
 
 def _settings(options: Options) -> Json:
