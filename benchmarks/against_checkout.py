@@ -12,19 +12,20 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
-from benchmarks.contenders import Json, run_batch, started_prefixq
+from benchmarks.contenders import Json, Run, run_batch, started_prefixq
 from benchmarks.process import Server
 from benchmarks.workloads import WORKLOADS, batch
 
 SLICE_SECONDS = 0.25
 
 
-def seconds_in_slices(servers: list[Server], lines: list[Json]) -> list[float]:
-    """For each server, the time for which it ran until the batch's results were downloaded."""
+def _run_in_slices(servers: list[Server], batches: list[list[Json]]) -> list[Run]:
+    """Each server runs its batch. A run's seconds are those for which its server ran until the download."""
     leaders = [psutil.Process(server.pid) for server in servers]
     families = [[leader, *leader.children(recursive=True)] for leader in leaders]
     seconds = [0.0] * len(servers)
@@ -37,7 +38,9 @@ def seconds_in_slices(servers: list[Server], lines: list[Json]) -> list[float]:
         try:
             for index in range(len(servers)):
                 signal(index, psutil.Process.suspend)
-            runs = [threads.submit(run_batch, server.client, lines) for server in servers]
+            runs = [
+                threads.submit(run_batch, server.client, lines) for server, lines in zip(servers, batches, strict=True)
+            ]
             while unfinished := [index for index, run in enumerate(runs) if not run.done()]:
                 for index in unfinished:
                     start = time.perf_counter()
@@ -48,20 +51,25 @@ def seconds_in_slices(servers: list[Server], lines: list[Json]) -> list[float]:
         finally:
             for index in range(len(servers)):
                 signal(index, psutil.Process.resume)
-    if len({run.result().generated_tokens for run in runs}) > 1:
-        raise SystemExit("the two generated different numbers of tokens, so their times don't compare")
-    return seconds
+    return [replace(run.result(), seconds=own) for run, own in zip(runs, seconds, strict=True)]
+
+
+def timed_in_slices(contenders: list[tuple[Path, list[Json]]], model: Path, threads: int) -> list[Run]:
+    """Takes each contender's checkout and batch, and runs them on fresh servers."""
+    with ExitStack() as stack:
+        servers = []
+        for checkout, _ in contenders:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            servers.append(stack.enter_context(started_prefixq(model, threads, folder, checkout=checkout)))
+        return _run_in_slices(servers, [lines for _, lines in contenders])
 
 
 def time_ratio(checkouts: list[Path], model: Path, threads: int, lines: list[Json]) -> float:
-    """The first checkout's time over the second's, on fresh servers."""
-    with ExitStack() as stack:
-        servers = []
-        for checkout in checkouts:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            servers.append(stack.enter_context(started_prefixq(model, threads, folder, checkout=checkout)))
-        first, second = seconds_in_slices(servers, lines)
-    return first / second
+    """The first checkout's time over the second's."""
+    first, second = timed_in_slices([(checkout, lines) for checkout in checkouts], model, threads)
+    if first.generated_tokens != second.generated_tokens:
+        raise SystemExit("the two generated different numbers of tokens, so their times don't compare")
+    return first.seconds / second.seconds
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ LIMITS = LLParserLimits(verbose_errors=False)
 HIDDEN = b"\xff"
 """llguidance's mark for a token that no text may be spelt with."""
 EXCERPT_LINE = re.compile(r"\s*\d*\s*\||\s*$|<state>")
-ERROR_PREFIX = re.compile(r"^at \d+\(\d+\): |failed to compile JSON schema: ")
+NOT_FOR_USERS = re.compile(r"^at \d+\(\d+\): |failed to compile JSON schema: |\s*<non-verbose/>|; consider making.*")
 LINE_BREAKS_AFTER_THINKING = 2
 """So many tokens of line breaks may stand between the thinking block and the constrained text."""
 MOST_THREADS = 8
@@ -226,8 +226,8 @@ def _matcher_bytes(grammar: str, compiled: LLMatcher | str) -> int:
 
 
 def _refusal(matcher: LLMatcher) -> PromptError:
-    """The matcher's error, without the place in the grammar and its excerpt, which the user never wrote."""
+    """The matcher's error, without its places, excerpts and advice on a grammar that the user never wrote."""
     lines = [line.strip() for line in matcher.get_error().splitlines() if not EXCERPT_LINE.match(line)]
-    cause = ERROR_PREFIX.sub("", " ".join(lines))
+    cause = NOT_FOR_USERS.sub("", " ".join(lines))
     message = f"The answer's format cannot be enforced: {cause[:300].rstrip('.')}. Remove or simplify that part."
     return PromptError(message, "invalid_schema")
