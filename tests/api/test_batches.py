@@ -142,4 +142,4 @@ def test_a_wrong_submission_is_refused(server):
     with pytest.raises(openai.NotFoundError):
         server.openai.batches.create(input_file_id="file-none", endpoint=CHAT, completion_window="24h")
     with pytest.raises(openai.BadRequestError, match="endpoint"):
-        server.submit([line("a")], "/v1/embeddings")
+        server.submit([line("a")], "/v1/moderations")

@@ -126,7 +126,7 @@ def test_a_wrong_request_gets_openais_error(server, options, error, message):
         ("GET", "/v1/jobs/%00", None, 404),
         ("GET", "/v1/jobs/x?wait=-1", None, 400),
         ("GET", "/v1/jobs?after=nothing", None, 400),
-        ("GET", "/v1/embeddings", None, 404),
+        ("GET", "/v1/moderations", None, 404),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else None,
 )

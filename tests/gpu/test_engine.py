@@ -10,6 +10,7 @@ from prefixq_engine.backends.cuda import attention
 from prefixq_engine.backends.cuda.backend import CudaBackend
 from prefixq_engine.request import Sampling
 from prefixq_engine.state.memory import Overwritten
+from tests.support.embeddings import embedded
 from tests.support.engines import (
     assert_no_leak,
     assert_same_answer,
@@ -136,6 +137,21 @@ def test_scores_penalties_and_grammars(trusted, llama):
         assert_same_answer(answer, expected)
         scores = [[entry.chosen for entry in each.prompt_logprobs] for each in (answer, expected)]
         assert scores[0] == pytest.approx(scores[1], abs=1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["auto", "float32"])
+def test_embeddings_beside_an_answer_leave_the_graphs_only_for_a_mean(trusted, llama, dtype):
+    together = [request(0, text(0, 9), 2), embedded(1, text(1, 12), "last"), embedded(2, text(0, 5), "last")]
+    with_mean = [embedded(3, text(2, 20), "mean"), embedded(4, text(3, 4), "last")]
+    with torch.device("meta"):
+        engine = load(llama, dtype=dtype, sequences=3, prefill_tokens=16)
+        answers = complete(engine, together)
+        assert engine.graph_steps == engine.steps
+        answers += complete(engine, with_mean)
+    expected = cold(llama, together + with_mean)
+    for answer, on_cpu in zip(answers, expected, strict=True):
+        assert list(answer.embedding) == pytest.approx(list(on_cpu.embedding), abs=0.02 if dtype == "auto" else 1e-4)
+    assert answers[0].tokens[0] == expected[0].tokens[0]
 
 
 @pytest.mark.parametrize("writer", [{"dtype": "auto"}, {"dtype": "float32", "device": "cpu"}], ids=["GPU", "CPU"])

@@ -14,6 +14,7 @@ from prefixq_engine.errors import ModelError
 from prefixq_engine.layers.weights import Weights
 from prefixq_engine.request import Sampling
 from prefixq_engine.weights.matrix import Matrix
+from tests.support.embeddings import embedded
 from tests.support.engines import (
     assert_no_leak,
     assert_same_answer,
@@ -83,6 +84,14 @@ def test_every_architecture_gives_the_bits_of_one_gpu(trusted, model_type, tmp_p
     assert 0 < engines[0].graph_steps < engines[0].steps
     for answer, expected in zip(split, whole, strict=True):
         assert (answer.logprobs, answer.prompt_logprobs) == (expected.logprobs, expected.prompt_logprobs)
+
+
+def test_embeddings_have_the_bits_of_one_gpu(trusted, llama):
+    requests = [embedded(0, text(0, 9), "last"), embedded(1, text(1, 20), "mean")]
+    engines = [load(llama, dtype="auto", device=device, prefill_tokens=16, sequences=1) for device in (TWO, "cuda:2")]
+    split, whole = (complete(engine, requests) for engine in engines)
+    assert 0 < engines[0].graph_steps < engines[0].steps
+    assert [answer.embedding for answer in split] == [answer.embedding for answer in whole]
 
 
 def test_each_gpu_checks_its_own_kernels(gpus, llama):

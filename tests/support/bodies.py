@@ -9,6 +9,7 @@ from prefixq_engine.weights.gguf_file import read_gguf
 from prefixq_worker.dispatch.prompter import Prompter
 from prefixq_worker.inference.engine_jobs import EngineJobs
 from prefixq_worker.inference.metrics import WorkerMetrics
+from prefixq_worker.inference.model_info import published_metadata
 from prefixq_worker.inference.requests import RequestBuilder
 from prefixq_worker.inference.responses import ResultBuilder
 from tests.support.engines import load
@@ -18,7 +19,7 @@ from tests.support.processes import CHAT, COMPLETIONS
 class Answering:
     def __init__(self, path, **settings):
         self.engine = load(path, **settings)
-        self.prompter = Prompter(read_gguf(path).metadata, 4096)
+        self.prompter = Prompter(published_metadata(read_gguf(path)), 4096)
         requests = RequestBuilder(context_length=4096, cache_capacity=self.engine.capacity, default_max_tokens=200)
         results = ResultBuilder(self.engine.tokenizer, model_name="m", model_fingerprint="f")
         self._jobs = EngineJobs(self.engine, requests, results, WorkerMetrics("m", self.engine))
@@ -34,6 +35,9 @@ class Answering:
 
     def decide(self, given, questions, **options):
         return self._answer("/v1/decisions", {"input": given, "questions": questions} | options)
+
+    def embed(self, given, **options):
+        return self._answer("/v1/embeddings", {"input": given} | options)
 
     def _answer(self, url, body):
         greedy = {"temperature": 0} if ENDPOINTS[url].writes_text else {}

@@ -9,6 +9,7 @@ from prefixq_engine.backends.interface import Backend
 from prefixq_engine.backends.selection import choose_backend
 from prefixq_engine.checkpoints.checkpoints import Checkpoints
 from prefixq_engine.checkpoints.store import Store
+from prefixq_engine.errors import PromptError
 from prefixq_engine.health import Probe, rehearsal_requests
 from prefixq_engine.models.registry import check_supported
 from prefixq_engine.request import Completion, Failure, Request
@@ -51,6 +52,7 @@ class Engine:
         for request in requests:
             if not request.fits(self.capacity):
                 raise ValueError(f"request {request.key} is empty, or exceeds {self.capacity} tokens")
+            self._check_dimensions(request)
         if not self._reuse:
             requests = [replace(request, salt=None) for request in requests]
         sequences = self._answers.add(requests)
@@ -87,9 +89,16 @@ class Engine:
         self._runner.empty_cache()
 
     def check(self, request: Request) -> None:
-        """Raises PromptError if the request's grammar cannot be enforced."""
+        """Raises PromptError if the request's grammar cannot be enforced, or the model lacks its `dimensions`."""
+        self._check_dimensions(request)
         if request.grammar:
             self._answers.check(request.grammar)
+
+    def _check_dimensions(self, request: Request) -> None:
+        width = self._runner.model.width
+        if request.dimensions is not None and not 1 <= request.dimensions <= width:
+            problem = f"'dimensions' is {request.dimensions:,}, but this model's embeddings have {width:,}."
+            raise PromptError(f"{problem} Give 1 to {width:,}, or leave it out.", "invalid_value")
 
     def discard(self, request: Request, completion: Completion) -> None:
         """Counts an answer that nobody will get as work in vain."""

@@ -2,6 +2,8 @@
 
 import re
 
+USE_A_DECODER = "for embeddings, use a decoder with last-token or mean pooling, such as Qwen3-Embedding"
+
 
 class ModelError(Exception):
     """The model cannot be found, read or run."""

@@ -25,6 +25,13 @@ class Sampling:
     frequency_penalty: float = 0.0
 
 
+class Pooling(StrEnum):
+    """Which rows of the last layer make a prompt's embedding."""
+
+    LAST = "last"
+    MEAN = "mean"
+
+
 @dataclass(frozen=True)
 class Request:
     key: int
@@ -53,6 +60,10 @@ class Request:
     """In place of a grammar: the only answers allowed, each as its tokens. They must be distinct, and not empty."""
     weigh_choices: bool = False
     """Report each choice's probability among them. With `max_tokens` 0, nothing else is done."""
+    pooling: Pooling | None = None
+    """Report the prompt's embedding in place of an answer. `max_tokens` must then be 0, and `n` 1."""
+    dimensions: int | None = None
+    """Keep only the first so many of the embedding's numbers."""
 
     @property
     def keys(self) -> range:
@@ -61,8 +72,8 @@ class Request:
 
     @property
     def shares_prefixes(self) -> bool:
-        """Whether other requests may serve it."""
-        return self.salt is not None
+        """Whether other requests may serve it. A mean needs every row of its prompt, and the cache keeps none."""
+        return self.salt is not None and self.pooling != Pooling.MEAN
 
     @property
     def uses_checkpoints(self) -> bool:
@@ -76,6 +87,8 @@ class Request:
     def fits(self, capacity: int) -> bool:
         """Whether it asks for something, and for no more than `capacity` tokens in all."""
         room = capacity - len(self.prompt)
+        if self.pooling:
+            return len(self.prompt) > 0 and room >= 0 and self.max_tokens == 0 and self.n == 1 and not self.choices
         if self.max_tokens == 0 and self.weigh_choices:
             return len(self.prompt) > 0 and 0 < max(map(len, self.choices), default=0) <= room
         least = 0 if self.score_prompt else 1
@@ -141,6 +154,8 @@ class Completion:
     """The choices' distinct tokens up to where they part."""
     computed_choice_tokens: int = 0
     """The rows that were computed for those, apart from the answer's own."""
+    embedding: Sequence[float] = ()
+    """With `pooling`: float32 numbers, cut to `dimensions` and then scaled to length 1."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -19,7 +19,9 @@ from prefixq_engine.checkpoints.checkpoints import Checkpoints
 from prefixq_engine.errors import ModelError, is_out_of_memory
 from prefixq_engine.machine import format_bytes
 from prefixq_engine.models.loading import load_model
+from prefixq_engine.request import Pooling
 from prefixq_engine.sampling.logprobs import PromptLogprobs, RowLogprobs
+from prefixq_engine.sampling.pooling import PooledRows
 from prefixq_engine.scheduling.layout import Layout
 from prefixq_engine.scheduling.piece import Piece
 from prefixq_engine.scheduling.scheduler import Scheduler
@@ -49,6 +51,7 @@ class LaunchedStep:
     logits: Tensor
     """A row for each of `sampled_keys`."""
     prompt_logprobs: list[PromptLogprobs]
+    pooled: list[PooledRows]
 
 
 class Runner:
@@ -109,12 +112,17 @@ class Runner:
             return scheduler.plan()
         return scheduler.plan(may_start=self.checkpoints.restore(self.state))
 
-    def launch(self, pieces: tuple[Piece, ...], last: LastTokens | None) -> LaunchedStep | None:
-        """Starts a planned step, or returns None if memory ran out. `last` has the tokens that are pending in it."""
-        layout = self._last_layout = Layout(pieces, self._last_layout)
+    def launch(
+        self, pieces: tuple[Piece, ...], last: LastTokens | None, poolings: Mapping[int, Pooling]
+    ) -> LaunchedStep | None:
+        """Starts a planned step, or returns None if memory ran out. `last` has the tokens that are pending in it.
+
+        `poolings` has the keys of the pieces that are embedded. They get no logits.
+        """
+        layout = self._last_layout = Layout(pieces, self._last_layout, all_rows=Pooling.MEAN in poolings.values())
         self.computed_tokens += layout.rows
         self.decoded_tokens += sum([piece.decodes for piece in pieces])
-        launched = self.within_memory(lambda: self._run(layout, last))
+        launched = self.within_memory(lambda: self._run(layout, last, poolings))
         if launched is None:
             return None
         self.steps += 1
@@ -162,18 +170,44 @@ class Runner:
         self._graphs = self._backend.capture_steps(self.model, self.state, self.limits)
         self.scheduler.step_size.pad_to(self._graphs.sizes if self._graphs else ())
 
-    def _run(self, layout: Layout, last: LastTokens | None) -> LaunchedStep:
+    def _run(self, layout: Layout, last: LastTokens | None, poolings: Mapping[int, Pooling]) -> LaunchedStep:
         hidden = self._graphs.run(layout, last) if self._graphs else None
-        if hidden is not None:
+        if hidden is None:
+            hidden = self.model.hidden(Step(self._backend, self.state, layout, last))
+        else:
             self.graph_steps += 1
-            return LaunchedStep(layout.sampled_keys, self.model.logits(hidden), [])
-        step = Step(self._backend, self.state, layout, last)
-        if not layout.scored:
-            return LaunchedStep(layout.sampled_keys, self.model(step), [])
-        hidden = self.model.hidden(step)
+        if not (layout.all_rows or poolings):
+            return LaunchedStep(layout.sampled_keys, self.model.logits(hidden), [], [])
+
+        rows = layout.sampled_rows.tolist() if layout.all_rows else range(len(hidden))
+        row_by_key = dict(zip(layout.sampled_keys, rows, strict=True))
         scores = list(self._score(layout, hidden))
-        sampled = hidden.index_select(0, self._backend.upload(layout.sampled_rows))
-        return LaunchedStep(layout.sampled_keys, self.model.logits(sampled), scores)
+        pooled = self._pool(layout, hidden, row_by_key, poolings)
+        keys = [key for key in layout.sampled_keys if key not in poolings]
+        sampled = self._select(hidden, [row_by_key[key] for key in keys])
+        return LaunchedStep(keys, self.model.logits(sampled), scores, pooled)
+
+    def _select(self, hidden: Tensor, rows: list[int]) -> Tensor:
+        return hidden.index_select(0, self._backend.upload(np.array(rows, np.int64)))
+
+    def _pool(
+        self, layout: Layout, hidden: Tensor, row_by_key: Mapping[int, int], poolings: Mapping[int, Pooling]
+    ) -> list[PooledRows]:
+        """Starts fetching the rows that embeddings are made of. `row_by_key` finds the sampled ones in `hidden`."""
+        positions: dict[int, range] = {}
+        rows: list[int] = []
+        for piece, first_row in zip(layout.pieces, layout.first_rows.tolist(), strict=True):
+            if poolings.get(piece.key) == Pooling.MEAN:
+                positions[piece.key] = range(piece.start, piece.stop)
+                rows += range(first_row, first_row + piece.rows)
+            elif piece.key in poolings and piece.samples:
+                positions[piece.key] = range(piece.stop - 1, piece.stop)
+                rows.append(row_by_key[piece.key])
+        if not rows:
+            return []
+        states = self._backend.download(self.model.final_states(self._select(hidden, rows)))
+        by_piece = states.split_with_sizes([len(each) for each in positions.values()])
+        return [PooledRows(key, positions[key], own) for key, own in zip(positions, by_piece, strict=True)]
 
     def _score(self, layout: Layout, hidden: Tensor) -> Iterator[PromptLogprobs]:
         for scoring, first_row in layout.scored:

@@ -57,14 +57,19 @@ class Steps:
         if not pieces:
             return None
         by_key = self._answers.by_key
+        poolings = {}
         for piece in pieces:
             if not piece.decodes:
-                by_key[piece.key].start()
-        launched = self._runner.launch(pieces, _last_tokens(earlier))
+                answer = by_key[piece.key]
+                answer.start()
+                if answer.request.pooling:
+                    poolings[piece.key] = answer.request.pooling
+        launched = self._runner.launch(pieces, _last_tokens(earlier), poolings)
         if launched is None:
             return None
         answers = [by_key[key] for key in launched.sampled_keys]
-        return StepOutput(answers, launched.logits, launched.prompt_logprobs)
+        pooled = [(by_key[rows.key], rows) for rows in launched.pooled]
+        return StepOutput(answers, launched.logits, launched.prompt_logprobs, pooled)
 
     def _sample(self, output: StepOutput) -> SampledStep | None:
         """Returns None if memory ran out."""

@@ -46,7 +46,7 @@ class Verification:
     """Whether these numerics promise identical answers."""
     answers: int
     identical: int
-    """The answers whose tokens and logprobs are the same in all modes, bit for bit."""
+    """The answers whose tokens, logprobs and embeddings are the same in all modes, bit for bit."""
     same_tokens: int
     runs: dict[str, Iteration]
     """By mode."""
@@ -94,7 +94,7 @@ def verify(engine: Engine, requests: list[Request], fingerprint: str, store: Che
         numerics=engine.backend.numerics.name(),
         repeatable=engine.backend.numerics.repeatable,
         answers=len(versions),
-        identical=agreeing(lambda each: (each.tokens, each.logprobs, each.prompt_logprobs)),
+        identical=agreeing(lambda each: (each.tokens, each.logprobs, each.prompt_logprobs, each.embedding)),
         same_tokens=agreeing(lambda each: each.tokens),
         runs=runs,
     )
@@ -145,7 +145,7 @@ def _fill(
     for batch, least_tokens in ((requests, least), (twice, 32)):
         if not store.rows():
             _use_store(engine, store, fingerprint, least_tokens)
-            _timed(engine, [replace(request, max_tokens=1) for request in batch])
+            _timed(engine, [replace(request, max_tokens=min(1, request.max_tokens)) for request in batch])
             engine.flush()
             if complete:
                 _check_store(engine)

@@ -59,6 +59,7 @@ def bench(
     With --verify, the exit status is 1 if any answer differs.
     """
     from prefixq_engine.engine import Engine
+    from prefixq_engine.errors import PromptError
     from prefixq_engine.weights.gguf_file import read_gguf
     from prefixq_worker import bench as timing
 
@@ -82,7 +83,7 @@ def bench(
             else:
                 runs = list(timing.iterations(engine, requests, mode, warmup + iterations, info.fingerprint, store))
                 _report_times(facts | {"mode": mode, "warmup": warmup}, runs[warmup:], as_json)
-        except (timing.BenchError, ValueError) as error:
+        except (timing.BenchError, PromptError, ValueError) as error:
             fail(str(error))
 
 

@@ -40,13 +40,13 @@ def plan(
     from prefixq_engine.weights.source import resolve
     from prefixq_worker.dispatch.plan import make_plan
     from prefixq_worker.dispatch.prompter import Prompter
-    from prefixq_worker.inference.model_info import context_of
+    from prefixq_worker.inference.model_info import context_of, published_metadata
 
     failed: dict[str, str] = {}
     token_ids: dict[str, Tokens | list[Tokens]] = {}
     with reporting_failures(), open_input(input_file, table.input_options(), print_notice) as source:
         file = read_gguf(resolve(model))
-        prompter = Prompter(file.metadata, context_of(file, working.context_length))
+        prompter = Prompter(published_metadata(file), context_of(file, working.context_length))
 
         def prompts() -> "Iterator[tuple[str | None, Tokens]]":
             for line, request, tokens in prompter.read_file(source.file, failed):

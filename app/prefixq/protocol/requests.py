@@ -1,6 +1,6 @@
 """The options that the endpoints' requests have in common, and the form in which a job stores them."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -19,6 +19,7 @@ Alternatives = Annotated[int, Field(ge=0, le=20)]
 
 FORMAT_OPTIONS = {"guided_choice": "choice", "guided_regex": "regex", "guided_json": "json", "json_schema": "json"}
 """vLLM's earlier options and llama.cpp's, each with the field of `structured_outputs` that it stands for."""
+Pooling = Literal["last", "mean"]
 
 
 class _CacheOptions(Shape):
@@ -85,6 +86,9 @@ class Options(_GenerationOptions):
     calling: Calling | None = None
     banned: list[int] = []
     """Tokens that are never sampled."""
+    pooling: Pooling | None = None
+    """With this, each prompt gets an embedding in place of an answer."""
+    dimensions: int | None = None
     for_response: dict[str, Any] = {}
     """What only the job's own endpoint reads, to write the response."""
 
@@ -114,7 +118,7 @@ class Options(_GenerationOptions):
 
     def salt(self, tenant: str) -> str | None:
         """Return the salt that prompts must have in common to share prefixes, or None if they share nothing."""
-        if not self.cache_prompt:
+        if not self.cache_prompt or self.pooling == "mean":  # A mean needs every row of its prompt.
             return None
         return f"{tenant}:{self.cache_salt}"  # No tenant's name has a colon.
 

@@ -16,6 +16,10 @@ from prefixq.store.schema import jobs, leases, models, totals
 
 SERVICE = ""
 """The scope of everything that the REST routes see."""
+POOLING = "prefixq.pooling"
+"""In a model's metadata: "last" or "mean", if its file names a pooling."""
+EMBEDS_ONLY = "prefixq.embeds_only"
+"""In a model's metadata: true if it has no output layer."""
 
 _SUMMARY = select(*(column for column in models.c if column is not models.c.tokenizer))
 
@@ -29,7 +33,7 @@ class ModelInfo:
     context_length: int
     default_max_tokens: int
     tokenizer: dict[str, Any]
-    """The GGUF's `tokenizer.*` metadata, chat template included."""
+    """The GGUF's `tokenizer.*` metadata, chat template included, with `POOLING` and `EMBEDS_ONLY` where they apply."""
 
 
 def publish(connection: Connection, scope: str, model: ModelInfo, *, alone: bool = True) -> int:

@@ -72,6 +72,7 @@ class Decoder:
         self._last_writer = max(*state_kinds, self.shards[-1].layers.start)
         self.narrows = self._last_writer < len(blocks) - 1
         """Whether its last layers only read state, and so run on `Step.narrowed`."""
+        self.width = weights.width
         self._blocks = blocks
         self._output_norm = output_norm
         self._input_scale = input_scale
@@ -83,10 +84,10 @@ class Decoder:
     def __call__(self, step: Step) -> Tensor:
         """The logits of `step.sampled_rows`."""
         x = self.hidden(step)
-        return self.logits(x[step.sampled_rows] if step.layout.scored else x)
+        return self.logits(x[step.sampled_rows] if step.layout.all_rows else x)
 
     def hidden(self, step: Step) -> Tensor:
-        """The last block's result: for all rows if the step scores any, and otherwise for the sampled ones."""
+        """The last block's result: for all rows if the layout asks for that, and otherwise for the sampled ones."""
         carried: Sequence[Tensor] = ()
         for shard in self.shards:
             inputs = [tensor.to(shard.backend.device) for tensor in carried]
@@ -99,7 +100,7 @@ class Decoder:
         for layer in shard.layers:
             block = self._blocks[layer]
             mixed = block.mixer(block.norm(x), step)
-            if layer == self._last_writer and not step.layout.scored:  # Only sampled rows matter from here on.
+            if layer == self._last_writer and not step.layout.all_rows:  # Only sampled rows matter from here on.
                 x, mixed, extras = (tensor[step.sampled_rows] for tensor in (x, mixed, extras))
                 if not len(x):
                     break
@@ -118,6 +119,10 @@ class Decoder:
         if self._logit_cap:
             logits = self.backend.activate(logits.div_(self._logit_cap), "tanh").mul_(self._logit_cap)
         return logits
+
+    def final_states(self, x: Tensor) -> Tensor:
+        """From rows of `hidden` to what the output layer would read, in float32. Embeddings are made of these."""
+        return self._output_norm(x).float()
 
     def _embed(self, step: Step) -> tuple[Tensor, Tensor]:
         x = self._embedding(step.tokens).mul_(self._input_scale)

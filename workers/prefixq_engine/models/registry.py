@@ -1,7 +1,10 @@
 """The supported architectures. Imports no torch, so that a file is refused before anything heavy is loaded."""
 
-from prefixq_engine.errors import ModelError
-from prefixq_engine.weights.gguf_file import GGUFFile
+from gguf import PoolingType
+
+from prefixq_engine.errors import USE_A_DECODER, ModelError
+from prefixq_engine.request import Pooling
+from prefixq_engine.weights.gguf_file import NO_OUTPUT_LAYER, GGUFFile
 
 ARCHITECTURES = {
     "llama": "llama",
@@ -17,9 +20,24 @@ ARCHITECTURES = {
 }
 """The module whose `build` composes each."""
 WINDOWED = ("cohere", "gemma")
+ENCODERS = (
+    "bert",
+    "eurobert",
+    "gemma-embedding",
+    "jina-bert-v2",
+    "jina-bert-v3",
+    "llama-embed",
+    "modern-bert",
+    "neo-bert",
+    "nomic-bert",
+    "nomic-bert-moe",
+    "t5encoder",
+)
+POOLINGS = {PoolingType.NONE: None, PoolingType.MEAN: Pooling.MEAN, PoolingType.LAST: Pooling.LAST}
+HEADS = ("cls.", "dense_2.", "dense_3.")
+"""The tensors of layers that follow the pooling."""
 
 UNSUPPORTED_METADATA: dict[str, tuple[object, ...]] = {
-    "attention.causal": (True,),
     "attention.clamp_kqv": (0,),
     "attention.max_alibi_bias": (0,),
     "attention.output_scale": (1,),
@@ -31,7 +49,6 @@ UNSUPPORTED_METADATA: dict[str, tuple[object, ...]] = {
     "expert_group_count": (0, 1),
     "expert_weights_norm": (True,),
     "expert_weights_scale": (0, 1),
-    "pooling_type": (0,),
     "residual_scale": (0, 1),
     "rope.scaling.alpha": (0,),
     "rope.scaling.yarn_ext_factor": (-1, 1),
@@ -44,6 +61,8 @@ UNSUPPORTED_METADATA: dict[str, tuple[object, ...]] = {
 def check_supported(file: GGUFFile) -> None:
     """Raises ModelError, by name, for an architecture or an option that would be computed wrongly."""
     path = file.paths[0]
+    if file.architecture in ENCODERS:
+        raise ModelError(f"{path} is a {file.architecture} encoder, and encoders are not supported; {USE_A_DECODER}")
     if file.architecture not in ARCHITECTURES:
         raise ModelError(
             f"{path} has the architecture {file.architecture!r}, which is not supported; "
@@ -51,9 +70,36 @@ def check_supported(file: GGUFFile) -> None:
         )
     if "token_embd.weight" not in file.tensors:
         raise ModelError(f"{path} holds no model weights (token_embd.weight is missing); give a whole model")
+    _check_embedding_parts(file)
     for key, neutral in UNSUPPORTED_METADATA.items():
         if file.get(key) not in (None, *neutral):
             raise ModelError(f"{path} sets {file.architecture}.{key}, which is not supported; use another model")
     window = file.get("attention.sliding_window")
     if window and ARCHITECTURES[file.architecture] not in WINDOWED and window < file.require("context_length"):
         raise ModelError(f"{path} sets {file.architecture}.attention.sliding_window, which is not supported there")
+
+
+def declared_pooling(file: GGUFFile) -> Pooling | None:
+    """The pooling that the file names, if it is a supported one."""
+    return POOLINGS.get(file.get("pooling_type"))
+
+
+def has_output_layer(file: GGUFFile) -> bool:
+    """Whether the model can write text. An embedding model's file may lack the layer without having tied it."""
+    return "output.weight" in file.tensors or not (declared_pooling(file) or file.metadata.get(NO_OUTPUT_LAYER))
+
+
+def _check_embedding_parts(file: GGUFFile) -> None:
+    """Refuses what encoders and rerankers add to a decoder's architecture."""
+    pooling = file.get("pooling_type", PoolingType.NONE)
+    heads = [name for name in file.tensors if name.startswith(HEADS)]
+    if not file.get("attention.causal", True):
+        problem = f"is an encoder ({file.architecture}.attention.causal is false)"
+    elif pooling not in list(POOLINGS):
+        name = next((each.name for each in PoolingType if each == pooling), pooling)
+        problem = f"has {name} pooling ({file.architecture}.pooling_type)"
+    elif heads:
+        problem = f"has a layer behind its pooling ({heads[0]})"
+    else:
+        return
+    raise ModelError(f"{file.paths[0]} {problem}, which is not supported; {USE_A_DECODER}")

@@ -9,6 +9,7 @@ from prefixq_engine.errors import PromptError
 from prefixq_engine.numerics import Numerics
 from prefixq_engine.request import Completion, Failure, Request, TokenLogprobs
 from prefixq_engine.sampling.penalties import Penalties
+from prefixq_engine.sampling.pooling import Embedding, PooledRows
 from prefixq_engine.sampling.sampler import Sampler
 from prefixq_engine.sampling.weighing import Weighing
 from prefixq_engine.scheduling.sequence import Sequence
@@ -45,6 +46,9 @@ class Answer:
             self._weighing = Weighing(self._choice.branch, tokenizer.end_tokens)
         self._logprobs: list[TokenLogprobs] = []
         self._scored_prompt = sequence.scored
+        self._embedding: Embedding | None = None
+        if request.pooling:
+            self._embedding = Embedding(request.pooling, len(request.prompt), request.dimensions)
         self._finish_reason: FinishReason = "length"
         self.started_at = 0.0
         """When it was first in a step, by `time.monotonic`. 0 until then."""
@@ -105,6 +109,12 @@ class Answer:
             reason = "stop"
         return reason is not None and self._end(reason)
 
+    def pool(self, rows: PooledRows) -> bool:
+        """Returns whether its embedding is complete with these rows. Raises PromptError if they are not numbers."""
+        assert self._embedding is not None
+        self._first_token_at = time.monotonic()
+        return self._embedding.add(rows)
+
     def completion(self, numerics: Numerics) -> Completion:
         """Call when it has ended, and `is_probing` no more."""
         usage = self.sequence.usage
@@ -123,6 +133,7 @@ class Answer:
             choice_logprobs=weighing.weights.logprobs() if weighing else [],
             choice_tokens=weighing.weights.tokens if weighing else 0,
             computed_choice_tokens=weighing.computed_tokens if weighing else 0,
+            embedding=self._embedding.vector() if self._embedding else (),
             numerics=numerics.name(inexact=self.sequence.inexact),
             cached_tokens=usage.cached,
             restored_tokens=min(usage.cached, usage.restored),

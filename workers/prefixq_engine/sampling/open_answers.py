@@ -1,7 +1,7 @@
 """The answers that an engine has yet to finish, and their way from a step's logits to their ends."""
 
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
 
@@ -13,6 +13,7 @@ from prefixq_engine.request import Completion, Failure, Request
 from prefixq_engine.sampling.answer import Answer
 from prefixq_engine.sampling.chooser import Choice, Chooser, NextToken
 from prefixq_engine.sampling.logprobs import PromptLogprobs
+from prefixq_engine.sampling.pooling import PooledRows
 from prefixq_engine.sampling.sampler import SamplingBackend
 from prefixq_engine.scheduling.scheduler import Scheduler
 from prefixq_engine.scheduling.sequence import Sequence
@@ -32,6 +33,7 @@ class StepOutput:
     logits: Tensor
     """A row for each of `answers`."""
     prompt_logprobs: list[PromptLogprobs]
+    pooled: list[tuple[Answer, PooledRows]]
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class SampledStep:
     forks: list[Choice]
     """The first tokens of requests' further answers."""
     prompt_logprobs: list[PromptLogprobs]
+    pooled: list[tuple[Answer, PooledRows]]
     wait: Callable[[], None]
 
 
@@ -110,7 +113,7 @@ class OpenAnswers:
             some = slice(first, first + self._most_rows)
             logits = output.logits.index_select(0, self._backend.upload(np.array(fork_rows[some])))
             fork_choices.append(self._chooser.choose(forks[some], logits))
-        return SampledStep(choice, fork_choices, output.prompt_logprobs, self._backend.mark())
+        return SampledStep(choice, fork_choices, output.prompt_logprobs, output.pooled, self._backend.mark())
 
     def finish(self, step: SampledStep) -> list[Completion | Failure]:
         """Gives the answers their tokens, and returns those that end. The step's `wait` must have returned.
@@ -122,7 +125,7 @@ class OpenAnswers:
         forks = [fork for choice in step.forks for fork in choice.answers if fork.parent and self._is_open(fork.parent)]
         self.by_key |= {fork.sequence.key: fork for fork in forks}
 
-        ended: list[Completion | Failure] = []
+        ended = list(self._finish_embeddings(step.pooled))
         probes = []
         for choice in filter(None, [step.choice, *step.forks]):
             for answer, token in zip(choice.answers, choice.read(), strict=True):
@@ -141,12 +144,23 @@ class OpenAnswers:
             self._scheduler.add_forks([each.sequence for each in [*forks, *probes] if self._is_open(each)])
         return ended
 
+    def _finish_embeddings(self, pooled: list[tuple[Answer, PooledRows]]) -> Iterator[Completion | Failure]:
+        for answer, rows in pooled:
+            try:
+                if self._is_open(answer) and answer.pool(rows):
+                    self._remove(answer)
+                    self.discarded_tokens += answer.unused_rows
+                    yield answer.completion(self._backend.numerics)
+            except PromptError as error:
+                self.cancel([answer.key])
+                yield answer.failure(error)
+
     def _is_open(self, answer: Answer) -> bool:
         """Its key alone does not tell, since a later request may have it."""
         return self.by_key.get(answer.sequence.key) is answer
 
     def _first_answer(self, request: Request) -> Answer:
-        salt = request.salt
+        salt = request.salt if request.shares_prefixes else None
         if salt is None and (request.n > 1 or request.weigh_choices):
             # Its answers and probes find their prompt in a tree that nobody else can name.
             salt = f"\0{secrets.token_hex(16)}"

@@ -24,7 +24,9 @@ class Layout:
     While the same sequences decode, a layout extends the last one. It then keeps that one's order and `lasting`.
     """
 
-    def __init__(self, plan: Sequence[Piece], last: "Layout | None" = None, *, keep_order: bool = False) -> None:
+    def __init__(
+        self, plan: Sequence[Piece], last: "Layout | None" = None, *, keep_order: bool = False, all_rows: bool = False
+    ) -> None:
         """`last` is the layout of the step before. With `keep_order`, the pieces stay in the plan's order."""
         self._plan = plan
         self._paths = [piece.shared_path() for piece in plan]
@@ -52,6 +54,8 @@ class Layout:
             for piece, first_row in zip(self.pieces, self.first_rows.tolist(), strict=True)
             if piece.scoring
         ]
+        self.all_rows = all_rows or bool(self.scored)
+        """Whether the last layer's result is needed of every row, and not only of the sampled ones."""
 
     @cached_property
     def tokens(self) -> Column:

@@ -1,4 +1,4 @@
-"""Write a Hugging Face safetensors model of the Llama architecture as GGUF, without changing a weight."""
+"""Write a Hugging Face safetensors model of the Llama or Qwen3 architecture as GGUF, without changing a weight."""
 
 import json
 import logging
@@ -14,11 +14,17 @@ import torch
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from prefixq_engine.errors import ModelError
+from prefixq_engine.errors import USE_A_DECODER, ModelError
+from prefixq_engine.weights.convert_pooling import read_pooling
 from prefixq_engine.weights.convert_vocabulary import write_vocabulary
+from prefixq_engine.weights.gguf_file import NO_OUTPUT_LAYER
 
 log = logging.getLogger(__name__)
 
+ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen3": gguf.MODEL_ARCH.QWEN3}
+"""By `model_type`, which is also their name in GGUF."""
+SUFFIXES = (".weight", ".bias")
+ENCODER_TYPES = re.compile(r"bert|bidirec|encoder|mpnet|^m?t5$")
 MATRIX_TYPES = {
     torch.float32: gguf.GGMLQuantizationType.F32,
     torch.float16: gguf.GGMLQuantizationType.F16,
@@ -31,11 +37,7 @@ def convert(folder: Path, target: Path) -> None:
     partial = target.with_suffix(f".{os.getpid()}.partial")
     try:
         config = json.loads((folder / "config.json").read_text())
-        if config.get("model_type") != "llama" or config.get("hidden_act", "silu") != "silu":
-            raise ModelError(
-                f"{folder} is a {config.get('model_type')} model, and only Llama models are converted from "
-                "safetensors; use a GGUF of it (a .gguf file or owner/repo:Q4_K_M)"
-            )
+        _check_convertible(folder, config)
         log.info("converting %s to GGUF, once", folder)
         target.parent.mkdir(parents=True, exist_ok=True)
         _write_file(partial, folder, config)
@@ -48,12 +50,33 @@ def convert(folder: Path, target: Path) -> None:
         partial.unlink(missing_ok=True)
 
 
+def _check_convertible(folder: Path, config: dict[str, Any]) -> None:
+    model_type = str(config.get("model_type"))
+    is_causal = config.get("is_causal", True) and not config.get("use_bidirectional_attention")
+    if ENCODER_TYPES.search(model_type) or not is_causal:
+        raise ModelError(f"{folder} is a {model_type} encoder, and encoders are not supported; {USE_A_DECODER}")
+    if model_type not in ARCHITECTURES or config.get("hidden_act", "silu") != "silu":
+        raise ModelError(
+            f"{folder} is a {model_type} model, and only Llama and Qwen3 models are converted from "
+            "safetensors; use a GGUF of it (a .gguf file or owner/repo:Q4_K_M)"
+        )
+    if config.get("use_sliding_window"):
+        raise ModelError(f"{folder} sets use_sliding_window, which is not supported for {model_type}")
+    # Such code often makes an encoder of a decoder, and nothing else in the folder says so.
+    if config.get("auto_map") and (model_type != "llama" or (folder / "modules.json").exists()):
+        raise ModelError(f"{folder} runs code of its own (auto_map), which is not converted; use another model")
+
+
 def _write_file(path: Path, folder: Path, config: dict[str, Any]) -> None:
-    writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
+    writer = gguf.GGUFWriter(path, config["model_type"], use_temp_file=True)
+    if pooling := read_pooling(folder):
+        writer.add_pooling_type(pooling)
     _write_shape(writer, config)
     _write_rope(writer, config)
     write_vocabulary(writer, folder, config)
     _write_tensors(writer, folder, config)
+    if "output.weight" not in writer.tensors[0] and not config.get("tie_word_embeddings"):
+        writer.add_bool(NO_OUTPUT_LAYER, True)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -106,17 +129,19 @@ def _llama3_divisors(rope: dict[str, Any], base: float, size: int) -> NDArray[np
 
 
 def _write_tensors(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(ARCHITECTURES[config["model_type"]], config["num_hidden_layers"])
     for path in sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors")):
         with safe_open(path, framework="pt") as file:
             for source in file.keys():  # noqa: SIM118 (not a dict)
                 if source.endswith("rotary_emb.inv_freq"):
                     continue
-                name = names.get_name(source, try_suffixes=(".weight", ".bias"))
+                # A model that was saved without its output layer has no `model.` before its names.
+                full_name = source if source.startswith(("model.", "lm_head.")) else f"model.{source}"
+                name = names.get_name(full_name, SUFFIXES) or names.get_name(source, SUFFIXES)
                 tensor = file.get_tensor(source)
                 if name is None or tensor.dtype not in MATRIX_TYPES:
-                    raise ModelError(f"{path}: {source} is not a plain Llama weight; use a GGUF of this model")
-                if re.search(r"\.attn_[qk]\.", name):
+                    raise ModelError(f"{path}: {source} is not a plain decoder's weight; use a GGUF of this model")
+                if config["model_type"] == "llama" and re.search(r"\.attn_[qk]\.", name):
                     tensor = _interleave_halves(tensor, _head_size(config))
                 if tensor.dim() == 1:
                     tensor = tensor.float()

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from gguf import TokenType
 
 from prefixq_engine.errors import ModelError
 from prefixq_engine.text.tokenizers.splitting import DIGIT, GPT2_WORDS, SPLITTINGS
+from prefixq_engine.text.tokenizers.tokenizer import APPENDED_TOKENS
 
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
@@ -17,7 +19,7 @@ BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:
     """`config` is the model's config.json. Raises ModelError for a tokenizer that cannot be converted."""
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    settings = _optional_json(folder / "tokenizer_config.json")
+    settings = optional_json(folder / "tokenizer_config.json")
     model = tokenizer["model"]
     if model.get("type", "BPE") != "BPE":
         raise ModelError(f"{folder}: a {model['type']} tokenizer is not converted; use a GGUF of this model")
@@ -37,8 +39,10 @@ def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: dict[str, An
         writer.add_token_merges([" ".join(merge) for merge in merges])
     writer.add_token_list(texts)
     writer.add_token_types(types)
-    _write_markers(writer, texts, settings, config | _optional_json(folder / "generation_config.json"))
+    _write_markers(writer, texts, settings, config | optional_json(folder / "generation_config.json"))
     writer.add_add_bos_token(_adds_bos(tokenizer, settings))
+    if appended := _appended_ids(tokenizer, texts, settings, config):
+        writer.add_array(APPENDED_TOKENS, appended)
     template = _chat_template(folder, settings)
     if template:
         writer.add_chat_template(template)
@@ -133,10 +137,25 @@ def _adds_bos(tokenizer: dict[str, Any], settings: dict[str, Any]) -> bool:
     return bool(settings.get("add_bos_token", templated))
 
 
+def _appended_ids(
+    tokenizer: dict[str, Any], texts: list[str], settings: dict[str, Any], config: dict[str, Any]
+) -> list[int]:
+    """What the tokenizer puts behind a text. Its post-processor may name another token than its settings' EOS."""
+    ids: list[int] = []
+    for step in _steps(tokenizer["post_processor"], "processors"):
+        if step["type"] == "TemplateProcessing":
+            behind_text = list(dropwhile(lambda part: "Sequence" not in part, step["single"]))[1:]
+            for part in behind_text:
+                ids += step["special_tokens"][part["SpecialToken"]["id"]]["ids"]
+    if not settings.get("add_eos_token", bool(ids)):
+        return []
+    return ids or _declared_ids("eos", texts, settings, config)[:1]
+
+
 def _steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
     """A stage of the tokenizer is absent, or one step, or a sequence of steps under `key`."""
     return [] if stage is None else stage.get(key, [stage])
 
 
-def _optional_json(path: Path) -> dict[str, Any]:
+def optional_json(path: Path) -> dict[str, Any]:
     return json.loads(path.read_text()) if path.exists() else {}

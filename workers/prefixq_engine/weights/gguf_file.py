@@ -20,6 +20,8 @@ from prefixq_engine.errors import ModelError
 
 MAGIC = b"GGUF"
 SPLIT_NAME = re.compile(r"(?P<stem>.*)-(?P<part>\d{5})-of-(?P<count>\d{5})\.gguf")
+NO_OUTPUT_LAYER = "prefixq.no_output_layer"
+"""Our converter sets this where the output layer is missing. Without it, a file's is taken to be tied."""
 SCALAR_FORMATS = {
     GGUFValueType.UINT8: "B",
     GGUFValueType.INT8: "b",

@@ -9,7 +9,7 @@ from huggingface_hub.errors import IncompleteSnapshotError
 from prefixq_engine.errors import ModelError
 from prefixq_engine.weights.gguf_file import SPLIT_NAME
 
-SAFETENSORS_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors|[^/]+\.(json|jinja)")
+SAFETENSORS_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors|[^/]+\.(json|jinja)|\d+_Pooling/config\.json")
 
 
 def download(repo: str, quantisation: str | None) -> Path:
@@ -26,14 +26,15 @@ def download(repo: str, quantisation: str | None) -> Path:
         paths = [Path(hf_hub_download(repo, name)) for name in wanted]
     except Exception as error:
         raise ModelError(f"downloading {repo} failed ({_first_line(error)}); run the command again") from None
-    return paths[0] if wanted[0].endswith(".gguf") else paths[0].parent
+    return paths[0] if wanted[0].endswith(".gguf") else paths[-1].parent
 
 
 def choose_files(repo: str, quantisation: str | None, available: list[str]) -> list[str]:
     """The files of the one model that is meant. Raises ModelError, which lists the choices, if that is unclear."""
     has_safetensors = any(re.fullmatch(r"model.*\.safetensors", name) for name in available)
     if quantisation is None and has_safetensors:
-        return sorted(filter(SAFETENSORS_FILES.fullmatch, available))
+        # Those in subfolders come first, so that the last file's folder is the model's.
+        return sorted(filter(SAFETENSORS_FILES.fullmatch, available), key=lambda name: ("/" not in name, name))
     models = _gguf_models(available)
     if not models:
         fix = f"leave out :{quantisation}" if quantisation else "choose a repository with GGUF or safetensors files"

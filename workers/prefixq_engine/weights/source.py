@@ -9,7 +9,7 @@ from prefixq_engine.weights.fingerprint import fingerprint
 from prefixq_engine.weights.gguf_file import SPLIT_NAME
 
 HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?::(?P<quantisation>[\w./-]+))?")
-CONVERTER_VERSION = 1
+CONVERTER_VERSION = 2
 """Part of a converted file's name. Raise it when `convert` writes something else for the same input."""
 
 
@@ -46,6 +46,7 @@ def _converted(folder: Path) -> Path:
         hint = f"give one of its files, such as {found[0]}" if found else "give a .gguf file or a model's folder"
         raise ModelError(f"{folder} holds no .safetensors files; {hint}")
     inputs = sorted(path for path in folder.iterdir() if path.suffix in (".safetensors", ".json", ".jinja"))
+    inputs += sorted(folder.glob("*/config.json"))  # One of these has the pooling.
     digest = fingerprint(inputs, cache_folder())
     target = cache_folder() / "models" / f"{digest[:32]}-v{CONVERTER_VERSION}.gguf"
     if not target.exists():

@@ -9,7 +9,7 @@ from functools import cached_property
 from prefixq.protocol.endpoints.prompts import AnswerForm
 from prefixq.protocol.errors import RequestError
 from prefixq.protocol.formats import AnswerFormat, StructuredOutputs, ToolUse
-from prefixq.protocol.requests import Calling
+from prefixq.protocol.requests import Calling, Pooling
 from prefixq_engine.errors import PromptError
 from prefixq_engine.text.chat.thinking import Markers, Thinking
 from prefixq_engine.text.chat.tool_calls import CLOSING, OPENING, CallFormat, call_format
@@ -25,9 +25,11 @@ from prefixq_worker.dispatch.choice_tokens import encode_choices
 class AnswerForms:
     """The endpoints' `FormCompiler`."""
 
-    def __init__(self, tokenizer: Tokenizer, template: str) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: str, pooling: Pooling | None = None) -> None:
+        """`pooling` is the one that the model's file names."""
         self._tokenizer = tokenizer
         self._json_grammars = JsonGrammars()
+        self._pooling = pooling
         self._call_format = call_format(template)
         self._markers = Markers.of(tokenizer)
         self._template_thinks = bool(self._markers and tokenizer.spelling(self._markers.end).decode() in template)
@@ -35,6 +37,14 @@ class AnswerForms:
     def choices_form(self, lists: Sequence[Sequence[str]], param: str) -> AnswerForm:
         with _blaming(param):
             return AnswerForm(choices=encode_choices(self._tokenizer, lists))
+
+    def embedding_form(self, pooling: Pooling | None) -> AnswerForm:
+        if pooling or self._pooling:
+            return AnswerForm(pooling=pooling or self._pooling)
+        message = """This model's file names no pooling. Give "pooling": "last" or "mean", as it was trained."""
+        if not len(self._tokenizer.appended):
+            message += " The file appends no end token either, so end each input with one if the model needs that."
+        raise RequestError(message, code="invalid_value", param="pooling")
 
     def text_form(self, prompts: list[Tokens], answer_format: AnswerFormat | None) -> AnswerForm:
         """Raw text keeps its thinking, unless a grammar has to wait for the end of an open thinking block."""

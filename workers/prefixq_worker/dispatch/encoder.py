@@ -33,6 +33,9 @@ class Encoder:
     def encode_text(self, text: str) -> Tokens:
         return self._encode(text, is_fragment=False)
 
+    def encode_embedded_text(self, text: str) -> Tokens:
+        return np.concatenate([self.encode_text(text), self._tokenizer.appended])
+
     def encode_ids(self, ids: list[int]) -> Tokens:
         last_id = len(self._tokenizer) - 1
         if ids and (min(ids) < 0 or max(ids) > last_id):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from prefixq.protocol.batch_file import Line, read_lines
+from prefixq.protocol.endpoints.embeddings import Embeddings
 from prefixq.protocol.endpoints.registry import ENDPOINTS
 from prefixq.protocol.errors import RequestError
 from prefixq.protocol.lengths import LengthLimit
@@ -30,18 +31,23 @@ USUAL_MAX_TOKENS = 1024
 
 
 class Prompter:
-    """Prepares the requests for one model, from its GGUF's `tokenizer.*` metadata."""
+    """Prepares the requests for one model, from its `ModelInfo.tokenizer`."""
 
     def __init__(self, metadata: dict[str, Any], context_length: int) -> None:
         template = metadata.get("tokenizer.chat_template") or ""
         self.tokenizer = Tokenizer(metadata)
         self._context = LengthLimit.of_context(context_length)
         self._encoder = Encoder(self.tokenizer, template, self._context)
-        self._forms = AnswerForms(self.tokenizer, template)
+        self._forms = AnswerForms(self.tokenizer, template, metadata.get(models.POOLING))
+        self._embeds_only = metadata.get(models.EMBEDS_ONLY, False)
 
     def read(self, url: str, body: Any, submitted_at: float) -> tuple[Options, Tokens]:
         """Return a request's options, and its prompts as one array. Raises RequestError if it cannot run."""
         endpoint = ENDPOINTS[url]
+        if self._embeds_only and url != Embeddings.url:
+            message = f"This is an embedding model without an output layer, so it cannot answer {url}."
+            message += f" Use {Embeddings.url}, or another model."
+            raise RequestError(message, code="invalid_value", param="model")
         request = endpoint.parse(body)
         options = request.options()
         encoded = endpoint.prompts(request, self._encoder, submitted_at)

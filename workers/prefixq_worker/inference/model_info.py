@@ -1,11 +1,12 @@
 """Find a model and describe it, without loading its weights."""
 
 from pathlib import Path
+from typing import Any
 
-from prefixq.store.models import ModelInfo
+from prefixq.store.models import EMBEDS_ONLY, POOLING, ModelInfo
 from prefixq_engine.errors import ModelError
 from prefixq_engine.machine import cache_folder
-from prefixq_engine.models.registry import check_supported
+from prefixq_engine.models.registry import check_supported, declared_pooling, has_output_layer
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from prefixq_engine.weights.fingerprint import fingerprint
 from prefixq_engine.weights.gguf_file import GGUFFile, read_gguf
@@ -19,7 +20,7 @@ def describe(
     path = resolve(spelling)
     file = read_gguf(path)
     check_supported(file)
-    tokenizer = {key: value for key, value in file.metadata.items() if key.startswith("tokenizer.")}
+    tokenizer = published_metadata(file)
     Tokenizer(tokenizer)  # Refuses an unsupported one now, before any job depends on it.
     return path, ModelInfo(
         name=name or default_name(spelling),
@@ -28,6 +29,16 @@ def describe(
         default_max_tokens=default_max_tokens,
         tokenizer=tokenizer,
     )
+
+
+def published_metadata(file: GGUFFile) -> dict[str, Any]:
+    """Return the file's `ModelInfo.tokenizer`."""
+    metadata = {key: value for key, value in file.metadata.items() if key.startswith("tokenizer.")}
+    if pooling := declared_pooling(file):
+        metadata[POOLING] = pooling.value
+    if not has_output_layer(file):
+        metadata[EMBEDS_ONLY] = True
+    return metadata
 
 
 def context_of(file: GGUFFile, wanted: int | None) -> int:

@@ -7,7 +7,7 @@ from prefixq.protocol.endpoints.endpoint import Endpoint
 from prefixq.protocol.lengths import LengthLimit
 from prefixq.protocol.requests import Options
 from prefixq.store import several_prompts
-from prefixq_engine.request import Request, Sampling
+from prefixq_engine.request import Pooling, Request, Sampling
 from prefixq_engine.text.chat.thinking import Thinking
 from prefixq_engine.tokens import Tokens
 
@@ -43,6 +43,8 @@ class RequestBuilder:
                 tenant=tenant,
                 choices=options.choices_of(index),
                 weigh_choices=options.weigh_choices,
+                pooling=Pooling(options.pooling) if options.pooling else None,
+                dimensions=options.dimensions,
             )
             self._next_key = request.keys.stop
             requests.append(request)

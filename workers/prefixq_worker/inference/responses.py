@@ -102,6 +102,7 @@ def _answer(prompt_index: int, request: Request, completion: Completion, first: 
         logprobs=completion.logprobs,
         prompt_logprobs=completion.prompt_logprobs,
         choice_logprobs=completion.choice_logprobs if request.thinking else first.choice_logprobs,
+        embedding=completion.embedding,
     )
 
 

@@ -42,6 +42,8 @@ class Answer:
     """Those of the prompt's tokens from the second on, if the prompt was scored."""
     choice_logprobs: Sequence[float]
     """Each choice's among the choices, if they were weighed."""
+    embedding: Sequence[float]
+    """The prompt's, if the job has a pooling."""
 
 
 @dataclass(frozen=True)
@@ -180,7 +182,7 @@ def completion_body(job: FinishedJob, choices: Sequence[Json], *, id_prefix: str
         "system_fingerprint": system_fingerprint(job.model_fingerprint),
         "numerics": job.numerics,
         "choices": numbered,
-        "usage": _usage(job.token_counts),
+        "usage": completion_usage(job.token_counts),
     }
 
 
@@ -197,12 +199,12 @@ def reused_completion_body(stored: Json, job: ReusingJob) -> Json:
 
 def reused_usage(prompt_tokens: int) -> Json:
     """Return the `Usage` of a job that got a stored answer."""
-    return _usage(TokenCounts.all_cached(prompt_tokens)) | {"reused": True}
+    return completion_usage(TokenCounts.all_cached(prompt_tokens)) | {"reused": True}
 
 
 def input_output_usage(counts: TokenCounts) -> Json:
     """Return an `InputOutputUsage`."""
-    usage = _usage(counts)
+    usage = completion_usage(counts)
     return {
         "input_tokens": usage["prompt_tokens"],
         "input_tokens_details": usage["prompt_tokens_details"] | {"cache_write_tokens": 0},
@@ -230,7 +232,7 @@ def token_text(decoder: AnswerDecoder, token: int) -> str:
     return decoder.spelling(token).decode(errors="backslashreplace")
 
 
-def _usage(counts: TokenCounts) -> Json:
+def completion_usage(counts: TokenCounts) -> Json:
     details: Json = {"cached_tokens": counts.cached}
     if counts.restored:
         details["restored_tokens"] = counts.restored

@@ -3,9 +3,9 @@
 import codecs
 from collections.abc import Iterable
 from itertools import accumulate
-from typing import Any, Literal, Self, cast
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field, SkipValidation, field_validator, model_validator
+from pydantic import BaseModel, Field, field_validator, model_validator
 
 from prefixq.protocol.endpoints.answers import (
     Answer,
@@ -23,32 +23,24 @@ from prefixq.protocol.endpoints.answers import (
 )
 from prefixq.protocol.endpoints.endpoint import Endpoint
 from prefixq.protocol.endpoints.prompts import AnswerForm, FormCompiler, PromptEncoder, Tokens
-from prefixq.protocol.errors import RequestError
+from prefixq.protocol.endpoints.raw_prompts import RawPrompts, as_list, checked, encode_all
 from prefixq.protocol.objects import Json
 from prefixq.protocol.requests import Alternatives, GenerationRequest, Options
 from prefixq.protocol.shape import example
 
 DEFAULT_MAX_TOKENS = 16
 MAX_CHOICES = 2048
-MAX_TOKENS_OF_PROMPTS = 10_000_000
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: SkipValidation[str | list[int] | list[str | list[int]]]
-    """`_texts_or_tokens` checks all of it. pydantic would copy each list of ids."""
+    prompt: RawPrompts
     logprobs: Alternatives | None = None
     echo: bool = False
 
     @field_validator("prompt", mode="before")
     @classmethod
     def _texts_or_tokens(cls, prompt: Any) -> Any:
-        if _is_one_prompt(prompt):
-            return prompt
-        if not isinstance(prompt, list) or not all(map(_is_one_prompt, prompt)):
-            raise ValueError("give a string, a list of token ids, or a list of those")
-        if len(prompt) > MAX_CHOICES:
-            raise ValueError(f"give at most {MAX_CHOICES:,} prompts; split the request")
-        return prompt[0] if len(prompt) == 1 else prompt
+        return checked(prompt)
 
     @field_validator("logprobs", mode="before")
     @classmethod
@@ -68,8 +60,7 @@ class CompletionRequest(GenerationRequest):
 
     @property
     def prompts(self) -> list[str | list[int]]:
-        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        return cast("list[str | list[int]]", self.prompt if several else [self.prompt])
+        return as_list(self.prompt)
 
     def options(self) -> Options:
         alternatives = self.logprobs if self.top_logprobs is None else self.top_logprobs
@@ -104,15 +95,7 @@ class Completions(Endpoint[CompletionRequest]):
     neutral_values = {"tools": [[]], "tool_choice": ["none", "auto"], "parallel_tool_calls": [True, False]}
 
     def prompts(self, request: CompletionRequest, encoder: PromptEncoder, submitted_at: float) -> list[Tokens]:
-        encoded = []
-        total = 0
-        for prompt in request.prompts:
-            encoded.append(encoder.encode_text(prompt) if isinstance(prompt, str) else encoder.encode_ids(prompt))
-            total += len(encoded[-1])
-            if total > MAX_TOKENS_OF_PROMPTS:
-                message = f"The prompts have more than {MAX_TOKENS_OF_PROMPTS:,} tokens in all. Split the request."
-                raise RequestError(message, code="invalid_value", param="prompt")
-        return encoded
+        return encode_all(request.prompt, encoder.encode_text, encoder.encode_ids, param="prompt")
 
     def answer_form(self, request: CompletionRequest, prompts: list[Tokens], compiler: FormCompiler) -> AnswerForm:
         return compiler.text_form(prompts, request.answer_format())
@@ -126,10 +109,6 @@ class Completions(Endpoint[CompletionRequest]):
 
     def reused_response(self, stored: Json, job: ReusingJob) -> Json:
         return reused_completion_body(stored, job)
-
-
-def _is_one_prompt(value: Any) -> bool:
-    return isinstance(value, str) or (isinstance(value, list) and all(type(token) is int for token in value))
 
 
 def _choice(answer: Answer, options: Options, decoder: AnswerDecoder) -> Json:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 from prefixq.protocol.errors import RequestError
 from prefixq.protocol.formats import AnswerFormat, ToolUse
 from prefixq.protocol.objects import Json
-from prefixq.protocol.requests import Calling
+from prefixq.protocol.requests import Calling, Pooling
 
 if TYPE_CHECKING:  # The API reads the endpoints too, and needs no numpy.
     import numpy as np
@@ -35,6 +35,9 @@ class PromptEncoder(Protocol):
     """A model's tokenizer and chat template. Each method raises RequestError if the model cannot take the prompt."""
 
     def encode_text(self, text: str) -> Tokens: ...
+
+    def encode_embedded_text(self, text: str) -> Tokens:
+        """Return the text's tokens, and then the end token if the model's tokenizer appends one."""
 
     def encode_ids(self, ids: list[int]) -> Tokens:
         """Return the ids as they are, if all are in the vocabulary."""
@@ -75,6 +78,7 @@ class AnswerForm:
     thinking: str | None = None
     calling: Calling | None = None
     banned: list[int] = field(default_factory=list)
+    pooling: Pooling | None = None
 
 
 class FormCompiler(Protocol):
@@ -82,6 +86,9 @@ class FormCompiler(Protocol):
 
     def choices_form(self, lists: Sequence[Sequence[str]], param: str) -> AnswerForm:
         """Return the form of a list of distinct choices for each prompt. An error names `param`."""
+
+    def embedding_form(self, pooling: Pooling | None) -> AnswerForm:
+        """Return the form of an embedding with this pooling, or else with the one that the model names."""
 
     def text_form(self, prompts: list[Tokens], answer_format: AnswerFormat | None) -> AnswerForm:
         """Return the form of raw text that continues these prompts."""

@@ -6,6 +6,7 @@ from typing import Any
 from prefixq.protocol.endpoints.chat import Chat
 from prefixq.protocol.endpoints.completions import Completions
 from prefixq.protocol.endpoints.decisions import Decisions
+from prefixq.protocol.endpoints.embeddings import Embeddings
 from prefixq.protocol.endpoints.endpoint import Endpoint
 from prefixq.protocol.endpoints.responses import Responses
 
@@ -14,6 +15,7 @@ _TABLE: list[Endpoint[Any]] = [
     Completions(),
     Responses(),
     Decisions(),
+    Embeddings(),
 ]
 
 ENDPOINTS: Mapping[str, Endpoint[Any]] = {endpoint.url: endpoint for endpoint in _TABLE}

@@ -43,7 +43,7 @@ class StepGraphs:
             self._shards.append(_ShardGraphs(gpu, model, shard, state, inputs, sizes, sequences))
 
     def run(self, layout: Layout, last: LastTokens | None) -> Tensor | None:
-        if layout.scored or layout.rows > self.sizes[-1]:
+        if layout.all_rows or layout.rows > self.sizes[-1]:
             return None
         rows = self.sizes[bisect_left(self.sizes, layout.rows)]
         try:

@@ -50,6 +50,8 @@ TOKENS_PER_CUT = 64
 """Far more than a text gains by being cut in one place."""
 ALWAYS_ALLOWED_CHARACTERS = 1 << 20
 MOST_CHARACTERS_PER_TOKEN = 16
+APPENDED_TOKENS = "tokenizer.prefixq.appended_token_ids"
+"""Our converter's key for what follows a text. llama.cpp's makes that token the EOS, which chat templates then see."""
 
 
 class _Encoding(Protocol):
@@ -73,6 +75,9 @@ class Tokenizer:
         self.marker_texts = {f"{role}_token": self._texts[index] for role, index in declared.items()}
         """For chat templates: `bos_token`, `eos_token` and so on."""
         self._bos = declared.pop("bos", None)
+        end = [declared["eos"]] if fields.get("add_eos_token") and "eos" in declared else []
+        self.appended = as_tokens(fields.get(APPENDED_TOKENS, end))
+        """What follows a text that is embedded. `encode` leaves it out, since an answer goes on from a prompt."""
 
         special = {text: index for text, index in ids.items() if text and self._types[index] in SPECIAL_TYPES}
         self.end_tokens = frozenset(declared.values()) | _end_markers(special)
