@@ -17,6 +17,8 @@ MAX_OBJECTS = 500_000
 """The values that take memory of their own: objects, arrays, strings, keys, floats and distinct integers."""
 BLOCK_CHARACTERS = 1 << 16
 
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
+
 
 class TooManyValuesError(ValueError):
     """A text is beyond `MAX_VALUES` or `MAX_OBJECTS`. It may be valid JSON."""
@@ -75,7 +77,7 @@ def from_json(text: str) -> Any:
 
 def to_json(value: Any) -> str:
     """Write plain ASCII, so that NUL, line separators and lone surrogates survive any database and line splitter."""
-    return json.dumps(value, separators=(",", ":"))
+    return _ENCODER.encode(value)
 
 
 class _Numbers:

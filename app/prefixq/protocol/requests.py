@@ -15,6 +15,7 @@ MAX_WEIGHED_CHOICES = 255
 TokenCount = Annotated[int, Field(ge=1, lt=2**31)]
 TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 Bias = Annotated[float, Field(ge=-100, le=100)]
+Biases = Annotated[dict[TokenId, Bias], Field(max_length=MAX_BIASES), at_most(MAX_BIASES)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 
 FORMAT_OPTIONS = {"guided_choice": "choice", "guided_regex": "regex", "guided_json": "json", "json_schema": "json"}
@@ -43,8 +44,8 @@ class _GenerationOptions(_CacheOptions):
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
-    logit_bias: Annotated[dict[TokenId, Bias], Field(max_length=MAX_BIASES), at_most(MAX_BIASES)] = {}
-    stop: list[Annotated[str, Field(max_length=1024)]] = Field([], max_length=64, fail_fast=True)
+    logit_bias: Biases = Field(default_factory=dict)
+    stop: list[Annotated[str, Field(max_length=1024)]] = Field(default_factory=list, max_length=64, fail_fast=True)
     ignore_eos: bool = False
     return_token_ids: bool = False
     top_logprobs: Alternatives | None = None
@@ -70,26 +71,26 @@ class Calling(Shape):
 class Options(_GenerationOptions):
     """All of a request but its prompts' tokens. A tokenised job stores it as JSON, so its field names must stay."""
 
-    prompt_lengths: list[int] = []
+    prompt_lengths: list[int] = Field(default_factory=list)
     """The length of each prompt, if there are several."""
     shared_length: int = 0
     """So many tokens begin all of those, and are stored only with the first."""
-    echo: list[str | None] = []
+    echo: list[str | None] = Field(default_factory=list)
     """If prompts are echoed: the text of each, or None where it came as tokens."""
     grammar: str | None = None
-    choices: list[list[list[int]]] = []
+    choices: list[list[list[int]]] = Field(default_factory=list)
     """In place of a grammar: the tokens of each allowed answer. One list holds for all prompts, or each has one."""
     weigh_choices: bool = False
     """Whether the choices' probabilities are wanted. With `max_tokens` 0, nothing else is."""
     thinking: str | None = None
     """Whether the prompt ends in an "open" thinking block, or one is "possible". None leaves thinking in the text."""
     calling: Calling | None = None
-    banned: list[int] = []
+    banned: list[int] = Field(default_factory=list)
     """Tokens that are never sampled."""
     pooling: Pooling | None = None
     """With this, each prompt gets an embedding in place of an answer."""
     dimensions: int | None = None
-    for_response: dict[str, Any] = {}
+    for_response: dict[str, Any] = Field(default_factory=dict)
     """What only the job's own endpoint reads, to write the response."""
 
     @property

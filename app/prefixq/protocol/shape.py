@@ -15,6 +15,7 @@ class Shape(BaseModel):
     """Nothing is ignored, and null means the default. Only 8.0 is coerced to an integer, and 0 and 1 to booleans.
 
     pydantic builds an error for each wrong entry. So give a list `max_length` and `fail_fast`, and a dict `at_most`.
+    It also deep-copies a default of `[]` or `{}` each time, so shapes that each line needs use `default_factory`.
     """
 
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, frozen=True)

@@ -5,14 +5,16 @@ import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from sqlalchemy import Connection, bindparam, func, literal_column, select, update
+from sqlalchemy import Connection, Text, bindparam, func, literal_column, select, type_coerce, update
 
 from prefixq.protocol.endpoints.endpoint import Endpoint
 from prefixq.protocol.endpoints.registry import ENDPOINTS
+from prefixq.protocol.json_text import from_json
 from prefixq.protocol.requests import Options
 from prefixq.store import leases, neighbours, prompts, schema, several_prompts, shares
 from prefixq.store.columns import Now, Record, among
@@ -47,7 +49,9 @@ _OLDEST = (
     .order_by(jobs.c.tenant, jobs.c.pk)
     .limit(bindparam("limit"))
 )
-_PROMPT = (jobs.c.pk, jobs.c.tenant, jobs.c.batch_pk, jobs.c.options, jobs.c.chunks, jobs.c.tail)
+_OPTIONS = type_coerce(jobs.c.options, Text).label("options")
+"""As JSON, since neighbours mostly store the same text, which is then parsed once."""
+_PROMPT = (jobs.c.pk, jobs.c.tenant, jobs.c.batch_pk, _OPTIONS, jobs.c.chunks, jobs.c.tail)
 _CLAIMED = (*_PROMPT, jobs.c.id, jobs.c.url, jobs.c.priority, jobs.c.crashes, (Now() - jobs.c.created_at).label("age"))
 _SIZE = func.length(jobs.c.options) * OPTIONS_GROWTH + prompts.JOB_TOKEN_BYTES
 
@@ -222,18 +226,18 @@ def _oldest_that_fit(connection: Connection, pks: Collection[int], size: int) ->
     fitting = {}
     room = size * ANSWERS_PER_JOB
     room_in_bytes = CLAIM_BYTES
-    with connection.execute(
-        select(jobs.c.pk, jobs.c.options).where(among(jobs.c.pk, sizes)).order_by(jobs.c.pk)
-    ) as rows:
-        for row in rows:
-            # Counted on the stored fields, so that only the jobs that are taken have their options parsed.
-            prompt_count = max(1, len(row.options.get("prompt_lengths", ())))
-            repeated_bytes = (prompt_count - 1) * row.options.get("shared_length", 0) * prompts.TOKEN_BYTES
-            fitting[row.pk] = sizes[row.pk] + repeated_bytes
-            room -= prompt_count * row.options.get("n", 1)
-            room_in_bytes -= fitting[row.pk]
+    rows = connection.execute(select(jobs.c.pk, _OPTIONS).where(among(jobs.c.pk, sizes)).order_by(jobs.c.pk)).all()
+    for stored, alike in groupby(rows, key=itemgetter(1)):
+        # Counted on the stored fields, so that only the jobs that are taken have their options validated.
+        options = from_json(stored)
+        prompt_count = max(1, len(options.get("prompt_lengths", ())))
+        repeated_bytes = (prompt_count - 1) * options.get("shared_length", 0) * prompts.TOKEN_BYTES
+        for pk, _ in alike:
+            fitting[pk] = sizes[pk] + repeated_bytes
+            room -= prompt_count * options.get("n", 1)
+            room_in_bytes -= fitting[pk]
             if room <= 0 or room_in_bytes <= 0:
-                break
+                return fitting
     return fitting
 
 
@@ -252,10 +256,10 @@ def _within_bytes(connection: Connection, pks: Collection[int]) -> dict[int, int
 def _take(connection: Connection, lease_pk: int, sizes: Mapping[int, int]) -> tuple[ClaimedJob, ...]:
     """Put those of these jobs that are still queued under the lease, and return them, oldest first."""
     unclaimed = select(jobs.c.pk, jobs.c.status).where(among(jobs.c.pk, sizes), jobs.c.lease_pk.is_(None))
-    locked = connection.execute(unclaimed.with_for_update(skip_locked=True))
-    queued = [row.pk for row in locked if row.status == "queued"]
+    locked = connection.execute(unclaimed.with_for_update(skip_locked=True)).all()
+    queued = [pk for pk, status in locked if status == "queued"]
     take = update(jobs).where(among(jobs.c.pk, queued)).values(status="running", lease_pk=lease_pk)
-    rows = sorted(connection.execute(take.returning(*_CLAIMED)), key=lambda row: row.pk)
+    rows = sorted(connection.execute(take.returning(*_CLAIMED)).all(), key=lambda row: row.pk)
     now = time.monotonic()
 
     batch_pks = {row.batch_pk for row in rows if row.batch_pk is not None}
@@ -283,7 +287,7 @@ def _take(connection: Connection, lease_pk: int, sizes: Mapping[int, int]) -> tu
 def _options_of(rows: Sequence[Record]) -> Iterator[Options]:
     """Yield each row's options. Neighbours that store the same ones share the object, which is frozen."""
     for stored, alike in groupby(row.options for row in rows):
-        options = Options(**stored)
+        options = Options(**from_json(stored))
         for _ in alike:
             yield options
 
@@ -292,7 +296,7 @@ def _read_relatives(connection: Connection, pks: set[int]) -> tuple[Relative, ..
     rows = connection.execute(select(*_PROMPT).where(among(jobs.c.pk, _within_bytes(connection, pks)))).all()
     relatives = []
     for row, packed in zip(rows, prompts.unpack(connection, rows), strict=True):
-        options = Options(**row.options)
+        options = Options(**from_json(row.options))
         tokens = np.frombuffer(packed, prompts.DTYPE)
         first_prompt = next(several_prompts.split(options, tokens))
         relatives.append(Relative(salt=options.salt(row.tenant), first_prompt=first_prompt))

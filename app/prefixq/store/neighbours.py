@@ -1,7 +1,6 @@
 """Queued jobs whose prompts begin alike, found by range scans over their sort keys. See `prompts.pack`."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 
 from sqlalchemy import Connection, bindparam, select
 
@@ -38,7 +37,7 @@ def around(connection: Connection, model_pk: int, seed: Record, room: int) -> tu
     after = connection.execute(_FROM, scan | {"bound": highest_key}).all()
     near = [*reversed(before), *after]
     seed_index = min(len(before), len(near) - 1)
-    taken = _subtree([job.sort_key for job in near], seed_index, room)
+    taken = _subtree([sort_key for _, sort_key in near], seed_index, room)
 
     # From each edge outwards, skip all jobs that branch off at the same position as the last relative.
     relatives = set()
@@ -52,7 +51,7 @@ def around(connection: Connection, model_pk: int, seed: Record, room: int) -> tu
         relatives.add(job.pk)
         last_sharing = _last_key_under(_common_prefix(near[taken.stop - 1].sort_key, job.sort_key))
         job = connection.execute(_AFTER, queue | {"key": last_sharing, "bound": highest_key, "limit": 1}).first()
-    return {job.pk for job in near[taken]}, relatives
+    return {pk for pk, _ in near[taken]}, relatives
 
 
 def common_hashes(a: bytes, b: bytes) -> int:
@@ -79,20 +78,27 @@ def _subtree(keys: Sequence[bytes], seed_index: int, room: int) -> slice:
     """
     if not keys:
         return slice(0, 0)
-    # shared[i] is what keys i - 1 and i have in common, and -1 where there is no such pair.
-    shared = [-1, *(common_hashes(left, right) for left, right in pairwise(keys)), -1]
+
+    def shared_across(edge: int) -> int:
+        """Return what the keys on both sides of this index have in common, and -1 where there is no such pair."""
+        return common_hashes(keys[edge - 1], keys[edge]) if 0 < edge < len(keys) else -1
+
     most_keys = room + min(room // 4 + 8, room)
     start = seed_index
     stop = seed_index + 1
+    shared_before = shared_across(start)
+    shared_after = shared_across(stop)
     least_inside = prompts.MAX_KEY_BYTES  # More than any pair can share.
     while stop - start < most_keys:
-        next_shared = max(shared[start], shared[stop])
+        next_shared = max(shared_before, shared_after)
         is_full = stop - start >= room and stop - start > 1
         if next_shared < 0 or (is_full and next_shared <= least_inside):
             break
-        if shared[stop] == next_shared:
+        if shared_after == next_shared:
             stop += 1
+            shared_after = shared_across(stop)
         else:
             start -= 1
+            shared_before = shared_across(start)
         least_inside = min(least_inside, next_shared)
     return slice(start, stop)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from sqlalchemy import Connection, func, insert, select
+from sqlalchemy import Connection, bindparam, func, insert, select
 
 from prefixq.store.columns import Record
 from prefixq.store.schema import jobs, token_chunks
@@ -23,6 +23,9 @@ KEYED_BYTES = MAX_KEY_BYTES // HASH_BYTES * HASHED_BYTES
 BLOCK_BYTES = 8 * CHUNK_BYTES
 QUERY_KEYS = 500
 
+_CHUNKS = select(token_chunks.c.digest, token_chunks.c.tokens).where(
+    token_chunks.c.batch_pk == bindparam("batch_pk"), token_chunks.c.digest.in_(bindparam("digests", expanding=True))
+)
 _DIGEST_LIST = (token_chunks.c.batch_pk == jobs.c.batch_pk, token_chunks.c.digest == jobs.c.chunks)
 _DIGEST_LIST_BYTES = select(func.length(token_chunks.c.tokens)).where(*_DIGEST_LIST).scalar_subquery()
 JOB_TOKEN_BYTES = func.coalesce(_DIGEST_LIST_BYTES, 0) * (CHUNK_BYTES // DIGEST_BYTES) + func.length(jobs.c.tail)
@@ -58,16 +61,23 @@ def pack(tokens: bytes, salt: str | None, *, in_batch: bool) -> StoredPrompt:
     The sort key has two bytes of a running hash for every 32 tokens, so prompts with a common prefix get keys with one.
     A chance match only brings an unrelated job into a claim. What is shared is decided by the engine, on the tokens.
     """
-    cut = len(tokens) // CHUNK_BYTES * CHUNK_BYTES if in_batch else 0
-    hashed_bytes = max(cut, KEYED_BYTES)
-    seed = _digest((salt or "").encode(errors="surrogatepass"))
-    hashed = _hash_in_turn(seed, pieces(tokens[:hashed_bytes], BLOCK_BYTES), _hash_block)
-    sort_key = b"" if salt is None else hashed.key[:MAX_KEY_BYTES]
-    if not cut:
+    cut = len(tokens) // CHUNK_BYTES * CHUNK_BYTES
+    if not in_batch:
+        cut = min(cut, KEYED_BYTES)
+    hash_head = _hash_short_head if cut <= KEYED_BYTES else _hash_head
+    head = hash_head(salt or "", tokens[:cut])
+    tail_key = _hash_runs(head.state, tokens[cut:KEYED_BYTES])[1]
+    sort_key = b"" if salt is None else head.key[:MAX_KEY_BYTES] + tail_key
+    if not in_batch or not cut:
         return StoredPrompt(sort_key=sort_key, chunks={}, contents=b"", tail=tokens)
-    contents = _digest(hashed.digests)
-    chunks = hashed.chunks | {contents: hashed.digests}
+    contents = _digest(head.digests)
+    chunks = head.chunks | {contents: head.digests}
     return StoredPrompt(sort_key=sort_key, chunks=chunks, contents=contents, tail=tokens[cut:])
+
+
+def _hash_head(salt: str, whole_chunks: bytes) -> _Hashed:
+    seed = _digest(salt.encode(errors="surrogatepass"))
+    return _hash_in_turn(seed, pieces(whole_chunks, BLOCK_BYTES), _hash_block)
 
 
 def _hash_in_turn(state: bytes, parts: Iterable[bytes], hash_part: Callable[[bytes, bytes], _Hashed]) -> _Hashed:
@@ -83,7 +93,10 @@ def _hash_in_turn(state: bytes, parts: Iterable[bytes], hash_part: Callable[[byt
     return _Hashed(state=state, key=b"".join(keys), digests=b"".join(digests), chunks=chunks)
 
 
-# Both are cached, since most of a batch's tokens follow the same ones as in the line before. Each holds about 5 MB.
+# These are cached, since most of a batch's tokens follow the same ones as in the line before. Each holds about 5 MB.
+_hash_short_head = lru_cache(maxsize=16)(_hash_head)
+
+
 @lru_cache(maxsize=512)
 def _hash_block(state: bytes, block: bytes) -> _Hashed:
     return _hash_in_turn(state, pieces(block, CHUNK_BYTES), _hash_chunk)
@@ -91,19 +104,24 @@ def _hash_block(state: bytes, block: bytes) -> _Hashed:
 
 @lru_cache(maxsize=4096)
 def _hash_chunk(state: bytes, chunk: bytes) -> _Hashed:
-    key = b""
-    for run in pieces(chunk[: len(chunk) // HASHED_BYTES * HASHED_BYTES], HASHED_BYTES):
-        state = hashlib.sha256(state + run).digest()
-        key += state[:HASH_BYTES]
-    if len(chunk) < CHUNK_BYTES:
-        return _Hashed(state=state, key=key, digests=b"", chunks={})
+    state, key = _hash_runs(state, chunk)
     digest = _digest(chunk)
     return _Hashed(state=state, key=key, digests=digest, chunks={digest: chunk})
 
 
+def _hash_runs(state: bytes, tokens: bytes) -> tuple[bytes, bytes]:
+    """Return the running hash behind the whole runs of these tokens, and what they add to the sort key."""
+    key = b""
+    for stop in range(HASHED_BYTES, len(tokens) + 1, HASHED_BYTES):
+        state = hashlib.sha256(state + tokens[stop - HASHED_BYTES : stop]).digest()
+        key += state[:HASH_BYTES]
+    return state, key
+
+
 def save_chunks(connection: Connection, batch_pk: int, prompts: Iterable[StoredPrompt]) -> None:
     """Store the chunks that the batch lacks. The caller must have locked the batch's row."""
-    chunks = {digest: tokens for prompt in prompts for digest, tokens in prompt.chunks.items()}
+    by_contents = {prompt.contents: prompt.chunks for prompt in prompts}
+    chunks = {digest: tokens for of_prompt in by_contents.values() for digest, tokens in of_prompt.items()}
     known = _read_chunks(connection, batch_pk, list(chunks))
     rows = [{"batch_pk": batch_pk, "digest": digest, "tokens": chunks[digest]} for digest in chunks.keys() - known]
     if rows:  # With RETURNING, SQLAlchemy inserts many rows in each statement.
@@ -129,12 +147,11 @@ def _digest(data: bytes) -> bytes:
 
 
 def _read_chunks(connection: Connection, batch_pk: int, digests: list[bytes]) -> dict[bytes, bytes]:
-    query = select(token_chunks.c.digest, token_chunks.c.tokens).where(token_chunks.c.batch_pk == batch_pk)
-    return {
-        row.digest: row.tokens
-        for start in range(0, len(digests), QUERY_KEYS)
-        for row in connection.execute(query.where(token_chunks.c.digest.in_(digests[start : start + QUERY_KEYS])))
-    }
+    chunks: dict[bytes, bytes] = {}
+    for start in range(0, len(digests), QUERY_KEYS):
+        wanted = {"batch_pk": batch_pk, "digests": digests[start : start + QUERY_KEYS]}
+        chunks.update(connection.execute(_CHUNKS, wanted).all())
+    return chunks
 
 
 def pieces(data: bytes, size: int) -> Iterator[bytes]:

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from sqlalchemy import Connection, any_, bindparam, func, select, text, type_coerce, update
@@ -126,7 +127,7 @@ def commit(connection: Connection, results: Mapping[int, Result], lease_pk: int 
         return Committed(job_pks=[], ended_a_batch=False)
     owners = _lock_batches(connection, list(results))
     rows = []
-    batch_counts: dict[int, Counter[str]] = defaultdict(Counter)
+    by_batch: dict[int, list[Result]] = defaultdict(list)
     model_counts: Counter[tuple[int, str]] = Counter()
     ended_a_batch = False
     for job in _lock_open_jobs(connection, list(results), lease_pk):
@@ -135,19 +136,16 @@ def commit(connection: Connection, results: Mapping[int, Result], lease_pk: int 
         result_number = None
         if job.batch_pk is not None:
             batch = owners[job.batch_pk]
-            counts = batch_counts[batch.pk]
-            counts["completed" if result.status == "completed" else "failed"] += 1
-            counts.update({name: getattr(result, name) for name in TOKEN_COUNTS + ANSWER_COUNTS})
-            result_number = batch.ended + counts["completed"] + counts["failed"]
+            by_batch[batch.pk].append(result)
+            result_number = batch.ended + len(by_batch[batch.pk])
             ended_a_batch |= result_number == batch.total
         outcome = {name: getattr(result, name) for name in ("status", "status_code", "response", "error")}
         rows.append({"job_pk": job.pk, "result_number": result_number, **outcome})
 
     if rows:
         _end_jobs(connection, rows)
-    for batch_pk, counts in batch_counts.items():
-        added = {f"added_{name}": counts[name] for name in _BATCH_COUNTS}
-        connection.execute(_ADD_TO_BATCH, {"batch_pk": batch_pk, **added})
+    for batch_pk, ended in by_batch.items():
+        _add_to_batch(connection, batch_pk, ended)
     for (model_pk, status), count in sorted(model_counts.items()):
         add_to_total(connection, model_pk, status, count)
     return Committed(job_pks=[row["job_pk"] for row in rows], ended_a_batch=ended_a_batch)
@@ -172,6 +170,14 @@ def _end_jobs(connection: Connection, rows: list[dict[str, Any]]) -> None:
         return
     stored = [row | {"response": json_text(row["response"]), "error": json_text(row["error"])} for row in rows]
     connection.execute(_END_JOBS, {"rows": json_rows(stored), "job_pks": [row["job_pk"] for row in rows]})
+
+
+def _add_to_batch(connection: Connection, batch_pk: int, ended: list[Result]) -> None:
+    completed = sum(result.status == "completed" for result in ended)
+    counts = {"completed": completed, "failed": len(ended) - completed}
+    counts |= {name: sum(map(attrgetter(name), ended)) for name in TOKEN_COUNTS + ANSWER_COUNTS}
+    added = {f"added_{name}": count for name, count in counts.items()}
+    connection.execute(_ADD_TO_BATCH, {"batch_pk": batch_pk, **added})
 
 
 def add_to_total(connection: Connection, model_pk: int, name: str, count: int) -> None:

@@ -23,17 +23,17 @@ ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "
 class ChatRequest(GenerationRequest):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     parse_special: bool = False
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
     """By default, there is one unless the final message is continued."""
     reasoning_effort: ReasoningEffort | None = None
     verbosity: Literal["low", "medium", "high"] | None = None
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
-    functions: list[Function] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    functions: list[Function] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     """OpenAI's earlier spelling of `tools`. The answer's call is then a `function_call`."""
     function_call: Literal["none", "auto"] | FunctionName | None = None
 

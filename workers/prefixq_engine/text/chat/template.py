@@ -88,7 +88,9 @@ class ChatTemplate:
 
     @cached_property
     def _template(self) -> jinja2.Template:
-        return _environment().from_string(self._source)
+        template = _environment().from_string(self._source)
+        template.globals = dict(template.globals)  # Each rendering copies them, which is slow for Jinja's ChainMap.
+        return template
 
     @cached_property
     def _own_text(self) -> TemplateText:

@@ -96,6 +96,7 @@ class Tokenizer:
         self._adds_bos = adds_bos and self._bos is not None
         # A span that every prompt of a batch repeats is tokenised once.
         self._spans = BoundedCache(self._encode_span, lambda _, tokens: tokens.nbytes, CACHE_BYTES)
+        self._special_arrays = {text: as_tokens([index]) for text, index in special.items()}
         self._spell = lru_cache(maxsize=1 << 14)(self._encoding.spell)
         self.visible = lru_cache(maxsize=1 << 14)(self._visible)
         """What a token adds to an answer: nothing, if it is a control token."""
@@ -121,7 +122,7 @@ class Tokenizer:
         parts = []
         for index, span in enumerate(self.special_tokens.split(text)):
             if index % 2:  # `split` gives ordinary text and special tokens in turn.
-                parts.append(as_tokens([self.special_tokens.ids[span]]))
+                parts.append(self._special_arrays[span])
             elif span:
                 parts.append(self._spans[span])
         if add_bos and self._adds_bos:
