@@ -73,7 +73,7 @@ class EmbeddingList(BaseModel):
 class Embeddings(Endpoint[EmbeddingRequest]):
     url = "/v1/embeddings"
     name = "embedding"
-    example = {"input": ["The parcel is late.", "Where is my order?"]}
+    example = {"input": ["The parcel is late.", "Where is my order?"], "pooling": "last"}
     request_shape = EmbeddingRequest
     response_shape = EmbeddingList
 
