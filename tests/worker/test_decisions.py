@@ -11,7 +11,7 @@ from prefixq.protocol.errors import RequestError
 from prefixq.store import several_prompts
 from prefixq_worker.dispatch.prompter import Prompter
 from tests.support.bodies import Answering
-from tests.support.chats import vocabulary
+from tests.support.chats import sentence_piece_vocabulary, vocabulary
 from tests.support.engines import trie_size
 from tests.support.tiny_models import IM_END, STATE_KINDS
 
@@ -131,6 +131,17 @@ def test_options_that_would_look_alike_are_written_as_json():
 def test_thinking_is_off_whether_or_not_the_template_has_a_switch(opening):
     (prompt,), _, _ = prepared("Text.", [predicate()], ROLES + opening + "{{ '' }}")
     assert prompt.endswith("<|im_end|><think>\n\n</think>\n\nAnswer:")
+
+
+@pytest.mark.parametrize(
+    ("opening", "expected"),
+    [(" [/INST]", " [/INST] Answer:"), ("<|user|>", "<|user|> Answer:"), (" Reply:\n", " Reply:\nAnswer:")],
+)
+def test_a_sentencepiece_models_reply_begins_with_one_space_unless_it_begins_a_line(opening, expected):
+    template = "{{ messages[0].content }}" + opening + "{{ '' }}"
+    prompter = Prompter(sentence_piece_vocabulary() | {"tokenizer.chat_template": template}, 4096)
+    _, tokens = prompter.read(DECISIONS, {"input": "Text.", "questions": [predicate()]}, 0)
+    assert b"".join(map(prompter.tokenizer.spelling, tokens.tolist())).decode().endswith(f"Yes or no?{expected}")
 
 
 def test_calls_and_their_outputs_are_shown_even_by_a_template_without_tools():

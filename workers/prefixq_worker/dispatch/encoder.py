@@ -82,6 +82,7 @@ class Encoder:
             raise RequestError(f"{message} Use another model.", code="chat_template_error")
         shared = self.encode_text(head)
         tail += self._closing_of_thinking(self._tokenizer.encode(tail, add_bos=False))
+        tail += self._space_before_reply(tail)
         for question in questions:
             escaped, _ = self._tokenizer.special_tokens.escaped(question, self._context.tokens)
             yield np.concatenate([shared, self._encode(f" {escaped}{tail}{answer_start}", is_fragment=True)])
@@ -111,3 +112,8 @@ class Encoder:
         if markers and markers.after(self._tokenizer, prompt) is Thinking.OPEN:
             return markers.closing(self._tokenizer)
         return ""
+
+    def _space_before_reply(self, tail: str) -> str:
+        """Models whose tokenizer puts a space before a text write one. Behind a special token, encoding adds it."""
+        after_special_tokens = self._tokenizer.special_tokens.split(tail)[-1]
+        return " " if self._tokenizer.space_prefix and after_special_tokens[-1:].strip() else ""
