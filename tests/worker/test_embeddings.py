@@ -64,7 +64,7 @@ def test_an_embedding_model_writes_text_only_with_an_output_layer_and_then_from_
     ("given", "options", "message"),
     [
         ("", {}, "input 0 is empty"),
-        ([], {}, "input 0 is empty"),
+        ([], {}, "the list is empty"),
         (["a", []], {}, "input 1 is empty"),
         ([1.5], {}, "a string, a list of token ids"),
         (["a"] * 2049, {}, "at most 2,048"),
@@ -80,3 +80,14 @@ def test_an_embedding_model_writes_text_only_with_an_output_layer_and_then_from_
 def test_a_bad_request_is_refused_with_its_cause(embedder, given, options, message):
     with pytest.raises(RequestError, match=message):
         embedder.embed(given, **options)
+
+
+@pytest.mark.parametrize(
+    ("bad", "code"),
+    [("7" * 4096, "context_length_exceeded"), ([9] * 4097, "context_length_exceeded"), ([512], "invalid_prompt")],
+    ids=["long text", "many ids", "unknown id"],
+)
+def test_a_refusal_names_the_one_of_several_inputs_that_caused_it(embedder, bad, code):
+    with pytest.raises(RequestError, match=r"^Invalid 'input\[2\]'\. ") as refusal:
+        embedder.embed(["a", "b", bad, "c"])
+    assert (refusal.value.param, refusal.value.code) == ("input[2]", code)

@@ -42,6 +42,10 @@ class Encoder:
             raise RequestError(f"The prompt has a token id outside this model's 0 to {last_id}.", code="invalid_prompt")
         return as_tokens(ids)
 
+    def within_context(self, prompt: Tokens) -> Tokens:
+        self._context.room(len(prompt), max_tokens=0)
+        return prompt
+
     def encode_chat(
         self,
         messages: Sequence[Json],

@@ -33,6 +33,8 @@ class EmbeddingRequest(ModelRequest):
     @field_validator("input", mode="before")
     @classmethod
     def _texts_or_tokens(cls, value: Any) -> Any:
+        if value == []:
+            raise ValueError("the list is empty; give at least one text")
         inputs = checked(value)
         for index, each in enumerate(as_list(inputs)):
             if not each:
@@ -78,7 +80,12 @@ class Embeddings(Endpoint[EmbeddingRequest]):
     response_shape = EmbeddingList
 
     def prompts(self, request: EmbeddingRequest, encoder: PromptEncoder, submitted_at: float) -> list[Tokens]:
-        return encode_all(request.input, encoder.encode_embedded_text, encoder.encode_ids, param="input")
+        return encode_all(
+            request.input,
+            lambda text: encoder.within_context(encoder.encode_embedded_text(text)),
+            lambda ids: encoder.within_context(encoder.encode_ids(ids)),
+            param="input",
+        )
 
     def answer_form(self, request: EmbeddingRequest, prompts: list[Tokens], compiler: FormCompiler) -> AnswerForm:
         return compiler.embedding_form(request.pooling)

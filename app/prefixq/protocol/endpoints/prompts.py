@@ -42,6 +42,9 @@ class PromptEncoder(Protocol):
     def encode_ids(self, ids: list[int]) -> Tokens:
         """Return the ids as they are, if all are in the vocabulary."""
 
+    def within_context(self, prompt: Tokens) -> Tokens:
+        """Return the prompt, if the context holds it without an answer."""
+
     def encode_chat(
         self,
         messages: Sequence[Json],

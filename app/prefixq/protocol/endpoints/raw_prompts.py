@@ -1,11 +1,12 @@
 """Prompts that pass through no template: a text, a list of token ids, or a list of those."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, cast
 
 from pydantic import SkipValidation
 
 from prefixq.protocol.endpoints.prompts import Tokens, within_total
+from prefixq.protocol.errors import RequestError
 
 MAX_PROMPTS = 2048
 
@@ -32,9 +33,23 @@ def as_list(prompts: RawPrompts) -> list[str | list[int]]:
 def encode_all(
     prompts: RawPrompts, encode_text: Callable[[str], Tokens], encode_ids: Callable[[list[int]], Tokens], *, param: str
 ) -> list[Tokens]:
-    """Return each prompt's tokens. Raises RequestError, which blames `param`, as soon as they are too many."""
-    encoded = (encode_text(each) if isinstance(each, str) else encode_ids(each) for each in as_list(prompts))
-    return within_total(encoded, param)
+    """Return each prompt's tokens. Raises RequestError as soon as they are too many, or one cannot be encoded.
+
+    The error names `param` and, if there are several prompts, that one's place.
+    """
+    listed = as_list(prompts)
+
+    def encoded() -> Iterator[Tokens]:
+        for index, each in enumerate(listed):
+            try:
+                yield encode_text(each) if isinstance(each, str) else encode_ids(each)
+            except RequestError as error:
+                if len(listed) == 1:
+                    raise
+                place = f"{param}[{index}]"
+                raise RequestError(f"Invalid '{place}'. {error}", code=error.code, param=place) from None
+
+    return within_total(encoded(), param)
 
 
 def _is_one_prompt(value: Any) -> bool:
