@@ -213,3 +213,8 @@ def test_what_cannot_be_done_is_refused_by_name(ask, options, param, words):
     with pytest.raises(RequestError, match=words) as refusal:
         ask.respond("Hi", **options)
     assert refusal.value.param == param
+
+
+def test_a_model_without_tools_points_to_this_endpoints_own_option_for_formats(llama):
+    with pytest.raises(RequestError, match=r"'tools' is not supported for this model.*'text\.format'"):
+        Answering(llama).respond("Hello.", tools=TOOLS)

@@ -59,7 +59,8 @@ class Encoder:
     ) -> Tokens:
         if tools and not self._supports_tools:
             message = "'tools' is not supported for this model: its template has neither of Qwen's formats of calls."
-            raise RequestError(f"{message} Use 'response_format'.", code="unsupported_parameter", param="tools")
+            fix = "Ask for JSON with a chat's 'response_format', or a response's 'text.format'."
+            raise RequestError(f"{message} {fix}", code="unsupported_parameter", param="tools")
         if tools:
             variables = {**variables, "tools": tools}
         text = self._render(
