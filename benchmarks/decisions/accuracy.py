@@ -15,7 +15,6 @@ from prefixq.protocol.endpoints.questions import ANSWER_START, QUESTION_START
 from prefixq_engine.engine import Engine
 from prefixq_engine.request import Completion, Request
 from prefixq_engine.settings import EngineSettings
-from prefixq_engine.text.grammars.choices import Branch
 from prefixq_engine.tokens import Tokens, as_tokens
 from prefixq_engine.weights.gguf_file import read_gguf
 from prefixq_engine.weights.source import resolve
@@ -56,30 +55,26 @@ class Labeller:
         self._prompter = Prompter(file.metadata, file.require("context_length"))
         self._texts = texts
 
-    def at_partings(self, wording: Wording) -> Scores:
-        """The scoring of /v1/decisions."""
+    def weighed(self, wording: Wording, *, by_mean: bool) -> Scores:
+        """The two scorings of /v1/decisions."""
         choices = self._choices(wording)
-        prompts = enumerate(self._prompts(wording))
-        answers = self._run([Request(key, prompt, 0, choices=choices, weigh_choices=True) for key, prompt in prompts])
+        requests = [
+            Request(key, prompt, 0, choices=choices, weigh_choices=True, weigh_by_mean=by_mean)
+            for key, prompt in enumerate(self._prompts(wording))
+        ]
+        answers = self._run(requests)
         return np.array([answer.choice_logprobs for answer in answers])
 
-    def from_all_tokens(self, wording: Wording) -> dict[str, Scores]:
-        """Scorings that take each token's logprob in the whole vocabulary."""
+    def by_sums(self, wording: Wording) -> Scores:
+        """The logprob of each option's whole text."""
         choices = self._choices(wording)
         whole = [as_tokens([*prompt, *choice]) for prompt in self._prompts(wording) for choice in choices]
         answers = iter(self._run([Request(key, tokens, 0, score_prompt=True) for key, tokens in enumerate(whole)]))
-        rows = [
-            [[entry.chosen for entry in next(answers).prompt_logprobs[-len(choice) :]] for choice in choices]
+        sums = [
+            [sum(entry.chosen for entry in next(answers).prompt_logprobs[-len(choice) :]) for choice in choices]
             for _ in self._texts
         ]
-        depths = _last_partings(choices)
-        return {
-            "its tokens up to where it parts": np.array(
-                [[sum(option[: depth + 1]) for option, depth in zip(row, depths, strict=True)] for row in rows]
-            ),
-            "all its tokens": np.array([[sum(option) for option in row] for row in rows]),
-            "the mean of its tokens": np.array([[sum(option) / len(option) for option in row] for row in rows]),
-        }
+        return np.array(sums)
 
     def _choices(self, wording: Wording) -> list[list[int]]:
         return [self._engine.tokenizer.encode_fragment(option) for option in wording.options]
@@ -106,15 +101,6 @@ class Labeller:
         return [answers[request.key] for request in requests]
 
 
-def _last_partings(choices: list[list[int]]) -> list[int]:
-    """For each choice, the tokens that it has in common with the most similar other."""
-    depths = [0] * len(choices)
-    for branch in Branch(choices).undecided():
-        for index in branch.members:
-            depths[index] = max(depths[index], branch.depth)
-    return depths
-
-
 def figures(scores: Scores, truth: Sequence[int]) -> str:
     """Two cells: for the scores as they are, and with each label's mean over the rows taken off."""
     cells = []
@@ -139,12 +125,15 @@ def main() -> None:
     labeller = Labeller(arguments.model, arguments.threads, [row["text"].strip() for row in rows])
 
     print(f"Rows right of {len(rows)}, and log loss. Equal probabilities have a loss of {math.log(len(labels)):.2f}.\n")
-    print("| wording or scoring | as it is | without each label's mean |\n| --- | --- | --- |")
-    by_name = wordings(arguments.question, labels)
-    for name, wording in by_name.items():
-        print(f"| {name} | {figures(labeller.at_partings(wording), truth)} |", flush=True)
-    for name, scores in labeller.from_all_tokens(by_name["prefixq's"]).items():
-        print(f"| an option scored by {name} | {figures(scores, truth)} |")
+    print("| wording | scoring | as it is | calibrated |\n| --- | --- | --- | --- |")
+    for name, wording in wordings(arguments.question, labels).items():
+        scorings = {
+            "mean": labeller.weighed(wording, by_mean=True),
+            "sum": labeller.by_sums(wording),
+            "partings": labeller.weighed(wording, by_mean=False),
+        }
+        for scoring, scores in scorings.items():
+            print(f"| {name} | {scoring} | {figures(scores, truth)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -49,6 +49,25 @@ def test_probabilities_are_those_of_transformers_and_nothing_is_computed_beyond_
     assert_no_leak(engine.cache)
 
 
+def test_weighing_by_the_mean_takes_every_token_of_every_choice_once(model, kind):
+    engine = load(model)
+    (answer,) = complete(engine, [weighed(0, PROMPT, CHOICES, weigh_by_mean=True)])
+    means = []
+    for choice in CHOICES:
+        with torch.no_grad():
+            logits = hf_model(STATE_KINDS[kind])(torch.tensor([[*PROMPT, *choice]])).logits[0, len(PROMPT) - 1 :]
+        rows = logits.double().log_softmax(1)
+        terms = [row[token] for row, token in zip(rows, choice, strict=False)]
+        if choice == [10]:  # It begins other choices, so its end counts.
+            terms.append(rows[-1][[IM_END, END_OF_TEXT]].logsumexp(0))
+        means.append(sum(terms) / len(terms))
+    assert answer.choice_logprobs == pytest.approx(torch.stack(means).log_softmax(0).tolist(), abs=2e-3)
+    before_last_tokens = {tuple(choice[:depth]) for choice in CHOICES for depth in range(1, len(choice))}
+    assert answer.choice_tokens == len(before_last_tokens)
+    assert engine.computed_tokens <= len(PROMPT) + len(before_last_tokens) + (0 if kind == "full" else 16)
+    assert_no_leak(engine.cache)
+
+
 def test_sampled_choices_follow_their_probabilities_and_have_only_their_own_tokens(llama):
     engine = load(llama)
     sampled = weighed(0, PROMPT, CHOICES, 8, sampling=Sampling(1.0, seed=0), n=600, ignore_eos=False)

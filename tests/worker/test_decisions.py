@@ -77,7 +77,11 @@ def test_twenty_questions_compute_their_input_once_and_equal_one_question_at_a_t
 
 
 def test_each_kind_of_answer_follows_from_the_models_probabilities(ask):
-    questions = [predicate(name="late"), choice("In", "the", True), score("In", "the", "true")]
+    questions = [
+        predicate(name="late"),
+        choice("In", "the", True, instructions="In, the or true?"),
+        score("In", "the", "true"),
+    ]
     late, chosen, scored = ask.decide("The parcel.", questions)["answers"]
 
     def among(question, *texts):
@@ -116,6 +120,17 @@ def test_the_wording_is_as_documented():
     ]
     assert prompts == [f"[user]Text.\n\nQuestion: {question}<|im_end|>Answer:" for question in questions]
     assert options == [[" Yes", " No"], [" a", " b"], [" a", " b"], [" low", " high"]]
+
+
+@pytest.mark.parametrize(("system", "by_mean"), [("Be fair.", [1, 3]), ("Say Card Lost or card found.", [])])
+def test_options_that_the_model_has_not_read_are_weighed_by_all_their_tokens(system, by_mean):
+    labels = ("card lost", "card found")
+    named = choice(*labels, instructions="Card lost, or card found?")
+    questions = [predicate(), choice(*labels), named, choice(*labels, instructions="Card lost?"), score("a b", "a c")]
+    given = [{"role": "system", "content": system}, {"role": "user", "content": "card lost, card found"}]
+    prompter = Prompter(vocabulary() | {"tokenizer.chat_template": ROLES}, 4096)
+    options, _ = prompter.read(DECISIONS, {"input": given, "questions": questions}, 0)
+    assert options.weighed_by_mean == by_mean
 
 
 def test_options_that_would_look_alike_are_written_as_json():

@@ -60,6 +60,8 @@ class Request:
     """In place of a grammar: the only answers allowed, each as its tokens. They must be distinct, and not empty."""
     weigh_choices: bool = False
     """Report each choice's probability among them. With `max_tokens` 0, nothing else is done."""
+    weigh_by_mean: bool = False
+    """Weigh each by the mean logprob of all its tokens, and not where it parts from others. `max_tokens` must be 0."""
     pooling: Pooling | None = None
     """Report the prompt's embedding in place of an answer. `max_tokens` must then be 0, and `n` 1."""
     dimensions: int | None = None
@@ -87,6 +89,8 @@ class Request:
     def fits(self, capacity: int) -> bool:
         """Whether it asks for something, and for no more than `capacity` tokens in all."""
         room = capacity - len(self.prompt)
+        if self.weigh_by_mean and self.max_tokens:
+            return False
         if self.pooling:
             return len(self.prompt) > 0 and room >= 0 and self.max_tokens == 0 and self.n == 1 and not self.choices
         if self.max_tokens == 0 and self.weigh_choices:
@@ -151,7 +155,7 @@ class Completion:
     Without thinking they are the same for all `n` answers, and only the first has them.
     """
     choice_tokens: int = 0
-    """The choices' distinct tokens up to where they part."""
+    """The choices' distinct tokens, as far as weighing them goes."""
     computed_choice_tokens: int = 0
     """The rows that were computed for those, apart from the answer's own."""
     embedding: Sequence[float] = ()

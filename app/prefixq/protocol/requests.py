@@ -82,6 +82,8 @@ class Options(_GenerationOptions):
     """In place of a grammar: the tokens of each allowed answer. One list holds for all prompts, or each has one."""
     weigh_choices: bool = False
     """Whether the choices' probabilities are wanted. With `max_tokens` 0, nothing else is."""
+    weighed_by_mean: list[int] = Field(default_factory=list)
+    """The indices of the prompts whose choices are weighed by the mean of all their tokens."""
     thinking: str | None = None
     """Whether the prompt ends in an "open" thinking block, or one is "possible". None leaves thinking in the text."""
     calling: Calling | None = None

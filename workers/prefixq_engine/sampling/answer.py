@@ -14,7 +14,7 @@ from prefixq_engine.sampling.sampler import Sampler
 from prefixq_engine.sampling.weighing import Weighing
 from prefixq_engine.scheduling.sequence import Sequence
 from prefixq_engine.text.answer_text import AnswerText, FinishReason
-from prefixq_engine.text.grammars.choices import Branch, ChoiceMatcher
+from prefixq_engine.text.grammars.choices import Branch, ChoiceMatcher, ChoiceWeights
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 
 if TYPE_CHECKING:  # It needs llguidance, which a bare GPU host may lack.
@@ -43,7 +43,8 @@ class Answer:
         self.constraint = self._start_constraint(constraints) if constraints else None
         self._weighing: Weighing | None = None
         if self._choice and request.weigh_choices and (index == 0 or request.thinking):
-            self._weighing = Weighing(self._choice.branch, tokenizer.end_tokens)
+            weights = ChoiceWeights(self._choice.branch, tokenizer.end_tokens, by_mean=request.weigh_by_mean)
+            self._weighing = Weighing(weights)
         self._logprobs: list[TokenLogprobs] = []
         self._scored_prompt = sequence.scored
         self._embedding: Embedding | None = None
@@ -93,11 +94,11 @@ class Answer:
         """Call if the token that was being chosen is lost, so that a seeded answer stays the same."""
         self.sampler.rewind(len(self._text.tokens))
 
-    def append(self, token: int, logprobs: TokenLogprobs | None, candidate_logits: list[float]) -> bool:
+    def append(self, token: int, logprobs: TokenLogprobs | None, candidate_logprobs: list[float]) -> bool:
         """Returns whether the answer ends with this token. Raises PromptError if the grammar cannot go on."""
         self._first_token_at = self._first_token_at or time.monotonic()
         if self._weighing and (branch := self._weighed_branch()):
-            self._weighing.note_row(len(self.sequence.tokens), branch, candidate_logits)
+            self._weighing.note_row(len(self.sequence.tokens), branch, candidate_logprobs)
         if self.request.max_tokens == 0:
             return self._end("length")
         if logprobs:
@@ -148,8 +149,8 @@ class Answer:
     # Weighing its choices.
 
     def candidates(self) -> list[int]:
-        """The tokens whose logits `append` needs of the next row."""
-        if self._weighing and (branch := self._weighed_branch()) and branch.is_parting:
+        """The tokens whose logprobs `append` needs of the next row."""
+        if self._weighing and (branch := self._weighed_branch()):
             return self._weighing.weights.candidates(branch)
         return []
 
@@ -172,12 +173,12 @@ class Answer:
         if weighing is None or weighing.start is None:
             return []
         probes = []
-        for parting in weighing.take_partings():
-            sequence = self.sequence.probe(next(keys), weighing.start, parting.tokens)
+        for branch in weighing.take_branches():
+            sequence = self.sequence.probe(next(keys), weighing.start, branch.tokens)
             request = Request(self.request.key, sequence.tokens, max_tokens=0)
             probe = Answer(request, self.index, sequence, self._tokenizer, None)
             probe.owner = self
-            probe._choice = ChoiceMatcher(parting)
+            probe._choice = ChoiceMatcher(branch)
             probe._weighing = weighing
             probes.append(probe)
         return probes

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 NOT_NUMBERS = "The model's logits are not numbers. Its file may be damaged."
 
 NextToken = tuple[int, TokenLogprobs | None, list[float]] | PromptError
-"""An answer's token, its logprobs and the logits of its `candidates`, or why it cannot go on."""
+"""An answer's token, its logprobs and those of its `candidates`, or why it cannot go on."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Chooser:
         tokens = self._backend.choose(changed, [answer.sampler for answer in answers])
         on_host = self._backend.download(tokens)
         read_logprobs = self._logprobs(answers, logits, tokens)
-        read_candidates = self._candidate_logits(answers, logits)
+        read_candidates = self._candidate_logprobs(answers, logits)
 
         def read() -> list[NextToken]:
             logprobs = read_logprobs()
@@ -97,13 +97,14 @@ class Chooser:
         found = RowLogprobs.of(self._backend, logits.index_select(0, indices), chosen, alternatives)
         return lambda: dict(zip(rows, found.read(), strict=True))
 
-    def _candidate_logits(self, answers: list[Answer], logits: Tensor) -> Callable[[], dict[int, list[float]]]:
-        """Starts fetching those of the answers that stand where choices part. Returns the way to read them, by row."""
+    def _candidate_logprobs(self, answers: list[Answer], logits: Tensor) -> Callable[[], dict[int, list[float]]]:
+        """Starts fetching those of the answers that weigh their choices. Returns the way to read them, by row."""
         by_row = {row: tokens for row, answer in enumerate(answers) if (tokens := answer.candidates())}
         if not by_row:
             return dict
-        places = [row * logits.shape[1] + token for row, tokens in by_row.items() for token in tokens]
-        fetched = self._backend.download(logits.reshape(-1).index_select(0, self._backend.upload(np.array(places))))
+        logprobs = self._backend.log_softmax(logits.index_select(0, self._backend.upload(np.array(list(by_row)))))
+        places = [row * logits.shape[1] + token for row, tokens in enumerate(by_row.values()) for token in tokens]
+        fetched = self._backend.download(logprobs.reshape(-1).index_select(0, self._backend.upload(np.array(places))))
 
         def read() -> dict[int, list[float]]:
             values = iter(fetched.tolist())

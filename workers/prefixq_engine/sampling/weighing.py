@@ -1,7 +1,7 @@
-"""Finds the probabilities of an answer's choices, from the partings that it passes and from probes of the others."""
+"""Finds the probabilities of an answer's choices, from the branches that it passes and from probes of the others."""
 
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from prefixq_engine.text.grammars.choices import Branch, ChoiceWeights
 
@@ -10,11 +10,11 @@ MOST_PROBES = 16
 
 
 class Weighing:
-    """A probe is a sequence that has the tokens before the choice, and those that lead to one parting."""
+    """A probe is a sequence that has the tokens before the choice, and those that lead to one deciding branch."""
 
-    def __init__(self, root: Branch, end_tokens: Collection[int]) -> None:
-        self.weights = ChoiceWeights(root, end_tokens)
-        self.deepest = max((parting.depth for parting in self.weights.partings), default=0)
+    def __init__(self, weights: ChoiceWeights) -> None:
+        self.weights = weights
+        self.deepest = max((branch.depth for branch in weights.deciding), default=0)
         self.start: int | None = None
         """The position at which the choice begins, once the answer has reached it."""
         self.computed_tokens = 0
@@ -22,17 +22,17 @@ class Weighing:
         self._unprobed: deque[Branch] = deque()
         self._probes = 0
 
-    def note_row(self, position: int, branch: Branch, logits: Sequence[float]) -> None:
-        """Takes a row that chooses the token at `position` among the branch's children, with its candidates' logits."""
+    def note_row(self, position: int, branch: Branch, logprobs: Sequence[float]) -> None:
+        """Takes a row that chooses the token at `position` at this branch, and the candidates' logprobs."""
         self.start = position - branch.depth
-        if branch.is_parting:
-            self.weights.record(branch, logits)
+        if logprobs:
+            self.weights.record(branch, logprobs)
 
     def begin_probing(self) -> None:
         """Call when the answer has ended."""
         self._unprobed = deque(self.weights.unrecorded())
 
-    def take_partings(self) -> list[Branch]:
+    def take_branches(self) -> list[Branch]:
         """Returns those that are to be probed now."""
         count = min(len(self._unprobed), MOST_PROBES - self._probes)
         self._probes += count

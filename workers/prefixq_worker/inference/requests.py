@@ -43,6 +43,7 @@ class RequestBuilder:
                 tenant=tenant,
                 choices=options.choices_of(index),
                 weigh_choices=options.weigh_choices,
+                weigh_by_mean=index in options.weighed_by_mean,
                 pooling=Pooling(options.pooling) if options.pooling else None,
                 dimensions=options.dimensions,
             )

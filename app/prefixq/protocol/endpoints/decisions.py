@@ -1,6 +1,7 @@
 """/v1/decisions: questions about one input, and a probability for each of their options. Nothing is generated."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
 
@@ -79,8 +80,14 @@ class Decisions(Endpoint[DecisionRequest]):
         return within_total(encoder.encode_questions(messages, wordings, ANSWER_START, submitted_at), "questions")
 
     def answer_form(self, request: DecisionRequest, prompts: list[Tokens], compiler: FormCompiler) -> AnswerForm:
+        """A model that has read the options only has to tell them apart. Otherwise all their words count."""
         lists = [[f" {text}" for text in question.option_texts()] for question in request.questions]
-        return compiler.choices_form(lists, "questions")
+        turns = _plain_turns(as_messages(request.input))
+        instructions = "\n".join(text for role, text in turns if role in ("system", "developer"))
+        unnamed = [
+            index for index, question in enumerate(request.questions) if not question.names_options(instructions)
+        ]
+        return replace(compiler.choices_form(lists, "questions"), weighed_by_mean=unnamed)
 
     def default_max_tokens(self, model_default: int) -> int:
         return 0

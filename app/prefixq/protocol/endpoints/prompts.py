@@ -78,6 +78,7 @@ class AnswerForm:
 
     grammar: str | None = None
     choices: list[list[list[int]]] = field(default_factory=list)
+    weighed_by_mean: list[int] = field(default_factory=list)
     thinking: str | None = None
     calling: Calling | None = None
     banned: list[int] = field(default_factory=list)

@@ -45,6 +45,11 @@ class _Question(Shape):
     def summary(self) -> Json:
         """Return what `answer` needs to know of it."""
 
+    def names_options(self, system_text: str) -> bool:
+        """Return whether every option stands in its wording or in the system's messages, in any case."""
+        shown = f"{system_text}\n{self.wording()}".casefold()
+        return all(text.casefold() in shown for text in self.option_texts())
+
     def _asked(self) -> str:
         return as_text(self.instructions).strip()
 

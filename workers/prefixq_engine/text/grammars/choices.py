@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
 
 END = -1
@@ -37,14 +37,14 @@ class Branch:
         """Whether choices part here, so that the model has to be asked."""
         return len(self.children) > 1
 
-    def undecided(self) -> Iterator["Branch"]:
-        """Those at or below this one that still have several choices, depth first."""
+    def walk(self, is_followed: Callable[["Branch"], bool]) -> Iterator["Branch"]:
+        """Yields this branch and those below it, depth first, as far as they are followed."""
         pending = [self]
         while pending:
             branch = pending.pop()
-            if len(branch.members) > 1:
+            if is_followed(branch):
                 yield branch
-                pending += branch.children.values()
+                pending += (child for token, child in branch.children.items() if token != END)
 
 
 class ChoiceMatcher:
@@ -62,44 +62,56 @@ class ChoiceMatcher:
 
 
 class ChoiceWeights:
-    """Gathers the model's logits at each parting.
+    """Gathers the model's logprobs at the branches that decide the choices' probabilities.
 
-    A parting's probability is divided among its children as their tokens' are. A choice's probability is therefore that
-    with which sampling at temperature 1 gives it, if only the choices are allowed.
+    By default those are the partings, and each one's probability is divided among its children as their tokens' are. A
+    choice's probability is then that with which sampling at temperature 1 gives it, if only the choices are allowed.
+
+    With `by_mean`, a choice's weight is the geometric mean of the probabilities of all its tokens.
     """
 
-    def __init__(self, root: Branch, end_tokens: Collection[int]) -> None:
+    def __init__(self, root: Branch, end_tokens: Collection[int], *, by_mean: bool = False) -> None:
         self._root = root
         self._end_tokens = sorted(end_tokens)
-        undecided = list(root.undecided())
-        self.partings = [branch for branch in undecided if branch.is_parting]
-        self.tokens = sum(branch.depth > 0 for branch in undecided)
-        """The distinct tokens on the ways to the partings."""
-        self._shares: dict[Branch, dict[int, float]] = {}
-        """For each parting: the logprob of each child among the children."""
+        self._by_mean = by_mean
+        if by_mean:
+            passed = self.deciding = list(root.walk(lambda branch: branch.children.keys() != {END}))
+        else:
+            passed = list(root.walk(lambda branch: len(branch.members) > 1))
+            self.deciding = [branch for branch in passed if branch.is_parting]
+        self.tokens = sum(branch.depth > 0 for branch in passed)
+        """The distinct tokens on the ways to the deciding branches."""
+        self._logprobs: dict[Branch, dict[int, float]] = {}
+        """For each of those that is recorded: the logprob of each child."""
 
-    def candidates(self, parting: Branch) -> list[int]:
-        """The tokens whose logits `record` needs."""
-        return [each for token in parting.children for each in self._tokens_of(token)]
+    def candidates(self, branch: Branch) -> list[int]:
+        """The tokens whose logprobs `record` needs. There are none where nothing is decided."""
+        if not (self._by_mean or branch.is_parting):
+            return []
+        return [each for token in branch.children for each in self._tokens_of(token)]
 
-    def record(self, parting: Branch, logits: Sequence[float]) -> None:
+    def record(self, branch: Branch, logprobs: Sequence[float]) -> None:
         """Takes those of its `candidates`. They replace any that it had."""
-        by_token = dict(zip(self.candidates(parting), logits, strict=True))
-        weights = {child: _log_sum([by_token[each] for each in self._tokens_of(child)]) for child in parting.children}
-        total = _log_sum(list(weights.values()))
-        self._shares[parting] = {child: weight - total for child, weight in weights.items()}
+        by_token = dict(zip(self.candidates(branch), logprobs, strict=True))
+        weights = {child: _log_sum([by_token[each] for each in self._tokens_of(child)]) for child in branch.children}
+        total = 0.0 if self._by_mean else _log_sum(list(weights.values()))
+        self._logprobs[branch] = {child: weight - total for child, weight in weights.items()}
 
     def unrecorded(self) -> list[Branch]:
-        return [parting for parting in self.partings if parting not in self._shares]
+        return [branch for branch in self.deciding if branch not in self._logprobs]
 
     def logprobs(self) -> list[float]:
-        """Each choice's, in their order. All partings must be recorded."""
-        logprobs = [0.0] * len(self._root.members)
-        for parting in self.partings:
-            for token, child in parting.children.items():
+        """Each choice's among them, in their order. All deciding branches must be recorded."""
+        terms: list[list[float]] = [[] for _ in self._root.members]
+        for branch in self.deciding:
+            for token, child in branch.children.items():
                 for index in child.members:
-                    logprobs[index] += self._shares[parting][token]
-        return logprobs
+                    terms[index].append(self._logprobs[branch][token])
+        if not self._by_mean:
+            return [math.fsum(own) for own in terms]
+        means = [math.fsum(own) / len(own) for own in terms]
+        total = _log_sum(means)
+        return [mean - total for mean in means]
 
     def _tokens_of(self, child: int) -> list[int]:
         return self._end_tokens if child == END else [child]
