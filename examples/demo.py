@@ -1,15 +1,17 @@
-"""Answer many customer questions from one handbook. The handbook is made up for this demo."""
+"""Answer many customer questions from one handbook, and label a table of reviews. Both are made up for this demo."""
 
 import json
 import subprocess
 import sys
 from pathlib import Path
 
+import prefixq
+
 HERE = Path(__file__).parent
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
-def main() -> int:
+def answer_questions() -> int:
     handbook = (HERE / "handbook.txt").read_text()
     questions = (HERE / "questions.txt").read_text().splitlines()
     batch, answers = Path("build/demo/questions.jsonl"), Path("build/demo/answers.jsonl")
@@ -36,5 +38,21 @@ def main() -> int:
     return 0
 
 
+def label_reviews() -> None:
+    print("\nA table of reviews, through prefixq.run", flush=True)
+    rows = prefixq.run(
+        HERE / "reviews.csv",
+        model=MODEL,
+        prompt="Is this review positive or negative? {text}",
+        choices=["positive", "negative"],
+        probabilities=True,
+    )
+    print(f"\n{'answer':<10}{'confidence':<12}text")
+    for row in rows:
+        print(f"{row['answer']:<10}{row['confidence']:<12.2f}{row['text']}")
+
+
 if __name__ == "__main__":
-    sys.exit(main())
+    if status := answer_questions():
+        sys.exit(status)
+    label_reviews()

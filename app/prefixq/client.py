@@ -55,6 +55,7 @@ class Client:
     def upload(self, file: IO[bytes], name: str) -> Json:
         """Uploads a batch file from its start, and returns the file object."""
         self._call("GET", "/v1/models")  # A wrong address or key shows before the file is sent.
+        file.flush()  # httpx asks the system for its size.
         name = name.encode(errors="replace").decode()
         return self._call("POST", "/v1/files", files={"file": (name, file)}, data={"purpose": "batch"})
 

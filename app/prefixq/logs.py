@@ -2,7 +2,9 @@
 
 import json
 import logging
+import sys
 from datetime import UTC, datetime
+from typing import TextIO
 
 _EVENTS = logging.getLogger("prefixq.events")
 
@@ -13,13 +15,21 @@ def event(message: str, **fields: object) -> None:
 
 
 def configure_logs(as_json: bool = False) -> None:
-    handler = logging.StreamHandler()
+    handler = _StandardError()
     handler.setFormatter(_Json() if as_json else logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
     for package in ("prefixq", "prefixq_worker", "prefixq_engine"):
         logging.getLogger(package).setLevel(logging.INFO)
     _EVENTS.disabled = not as_json
+
+
+class _StandardError(logging.StreamHandler[TextIO]):
+    """Writes to whatever `sys.stderr` is at the time. A progress bar replaces it, to keep lines out of the bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.stream = sys.stderr
+        super().emit(record)
 
 
 class _Json(logging.Formatter):

@@ -5,24 +5,25 @@ import pytest
 
 from prefixq.batches.errors import BatchError, InvalidFileError, OptionError, TableError
 from prefixq.batches.input import open_input
-from prefixq.batches.options import InputOptions, RequestChanges
+from prefixq.batches.options import input_options
 from tests.support.processes import CHAT, jsonl, line, parse_jsonl
 
 
-def requests_of(path, **options):
-    with open_input(path, InputOptions(**options)) as source:
+def requests_of(path, model=None, **options):
+    with open_input(path, input_options(options, model)) as source:
         return parse_jsonl(source.file.read())
 
 
 def test_options_shape_the_request_of_every_row(tmp_path):
     (tmp_path / "in.csv").write_text("text\na\nb\nc\n")
-    changes = RequestChanges(choices=["yes", "no"], no_thinking=True, body={"seed": 1})
-    first, second = requests_of(tmp_path / "in.csv", prompt="{text}?", system="Be fair.", changes=changes, limit=2)
+    changes = {"choices": ["yes", "no"], "no_thinking": True, "body": {"seed": 1}}
+    first, second = requests_of(tmp_path / "in.csv", prompt="{text}?", system="Be fair.", limit=2, **changes)
     assert (first["custom_id"], second["custom_id"], first["url"]) == ("1", "2", CHAT)
     assert first["body"] == {
         "messages": [{"role": "system", "content": "Be fair."}, {"role": "user", "content": "a?"}],
         "temperature": 0,
         "seed": 1,
+        "reuse_answers": True,
         "structured_outputs": {"choice": ["yes", "no"]},
         "chat_template_kwargs": {"enable_thinking": False},
     }
@@ -30,8 +31,34 @@ def test_options_shape_the_request_of_every_row(tmp_path):
 
 def test_changes_replace_the_fields_of_a_batch_file(tmp_path):
     (tmp_path / "in.jsonl").write_bytes(jsonl([line("a", max_completion_tokens=2), line("b")]))
-    changes = RequestChanges(body={"max_tokens": 9}, model="other")
-    assert requests_of(tmp_path / "in.jsonl", changes=changes, limit=1) == [line("a", max_tokens=9, model="other")]
+    changed = requests_of(tmp_path / "in.jsonl", body={"max_tokens": 9}, model="other", limit=1)
+    assert changed == [line("a", max_tokens=9, model="other")]
+
+
+def test_each_question_follows_its_rows_prompt(tmp_path):
+    (tmp_path / "in.csv").write_text("key,text\nx,a\n")
+    questions = {"late": "Late?", "own": {"question": "Is it {key}?", "choices": [True, False]}}
+    lines = requests_of(tmp_path / "in.csv", prompt="{text}", questions=questions, id_column="key", probabilities=True)
+    assert [(each["custom_id"], each["body"]["messages"][0]["content"]) for each in lines] == [
+        ("x:late", "a\n\nLate?"),
+        ("x:own", "a\n\nIs it x?"),
+    ]
+    assert [each["body"].get("logprobs") for each in lines] == [None, True]
+    assert lines[1]["body"]["structured_outputs"] == {"choice": ["true", "false"]}
+
+
+@pytest.mark.parametrize(
+    ("ending", "kept", "choices"), [("Label: ", "Label:", [" y", " n"]), (":\n", ":\n", ["y", "n"])]
+)
+def test_a_raw_prompt_is_continued_by_a_word_and_its_cells_stay_text(tmp_path, ending, kept, choices):
+    (tmp_path / "in.csv").write_text("text\na\n")
+    (only,) = requests_of(tmp_path / "in.csv", prompt="{text}" + ending, raw=True, choices="y,n")
+    assert (only["url"], only["body"]["prompt"], only["body"]["parse_special"]) == (
+        "/v1/completions",
+        f"a{kept}",
+        False,
+    )
+    assert only["body"]["structured_outputs"] == {"choice": choices}
 
 
 def test_a_pipe_is_read_as_a_file_is():
@@ -46,7 +73,7 @@ def test_a_guessed_encoding_is_told_to_the_caller_and_nothing_is_printed(tmp_pat
     (tmp_path / "in.csv").write_bytes("text\nCafé\n".encode("cp1252"))
     notices = []
     for encoding in (None, "cp1252"):
-        with open_input(tmp_path / "in.csv", InputOptions(prompt="{text}", encoding=encoding), notices.append):
+        with open_input(tmp_path / "in.csv", input_options({"prompt": "{text}", "encoding": encoding}), notices.append):
             pass
     assert notices == [f"{tmp_path}/in.csv is not UTF-8, and is read as Windows-1252; --encoding names another."]
     assert capsys.readouterr() == ("", "")
@@ -61,8 +88,12 @@ def test_a_guessed_encoding_is_told_to_the_caller_and_nothing_is_printed(tmp_pat
         ("text\na\nb,c\n", {"prompt": "{text}", "system": "{x}"}, TableError, "in.csv: --system names 'x'"),
         ("id,text\n1,a\n2,b,c\n", {"prompt": "{text}"}, TableError, "in.csv, line 3: The row has 3 cells"),
         ("text\na\n", {"prompt": "{text}", "encoding": "hex"}, TableError, "--encoding 'hex' is unknown"),
-        ("text\na\n", {"prompt": "{text}", "changes": RequestChanges(body={"temprature": 1})}, OptionError, "tempr"),
-        ("text\na\n", {"prompt": "{text}", "changes": RequestChanges(choices=["a", ""])}, OptionError, "choice"),
+        ("text\na\n", {"prompt": "{text}", "body": {"temprature": 1}}, OptionError, "tempr"),
+        ("text\na\n", {"prompt": "{text}", "choices": ["a", ""]}, OptionError, "choice"),
+        ("id,text\n1,\n", {"prompt": "{text}"}, TableError, "No row can run"),
+        ("text\na\n", {"prompt": "{text}", "sheet": "May"}, TableError, "--sheet is for workbooks"),
+        ("text\na\n", {"prompt": "{text}", "choices": "a,b", "calibrate": True}, OptionError, "only one"),
+        ("text\na\n", {"prompt": "{text}", "choices": "a,b", "calibrate": True, "body": {"n": 2}}, OptionError, "'n'"),
     ],
 )
 def test_what_cannot_run_is_refused_with_a_typed_error(tmp_path, content, options, error, message):

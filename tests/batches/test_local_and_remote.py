@@ -1,19 +1,23 @@
 """A Python caller's way from a table to its answers, on this machine and through a server."""
 
 import csv
+from functools import partial
 
 import pytest
 
 from prefixq.batches import remote
+from prefixq.batches.changes import RequestChanges
 from prefixq.batches.errors import RunError
 from prefixq.batches.input import open_input
-from prefixq.batches.local import LocalSetup, run_batch
-from prefixq.batches.options import InputOptions, RequestChanges
-from prefixq.cli.options import Files, Storage, Working
+from prefixq.batches.local import run_batch
+from prefixq.batches.options import input_options
+from prefixq.batches.output import Layout
+from prefixq.batches.tables.destination import Destination
+from prefixq.cli.options import Storage, Working
 from prefixq.client import Client
 from tests.support.processes import jsonl, line
 
-LABELLING = InputOptions(prompt="Is {text} good?", id_column="key", changes=RequestChanges(choices=["yes", "no"]))
+LABELLING = input_options({"prompt": "Is {text} good?", "id_column": "key", "choices": "yes,no"})
 
 
 @pytest.fixture
@@ -23,25 +27,16 @@ def client(server):
 
 @pytest.fixture
 def setup(llama, tmp_path):
-    storage = Storage(data_dir=tmp_path / "data")
-    working = Working(threads=1)
-    model_path, model = working.describe(str(llama))
-    return LocalSetup(
-        data_dir=storage.folder,
-        database=storage.open_database(),
-        contents=Files().open(storage),
-        model_path=model_path,
-        model=model,
-        settings=working.settings(storage),
-    )
+    return Working(threads=1).local_setup(str(llama), Storage(data_dir=tmp_path / "data"))
 
 
 def test_a_table_is_labelled_alike_here_and_by_a_server_and_nothing_is_printed(client, setup, tmp_path, capsys):
     (tmp_path / "in.csv").write_bytes("key;text\r\nx;Café\r\ny;b\r\nz;c\r\n".encode("cp1252"))
     here, there = [], []
     with open_input(tmp_path / "in.csv", LABELLING) as source:
-        local = run_batch(source, tmp_path / "local.csv", setup, on_progress=here.append)
-        served = remote.submit(client, source, tmp_path).finish(tmp_path / "served.csv", there.append)
+        local = run_batch(source, Destination(tmp_path / "local.csv"), setup, on_progress=here.append)
+        deliver = partial(Layout.of(source).write, Destination(tmp_path / "served.csv"))
+        served = remote.submit(client, source, tmp_path).finish(deliver, there.append)
 
     assert (tmp_path / "local.csv").read_bytes() == (tmp_path / "served.csv").read_bytes()
     rows = list(csv.DictReader((tmp_path / "local.csv").read_text("utf-8-sig").splitlines(), delimiter=";"))
@@ -76,5 +71,5 @@ def test_failed_lines_are_an_outcome_and_a_refused_batch_is_an_error(client, tmp
 
     retried = remote.retry(client, outcome.batch["id"], tmp_path, changes=RequestChanges(model="other"))
     with pytest.raises(RunError, match=r"was refused: Line 1.*'other'"):
-        retried.finish(tmp_path / "out.jsonl")
+        retried.finish(partial(Layout().write, Destination(tmp_path / "out.jsonl")))
     assert not (tmp_path / "out.jsonl").exists()

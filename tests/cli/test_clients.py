@@ -45,8 +45,42 @@ def test_a_spreadsheet_is_labelled_by_submit_and_written_back_alike_by_results(c
     client("results", submitted.stdout.strip(), "--table", "in.csv", "--id-column", "key", "-o", "later.csv")
     assert (tmp_path / "later.csv").read_bytes() == (tmp_path / "served.csv").read_bytes()
     assert json.loads(client("plan", *options, "--model", str(llama), "--json").stdout)["requests"] == 3
-    wrong = client("results", submitted.stdout.strip(), "--table", "in.csv", "-o", "later.csv")
-    assert (wrong.exit_code, "same --id-column" in wrong.stderr) == (2, True)
+
+
+def test_answers_follow_their_rows_contents_when_the_table_has_changed(client, tmp_path):
+    (tmp_path / "in.csv").write_text("text,note\nfirst,a\nsecond,b\nthird,c\n")
+    options = ("--prompt", "{text}", "--ask", "p=P?", "--ask", "q=Q?", "--choices", "yes,no", "--probabilities")
+    batch = client("submit", "in.csv", *options, "-o", "out.jsonl").stdout.strip()
+    first, second, _ = parse_jsonl((tmp_path / "out.jsonl").read_text())
+    assert len({first["p_p_yes"], first["q_p_yes"], second["p_p_yes"]}) == 3
+
+    (tmp_path / "changed.csv").write_text("note,Text\nx,second\ny,new\nz,first\n")
+    moved, new, last = parse_jsonl(client("results", batch, "--table", "changed.csv").stdout)
+    assert [list(row.values())[2:] for row in (moved, last)] == [list(row.values())[2:] for row in (second, first)]
+    assert (new["p"], new["error"]) == (None, "The batch has no request with this row's text.")
+    (tmp_path / "other.csv").write_text("text\nother\n")
+    refused = client("results", batch, "--table", "other.csv", "-o", "other.jsonl")
+    assert (refused.exit_code, "No row has the text" in refused.stderr) == (2, True)
+
+
+def test_a_batch_that_does_not_say_what_it_asked_takes_only_the_rows_that_it_quotes(client, server, tmp_path):
+    (tmp_path / "in.jsonl").write_bytes(jsonl([line("1", "In English: first"), line("2", "In English: second")]))
+    batch = client("submit", "in.jsonl", "--wait").stdout.strip()
+
+    def status(*texts, options=()):
+        (tmp_path / "in.csv").write_text(
+            "id,tongue,text\n" + "".join(f"{n},English,{t}\n" for n, t in enumerate(texts, 1))
+        )
+        return client("results", batch, "--table", "in.csv", *options).exit_code
+
+    assert (status("first", "second"), status("second", "first"), status("first", "other")) == (0, 2, 2)
+    server.http.delete(f"/v1/files/{server.http.get(f'/v1/batches/{batch}').json()['input_file_id']}")
+    assert (status("first", "second"), status("first", "second", options=("--id-column", "id"))) == (2, 0)
+
+
+def test_a_table_may_come_from_standard_input(client, tmp_path):
+    assert client("submit", "-", "--prompt", "{text}", "-o", "out.csv", stdin="text\nfirst\n").exit_code == 0
+    assert (tmp_path / "out.csv").read_text().startswith("text,answer,finish_reason,error\nfirst,")
 
 
 def test_failed_lines_are_reported_and_retried_alone(client, tmp_path):
@@ -135,6 +169,7 @@ def test_what_cannot_be_done_gets_one_line_and_status_2(client, tmp_path):
             ("submit", "absent.jsonl"): "No such file",
             ("submit", "in.jsonl", "--body", "{max_tokens: 1}"): "--body is not valid JSON",
             ("submit", "in.jsonl", "--prompt", "{custom_id}", "--system", "@absent.txt"): "absent.txt",
+            ("submit", "in.jsonl", "-o", "out.ods"): "cannot write .ods files",
             ("results", "batch_absent", "--encoding", "cp1251"): "--encoding needs --table",
             ("submit", "in.jsonl", "--completion-window", "soon"): "completion_window",
             ("submit", "in.jsonl", "--model", "other", "--wait"): "refused: Line 1.*'other'",

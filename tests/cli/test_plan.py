@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks.workloads import batch, prose
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
+from prefixq_engine.tokens import as_tokens
 from prefixq_worker.dispatch.plan import make_plan
 from tests.support.commands import invoke
 from tests.support.engines import SHARED, needs_shared, trie_size
@@ -25,7 +26,7 @@ def plan(model, lines, tmp_path, *options):
 
 def plan_of(texts):
     tokenizer = Tokenizer(tokenizer_metadata())
-    return make_plan(tokenizer, [("", tokenizer.encode(text)) for text in texts])
+    return make_plan(tokenizer, [("", tokenizer.encode(text)) for text in texts], as_tokens([]))
 
 
 @needs_shared
@@ -86,6 +87,20 @@ def test_it_finds_a_few_copies_of_a_long_text_among_many_lines_and_a_short_one_b
     assert plan_of(texts).findings[0].shared_tokens > 3000
     noise = [" ".join(str(RNG.random()) for _ in range(150)) for _ in range(50)]
     assert plan_of(f"{n} {RUBRIC[:900]} {text}" for n, text in enumerate(noise)).findings[0].position < 5
+
+
+def test_it_goes_by_the_share_of_the_work_and_not_by_length(llama, tmp_path):
+    def findings(*options):
+        return json.loads(invoke("plan", tmp_path / "in.csv", "--model", llama, "--json", *options).stdout)["findings"]
+
+    (tmp_path / "in.csv").write_text("text\n" + "".join(f"{uuid.UUID(int=RNG.getrandbits(128))}\n" for _ in range(200)))
+    question = "Is the printer late because the price had changed?"
+    assert len(Tokenizer(tokenizer_metadata()).encode(question)) < 30
+    (finding,) = findings("--prompt", f"{{text}} {question}")
+    assert finding["saved_tokens"] > 150 * finding["shared_tokens"]
+    assert findings("--prompt", f"{question} {{text}}") == []
+    asked = [f"--ask=q{number}={number} {question}" for number in range(3)]
+    assert findings("--prompt", "{text} {text}", *asked) == [], "each text is shared by its questions"
 
 
 def test_it_promises_only_what_the_first_move_saves_and_names_the_next_difference():

@@ -1,3 +1,5 @@
+import os
+import pty
 import re
 import signal
 import sqlite3
@@ -92,10 +94,54 @@ def test_an_interrupted_run_resumes_without_redoing_what_had_finished(arguments,
     ],
 )
 def test_what_cannot_run_gets_one_line_and_status_2(arguments, options, message, capfd):
-    result = invoke(*arguments([line("a")]), *options)
+    command = arguments([line("a")])
+    if options[0] in command:
+        del command[command.index(options[0]) : command.index(options[0]) + 2]
+    result = invoke(*command, *options)
     assert result.exit_code == 2
     assert re.fullmatch(f"error: .*{message}.*\n", result.stderr)
     assert capfd.readouterr().err == "", "the worker's process printed too"
+
+
+@pytest.mark.parametrize("option", ["--prompt", "--choices", "--model", "-o"])
+def test_an_option_that_takes_one_value_is_refused_two(arguments, option):
+    result = invoke(*arguments([line("a")]), "--prompt", "a", "--choices=a", option, "b")
+    assert (result.exit_code, option in result.stderr, "given twice" in result.stderr) == (2, True, True)
+
+
+@pytest.mark.slow
+def test_an_interrupted_table_leaves_its_finished_rows_and_a_changed_table_computes_only_the_rest(llama, tmp_path):
+    def write(numbers):
+        (tmp_path / "in.csv").write_text("n,text\n" + "".join(f"{n},Question {n} {'x ' * n}\n" for n in numbers))
+
+    write(range(600))
+    command = [
+        "run",
+        tmp_path / "in.csv",
+        "-o",
+        tmp_path / "out.csv",
+        "--model",
+        llama,
+        "--data-dir",
+        tmp_path / "data",
+    ]
+    command += ["--prompt", "{text}", "--choices", "yes,no"]
+    screen, terminal = pty.openpty()
+    shown = bytearray()
+    with subprocess.Popen([PREFIXQ, *command], stderr=terminal, env=os.environ | {"TERM": "xterm"}) as process:
+        until(lambda: shown.extend(os.read(screen, 1 << 16)) or re.search(rb"[1-9]\d*/600, [\d,]+ tokens", shown))
+        process.terminate()
+    assert process.returncode == 130
+    assert re.search(rb"(\n|\x1b\[2K|^)[\d:]{8} INFO the model runs on", shown), "the log has a line of its own"
+    _, *finished = (tmp_path / "out.partial.csv").read_text().splitlines()
+    assert 0 < len(finished) < 600
+
+    numbers = [int(row.partition(",")[0]) for row in finished]
+    write([600, *reversed(numbers)])
+    result = invoke(*command)
+    assert re.search(f"{len(finished)} answers? (were|was) reused", result.stderr)
+    assert (tmp_path / "out.csv").read_text().splitlines()[:1:-1] == finished
+    assert not (tmp_path / "out.partial.csv").exists()
 
 
 def test_a_malformed_file_is_refused_with_line_numbers_and_the_output_left_alone(arguments, tmp_path):

@@ -80,6 +80,13 @@ def test_another_alphabet_is_read_in_the_encoding_that_is_given(texts, encoding)
     assert read(table(texts).encode(encoding), encoding) == texts
 
 
+@pytest.mark.parametrize("encoding", ["cp1251", "koi8-r"])
+@pytest.mark.parametrize("text", [*RUSSIAN, "Привет", "Где мой чек?"])
+def test_another_alphabet_is_never_taken_for_western_text(text, encoding):
+    with pytest.raises(TableError, match=r"not Western European.*--encoding, such as cp1251"):
+        read(table(["Hello", text]).encode(encoding))
+
+
 def test_valid_utf8_is_never_taken_for_windows_1252_however_odd_its_characters():
     rng = random.Random(0)
     alphabet = [*"ab ,1", *map(chr, range(0xA0, 0x180)), *"€™…→😊中я"]

@@ -8,12 +8,12 @@ from typer.testing import CliRunner
 from prefixq.cli.main import app
 
 
-def invoke(*arguments, env=None):
+def invoke(*arguments, env=None, stdin=None):
     """Returns the exit_code, stdout and stderr. Undoes what a command sets for its process: signals and the log."""
     on_sigterm = signal.getsignal(signal.SIGTERM)
     log_handlers = logging.root.handlers[:]
     try:
-        return CliRunner().invoke(app, [str(argument) for argument in arguments], env=env, catch_exceptions=False)
+        return CliRunner().invoke(app, list(map(str, arguments)), input=stdin, env=env, catch_exceptions=False)
     finally:
         signal.signal(signal.SIGTERM, on_sigterm)
         logging.root.handlers[:] = log_handlers

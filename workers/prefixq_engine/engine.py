@@ -161,6 +161,10 @@ class Engine:
         """For each answer that waits for its turn, the key of its request."""
         return [self._answers.by_key[sequence.key].request.key for sequence in self._scheduler.waiting]
 
+    def tokens_left(self) -> int:
+        """A rough estimate of the tokens that the unfinished answers have yet to compute."""
+        return self._scheduler.tokens_left()
+
     def memory_use(self) -> dict[str, tuple[int, int]]:
         """For each kind of state: the bytes in use, and the bytes that there are. Any thread may ask."""
         return self.cache.memory_use()

@@ -30,10 +30,11 @@ class RunError(BatchError):
 class TableError(BatchError):
     """A table cannot be read, or does not fit its prompt or its results. `line` counts from 1, if one is at fault."""
 
-    def __init__(self, message: str, line: int | None = None, path: Path | None = None) -> None:
-        super().__init__(message if path is None else _located(path, line, message))
+    def __init__(self, message: str, line: int | None = None, *, is_located: bool = False) -> None:
+        super().__init__(message)
         self.line = line
-        self.path = path
+        self.is_located = is_located
+        """Whether the message names the table and the line."""
 
 
 class InvalidFileError(BatchError):
@@ -56,17 +57,17 @@ class InvalidFileError(BatchError):
 
 
 @contextmanager
-def naming_table(path: Path) -> Iterator[None]:
-    """Raises a TableError of the block again, with the table's path and line at the start of its message."""
+def naming_table(name: object, unit: str = "line") -> Iterator[None]:
+    """Raises a TableError of the block again, with the table's name and the line at the start of its message."""
     try:
         yield
     except TableError as error:
-        if error.path is not None:
+        if error.is_located:
             raise
-        raise TableError(str(error), error.line, path) from None
+        raise TableError(_located(name, error.line, str(error), unit), error.line, is_located=True) from None
 
 
-def _located(path: Path, line: int | None, message: str) -> str:
+def _located(name: object, line: int | None, message: str, unit: str = "line") -> str:
     if line:
-        return f"{path}, line {line}: {message}"
-    return f"{path}: {message}"
+        return f"{name}, {unit} {line}: {message}"
+    return f"{name}: {message}"

@@ -1,92 +1,108 @@
-"""Where a batch's results go, and in which form."""
+"""Writes a batch's results as OpenAI's output lines, or as a table."""
 
-import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
-from pathlib import Path
-from typing import Self
+from typing import IO, Self
 
-from prefixq.batches.errors import OutputError
+from prefixq.batches.answers.columns import AnswerColumns, RowResults, answered_table
+from prefixq.batches.answers.joining import in_order
 from prefixq.batches.input import BatchInput
-from prefixq.batches.tables import writing
-from prefixq.batches.tables.prompts import rows_with_ids
-from prefixq.batches.tables.reading import Dialect, Row, Table
+from prefixq.batches.questions import Questionnaire
+from prefixq.batches.tables.csv_writing import write_csv
+from prefixq.batches.tables.destination import Destination, Format
+from prefixq.batches.tables.json_rows import write_json_array, write_json_lines
+from prefixq.batches.tables.table import ExtendedTable, Row, Table
 from prefixq.protocol.json_text import to_json
 from prefixq.protocol.objects import Json
-from prefixq.store.folder import write_atomically
-
-CSV_SUFFIXES = (".csv", ".tsv")
-DEFAULT_ANSWER_COLUMN = "answer"
 
 
 @dataclass(frozen=True, kw_only=True)
-class OutputFormat:
-    """Turns a batch's output lines into a file's bytes. Without any field set, they stay OpenAI's output lines."""
+class Layout:
+    """How results belong to a table's rows. Without a table, a format for tables gets the ids and their answers."""
 
     table: Table | None = None
-    """The table that was asked about. It is written back to a .csv or .tsv, or whenever `answer_column` is set."""
-    id_column: str | None = None
-    answer_column: str | None = None
+    questionnaire: Questionnaire = field(default_factory=Questionnaire)
+    join: Callable[[Iterable[Json]], RowResults] = field(default=lambda results: ([result] for result in results))
+    """Takes output lines in input order."""
     limit: int | None = None
     """How many of the table's rows were asked about."""
-    ids_as_table: bool = False
-    """Without a `table`, a .csv or .tsv gets the ids and their answers."""
 
     @classmethod
     def of(cls, source: BatchInput) -> Self:
-        """Returns the format that writes the results of this input."""
-        options = source.options
-        return cls(
-            table=source.table, id_column=options.id_column, answer_column=options.answer_column, limit=options.limit
-        )
+        """Returns the one for a batch that is made of this input now."""
+        rows = source.rows
+        if rows is None:
+            return cls()
+        return cls(table=rows.table, questionnaire=rows.questionnaire, join=partial(in_order, rows), limit=rows.limit)
 
-    def encode(self, results: Iterable[Json], suffix: str = "") -> Iterator[bytes]:
-        """Takes output lines in input order, and yields the bytes for a file with this suffix.
+    def check(self, destination: Destination) -> None:
+        """Raises TableError if the destination's format cannot hold the table."""
+        if self.table is None or self._as_output_lines(destination) or destination.format is Format.PARQUET:
+            return
+        rows = islice(self.table.rows(), self.limit)
+        if destination.format is Format.EXCEL:
+            from prefixq.batches.tables.workbook_writing import check_fits
 
-        Raises TableError if a result fits no row of the table.
-        """
-        answer_column = self.answer_column or DEFAULT_ANSWER_COLUMN
-        as_csv = suffix in CSV_SUFFIXES
-        if self.table is not None and (as_csv or self.answer_column):
-            rows = islice(rows_with_ids(self.table, self.id_column), self.limit)
-            answered = writing.join_results(rows, results)
-            if as_csv:
-                return writing.as_csv(self.table.columns, answered, answer_column, _for(suffix, self.table.dialect))
-            return writing.as_json_lines(self.table.columns, answered, answer_column)
-        if as_csv and self.ids_as_table:
-            answered = ((Row(line=0, values={"custom_id": result["custom_id"]}), result) for result in results)
-            return writing.as_csv(["custom_id"], answered, answer_column, _for(suffix, Dialect()))
-        return (f"{to_json(result)}\n".encode() for result in results)
+            added_columns = len(AnswerColumns(self.questionnaire).columns)
+            for number, row in enumerate(rows, 1):
+                check_fits(number, row, added_columns)
+        for _ in rows:  # Some of Parquet's types fail only when their cells are read.
+            pass
 
-    def write(self, path: Path, results: Iterable[Json]) -> None:
-        """Writes in the form that the path's suffix asks for. A regular file appears whole or not at all."""
-        parts = self.encode(results, path.suffix.lower())
-        if is_stream(path):
-            with path.open("ab") as stream:
-                stream.writelines(parts)
-        else:
-            write_atomically(path.resolve(), parts)
+    def write(self, destination: Destination, results: Iterable[Json], *, finished_only: bool = False) -> None:
+        """Takes output lines in input order. Raises TableError, and writes no file, if one fits no row."""
+        joined = self.join(results)
+        if self._as_output_lines(destination):
+            with destination.open() as file:
+                file.writelines(f"{to_json(result)}\n".encode() for row in joined for result in row if result)
+            return
+        table = self.table
+        if table is None:
+            table = _IdTable()
+            joined = table.noting(joined)
+        with (
+            answered_table(table, self.questionnaire, joined, finished_only=finished_only) as answered,
+            destination.open() as file,
+        ):
+            _write_table(answered, destination.format, file)
 
-
-def check_output(path: Path, input_path: Path | None = None) -> None:
-    """Raises OutputError if results could not be written to `path`, or would replace the input."""
-    if path.is_dir():
-        raise OutputError(f"{path} is a folder; give -o a file name")
-    if input_path and path.is_file() and path.samefile(input_path):
-        raise OutputError(f"{path} is the input file; give -o another name")
-    if is_stream(path):
-        return
-    folder = path.resolve().parent
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise OutputError(f"cannot write {path}: its folder is missing or read-only")
+    def _as_output_lines(self, destination: Destination) -> bool:
+        if self.table is None:
+            return destination.format in (Format.JSON_LINES, Format.JSON_ARRAY)
+        return destination.format is Format.JSON_LINES and not self.questionnaire.asks_for_columns
 
 
-def is_stream(path: Path) -> bool:
-    """Returns whether the path must be appended to and never replaced, as /dev/stdout or a named pipe must."""
-    is_device = path.parts[1:2] == ("dev",) and "shm" not in path.parts
-    return path.exists() and (is_device or not path.is_file())
+class _IdTable(Table):
+    """Its rows are the ids of the results that have passed through `noting`."""
+
+    def __init__(self) -> None:
+        self.columns = ["custom_id"]
+        self._ids: list[str] = []
+
+    def noting(self, results: RowResults) -> RowResults:
+        for row in results:
+            self._ids += [result["custom_id"] for result in row if result]
+            yield row
+
+    def rows(self, used: Collection[int] | None = None) -> Iterator[Row]:
+        return (Row(number, [custom_id]) for number, custom_id in enumerate(self._ids, 1))
 
 
-def _for(suffix: str, dialect: Dialect) -> Dialect:
-    return replace(dialect, delimiter="\t") if suffix == ".tsv" else dialect
+def _write_table(answered: ExtendedTable, wanted: Format, file: IO[bytes]) -> None:
+    match wanted:
+        case Format.JSON_LINES:
+            write_json_lines(answered, file)
+        case Format.JSON_ARRAY:
+            write_json_array(answered, file)
+        case Format.CSV | Format.TSV:
+            write_csv(answered, file, tabs=wanted is Format.TSV)
+        case Format.PARQUET:  # The libraries for the last two take long to import.
+            from prefixq.batches.tables.parquet import write_parquet
+
+            write_parquet(answered, file)
+        case Format.EXCEL:
+            from prefixq.batches.tables.workbook_writing import write_workbook
+
+            write_workbook(answered, file)

@@ -12,11 +12,12 @@ from itertools import islice
 from pathlib import Path
 from typing import IO
 
+from prefixq.batches.answers.submitted import copy_with_questionnaire, questionnaire_of
+from prefixq.batches.changes import RequestChanges
 from prefixq.batches.errors import RunError
 from prefixq.batches.input import BatchInput, content_id, write_lines
-from prefixq.batches.options import RequestChanges
-from prefixq.batches.output import OutputFormat
-from prefixq.batches.progress import FAILURES_KEPT, OnNotice, OnProgress, Outcome, Progress, ignore
+from prefixq.batches.progress import FAILURES_KEPT, Deliver, OnNotice, OnProgress, Outcome, Progress, ignore
+from prefixq.batches.questions import Questionnaire
 from prefixq.client import ENDED, Client, ClientError
 from prefixq.protocol.batch_file import Survey, valid_lines
 from prefixq.protocol.metadata import MAX_METADATA_KEYS
@@ -34,15 +35,14 @@ class Submission:
 
     client: Client
     batch: Json
-    output_format: OutputFormat
     receipt: Path
     """A file that holds the upload's id and the idempotency key. It is written before the batch is created."""
 
-    def finish(self, output: Path | None = None, on_progress: OnProgress = ignore) -> Outcome:
-        """Waits for the batch, and writes its results to `output`. Raises RunError, writing nothing, if no line ran."""
+    def finish(self, deliver: Deliver | None = None, on_progress: OnProgress = ignore) -> Outcome:
+        """Waits for the batch, and delivers its results. Raises RunError, delivering nothing, if no line ran."""
         batch = wait_for(self.client, self.batch, on_progress)
-        if output and not _never_ran(batch):
-            self.output_format.write(output, self.client.results(batch["id"]))
+        if deliver and not _never_ran(batch):
+            deliver(self.client.results(batch["id"]))
         self.detach()
         return outcome_of(self.client, batch)
 
@@ -61,11 +61,8 @@ def submit(
 ) -> Submission:
     """Uploads the input and creates its batch, or reattaches to that of an interrupted call with this `data_dir`."""
     fields = {"endpoint": source.endpoint, "completion_window": completion_window}
-    receipt = _receipt_path(client, data_dir, source.file, fields)
-    batch = _reattach(client, receipt, fields, on_notice)
-    if batch is None:
-        batch = _create(client, receipt, fields, source.file, source.path.name)
-    return Submission(client=client, batch=batch, output_format=OutputFormat.of(source), receipt=receipt)
+    questionnaire = source.rows.questionnaire if source.rows else None
+    return _submit_once(client, data_dir, source.file, source.name, questionnaire, fields, on_notice)
 
 
 def retry(
@@ -92,13 +89,11 @@ def retry(
     metadata = dict(islice((ended["metadata"] or {}).items(), MAX_METADATA_KEYS - 1))
     metadata["retry_of"] = ended["id"]
     fields = {"endpoint": ended["endpoint"], "completion_window": completion_window, "metadata": metadata}
-    with tempfile.TemporaryFile() as file:
-        _write_unanswered_lines(client, ended, file, changes or RequestChanges(), on_notice)
-        receipt = _receipt_path(client, data_dir, file, fields)
-        batch = _reattach(client, receipt, fields, on_notice)
-        if batch is None:
-            batch = _create(client, receipt, fields, file, f"{ended['id']}_retry.jsonl")
-    return Submission(client=client, batch=batch, output_format=OutputFormat(ids_as_table=True), receipt=receipt)
+    with tempfile.TemporaryFile() as original, tempfile.TemporaryFile() as file:
+        client.download(ended["input_file_id"], original)
+        _write_unanswered_lines(client, ended, original, file, changes, on_notice)
+        name = f"{ended['id']}_retry.jsonl"
+        return _submit_once(client, data_dir, file, name, questionnaire_of(original), fields, on_notice)
 
 
 def wait_for(client: Client, batch: Json, on_progress: OnProgress = ignore) -> Json:
@@ -155,21 +150,39 @@ def _never_ran(batch: Json) -> bool:
 
 
 def _write_unanswered_lines(
-    client: Client, batch: Json, target: IO[bytes], changes: RequestChanges, on_notice: OnNotice
+    client: Client,
+    batch: Json,
+    original: IO[bytes],
+    target: IO[bytes],
+    changes: RequestChanges | None,
+    on_notice: OnNotice,
 ) -> None:
-    with tempfile.TemporaryFile() as original:
-        client.download(batch["input_file_id"], original)
-        survey = Survey(original, endpoint=None)
-        if survey.problems:
-            raise RunError(f"the file of {batch['id']} is not a valid batch file: {survey.problems[0].message}")
-        answered = {result["custom_id"] for result in client.results(batch["id"]) if not result["error"]}
-        unanswered = (line for line in valid_lines(original) if line.custom_id not in answered)
-        write_lines(target, unanswered, changes)
+    survey = Survey(original, endpoint=None)
+    if survey.problems:
+        raise RunError(f"the file of {batch['id']} is not a valid batch file: {survey.problems[0].message}")
+    answered = {result["custom_id"] for result in client.results(batch["id"]) if not result["error"]}
+    unanswered = (line for line in valid_lines(original) if line.custom_id not in answered)
+    write_lines(target, unanswered, changes)
     on_notice(f"Submitting {survey.total - len(answered):,} of {survey.total:,} lines again.")
 
 
-def _receipt_path(client: Client, data_dir: Path, file: IO[bytes], fields: Json) -> Path:
-    return data_dir / "submissions" / f"{content_id(file, (str(client.url), fields))}.json"
+def _submit_once(
+    client: Client,
+    data_dir: Path,
+    file: IO[bytes],
+    name: str,
+    questionnaire: Questionnaire | None,
+    fields: Json,
+    on_notice: OnNotice,
+) -> Submission:
+    receipt = data_dir / "submissions" / f"{content_id(file, (str(client.url), fields))}.json"
+    batch = _reattach(client, receipt, fields, on_notice)
+    if batch is None:
+        with tempfile.TemporaryFile() as described:
+            if questionnaire:
+                copy_with_questionnaire(file, questionnaire, described)
+            batch = _create(client, receipt, fields, described if questionnaire else file, name)
+    return Submission(client=client, batch=batch, receipt=receipt)
 
 
 def _reattach(client: Client, receipt: Path, fields: Json, on_notice: OnNotice) -> Json | None:

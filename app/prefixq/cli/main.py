@@ -15,6 +15,7 @@ from prefixq.cli.keys import keys
 from prefixq.cli.migrate import migrate
 from prefixq.cli.plan import plan
 from prefixq.cli.pull import pull
+from prefixq.cli.repeated_options import SingleValueCommand
 from prefixq.cli.results import results
 from prefixq.cli.run import run
 from prefixq.cli.serve import serve
@@ -28,7 +29,7 @@ STANDALONE_COMMANDS = (run, serve, plan, bench, pull)
 CLIENT_COMMANDS = (submit, status, results, cancel, retry)
 SERVICE_COMMANDS = (migrate, api, dispatcher, worker, workers, keys, checkpoints, answers)
 for command in (*STANDALONE_COMMANDS, *CLIENT_COMMANDS, *SERVICE_COMMANDS):
-    app.command()(command)
+    app.command(cls=SingleValueCommand)(command)
 
 
 def _print_version(asked: bool) -> None:

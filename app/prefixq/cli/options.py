@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
+    from prefixq.batches.local import LocalSetup
     from prefixq.store.database import Database
     from prefixq.store.folder import Folder
     from prefixq.store.models import ModelInfo
@@ -21,7 +22,8 @@ DEFAULT_MAX_TOKENS = 1024
 DEFAULT_LEASE_SECONDS = 60.0
 DEFAULT_RETENTION = 30 * 86400.0
 DEFAULT_BROKER = "redis://localhost:6379/0"
-OUTPUT = "Gets a line per request, in input order. For a table, a .csv or .tsv gets the table with its answers."
+INPUT = "An OpenAI batch file or, with --prompt, a table or a folder of text files. - is standard input."
+OUTPUT = "Its name decides its format: .csv, .tsv, .xlsx, .parquet, .json or .jsonl. Text may add .gz."
 MODEL_SPELLINGS = "A .gguf file, owner/repo:Q4_K_M, or a safetensors repository or folder of the Llama architecture."
 
 SIZE = re.compile(r"(?P<number>\d+(\.\d+)?) ?((?P<prefix>[kmgt])(?P<binary>i?))?(?P<bytes>b?)")
@@ -82,7 +84,7 @@ def duration_option(flag: str, meaning: str) -> Any:
 
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-BatchFile = Annotated[Path, typer.Argument(metavar="IN", help="An OpenAI batch file or, with --prompt, a table.")]
+BatchFile = Annotated[Path, typer.Argument(metavar="IN", help=INPUT)]
 Model = Annotated[str, option("--model", MODEL_SPELLINGS)]
 NamedModel = Annotated[str, option("--model", MODEL_SPELLINGS, metavar="[NAME=]MODEL")]
 BrokerUrl = Annotated[str, option("--broker-url", "Of Redis.")]
@@ -256,4 +258,19 @@ class Working(AnswerStore, Checkpointing, Compute, Lengths):
             stall_seconds=self.stall_seconds,
             json_logs=log_format == Logs.json,
             answers=AnswerLimits(budget=self.answers_size, max_age=self.answers_max_age),
+        )
+
+    def local_setup(self, model: str, storage: Storage) -> "LocalSetup":
+        """Finds or fetches the model, and opens the database, for batches that run on this machine."""
+        from prefixq.batches.local import LocalSetup
+
+        settings = self.settings(storage)
+        model_path, model_info = self.describe(model)
+        return LocalSetup(
+            data_dir=storage.folder,
+            database=storage.open_database(migrate=True),
+            contents=Files().open(storage),
+            model_path=model_path,
+            model=model_info,
+            settings=settings,
         )

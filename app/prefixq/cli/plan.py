@@ -35,6 +35,7 @@ def plan(
     It takes the options of `run`, so that one command line serves both.
     """
     from prefixq.batches.input import open_input
+    from prefixq.batches.options import input_options
     from prefixq.store import several_prompts
     from prefixq_engine.weights.gguf_file import read_gguf
     from prefixq_engine.weights.source import resolve
@@ -44,7 +45,7 @@ def plan(
 
     failed: dict[str, str] = {}
     token_ids: dict[str, Tokens | list[Tokens]] = {}
-    with reporting_failures(), open_input(input_file, table.input_options(), print_notice) as source:
+    with reporting_failures(), open_input(input_file, input_options(table.given()), print_notice) as source:
         file = read_gguf(resolve(model))
         prompter = Prompter(published_metadata(file), context_of(file, working.context_length))
 
@@ -57,7 +58,7 @@ def plan(
                 for prompt in line_prompts:
                     yield salt, prompt
 
-        result = make_plan(prompter.tokenizer, prompts())
+        result = make_plan(prompter.tokenizer, prompts(), prompter.chat_ending())
     if not result.requests:
         fail(f"no line can run: {next(iter(failed.values()))}")
     if as_json or with_tokens:
@@ -80,11 +81,11 @@ def _describe(plan: "Plan", failed: dict[str, str]) -> Iterator[str]:
     for finding in plan.findings:
         yield f"{finding.advice}\n  For example: {_excerpt(finding.example)}"
     if plan.unshared_requests:
-        yield f"{plan.unshared_requests:,} requests share nothing, since caching is off for them."
+        yield f"{plan.unshared_requests:,} requests share nothing, since they have caching off or mean pooling."
     if plan.salts > 1:
         yield f"There are {plan.salts:,} values of cache_salt, and requests share only within one."
     if not plan.findings:
-        yield "No long text is repeated behind a difference."
+        yield "Little is repeated behind a difference, so reordering the prompts would not pay."
     if failed:
         custom_id, message = next(iter(failed.items()))
         yield f"{len(failed):,} lines would fail, such as {_excerpt(custom_id)}: {printable(message[:300])}"

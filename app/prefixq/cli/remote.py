@@ -4,6 +4,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,6 +15,8 @@ from prefixq.cli.options import OUTPUT, option
 from prefixq.cli.terminal import print_notice, printable
 
 if TYPE_CHECKING:
+    from prefixq.batches.output import Layout
+    from prefixq.batches.progress import Deliver
     from prefixq.client import Client
 
 BatchId = Annotated[str, typer.Argument(metavar="BATCH", help="The id that `submit` printed.")]
@@ -44,3 +47,13 @@ class Server:
         except KeyboardInterrupt:
             print_notice(f"Interrupted. {when_interrupted}".strip())
             raise typer.Exit(INTERRUPTED) from None
+
+
+def writer(layout: "Layout", output: Path, input_path: Path | None = None) -> "Deliver":
+    """Returns what writes results to `output`. Raises a BatchError now if they could not be written there."""
+    from prefixq.batches.tables.destination import Destination
+
+    destination = Destination(output)
+    destination.check(input_path)
+    layout.check(destination)
+    return partial(layout.write, destination)

@@ -22,13 +22,13 @@ MESSAGE_CHARACTERS_SHOWN = 300
 
 class _Start(NamedTuple):
     time: float
-    completed: int
+    share_done: float
 
 
 class ProgressBar:
     """Draws a bar on a terminal, and elsewhere prints a line now and then.
 
-    The bar appears with the first report and goes when the batch has ended, so other output never lands in it.
+    The bar appears with the first report and goes when the batch has ended. Meanwhile the log is printed above it.
     """
 
     def __init__(self) -> None:
@@ -36,14 +36,14 @@ class ProgressBar:
         self._bar = rich.progress.Progress(
             rich.progress.TextColumn("{task.description}"),
             rich.progress.BarColumn(),
-            rich.progress.MofNCompleteColumn(),
-            rich.progress.TextColumn("{task.fields[estimate]}"),
+            rich.progress.TextColumn("{task.fields[figures]}"),
             console=console,
             auto_refresh=False,
             transient=True,
+            redirect_stdout=False,
             disable=not console.is_terminal,
         )
-        self._task = self._bar.add_task("", total=None, estimate="")
+        self._task = self._bar.add_task("", total=1, figures="")
         self._start: _Start | None = None
         self._logged_at = time.monotonic()
 
@@ -58,39 +58,37 @@ class ProgressBar:
             self._erase()
             return
         now = time.monotonic()
-        counts = progress.batch["request_counts"]
-        done = counts["completed"] + counts["failed"]
         if progress.model_loaded and self._start is None:
-            self._start = _Start(now, counts["completed"])
+            self._start = _Start(now, progress.ended_requests / max(1, progress.batch["request_counts"]["total"]))
         stage = "Running" if progress.model_loaded else "Loading the model"
-        estimate = self._estimate(progress.batch, now)
+        figures = f"{progress.figures()}, {self._estimate(progress, now)}"
         if not self._bar.disable:
-            total = counts["total"] or None
-            self._bar.update(self._task, description=stage, total=total, completed=done, estimate=estimate)
+            self._bar.update(self._task, description=stage, completed=progress.share_done, figures=figures)
             self._bar.start()
             self._bar.refresh()
         elif now > self._logged_at + LOG_EVERY_SECONDS:
             self._logged_at = now
-            print_notice(f"{stage}: {done:,}/{counts['total']:,}, {estimate}")
+            print_notice(f"{stage}: {figures}")
 
-    def _estimate(self, batch: Json, now: float) -> str:
+    def notice(self, message: str) -> None:
+        """Prints a line in the bar's place. The bar comes back with the next report."""
+        self._erase()
+        print_notice(message)
+
+    def _estimate(self, progress: Progress, now: float) -> str:
         """Results come in bursts, a prefix at a time, so the rate over the whole run predicts best."""
-        counts = batch["request_counts"]
-        if self._start is None or counts["completed"] <= self._start.completed:
+        if self._start is None or progress.share_done <= self._start.share_done:
             return "ETA -:--:--"
-        seconds_each = (now - self._start.time) / (counts["completed"] - self._start.completed)
-        remaining = counts["total"] - counts["completed"] - counts["failed"]
-        usage = batch["usage"]
-        cached_share = usage["input_tokens_details"]["cached_tokens"] / usage["input_tokens"]
-        return f"ETA {timedelta(seconds=round(remaining * seconds_each))}, {cached_share:.0%} of prompt tokens cached"
+        seconds_for_all = (now - self._start.time) / (progress.share_done - self._start.share_done)
+        return f"ETA {timedelta(seconds=round((1 - progress.share_done) * seconds_for_all))}"
 
     def _erase(self) -> None:
         if self._bar.live.is_started:
             self._bar.stop()
 
 
-def exit_with_summary(outcome: Outcome, output: Path | None, *, can_retry: bool) -> NoReturn:
-    """Prints how the batch went, and ends the command with status 1 if any line failed and 0 otherwise."""
+def exit_with_summary(outcome: Outcome, output: Path | None, *, can_retry: bool, rows_not_run: int = 0) -> NoReturn:
+    """Prints how the batch went, and ends the command with status 1 if a line failed or a row was not run."""
     counts = outcome.batch["request_counts"]
     headline = f"{counts['completed']:,} of {counts['total']:,} requests succeeded in {outcome.seconds:.1f} s."
     if output:
@@ -98,8 +96,10 @@ def exit_with_summary(outcome: Outcome, output: Path | None, *, can_retry: bool)
     lines = [headline, *usage_lines(outcome.batch), *_failure_lines(outcome)]
     if outcome.failed and can_retry:
         lines.append(f"`prefixq retry {outcome.batch['id']}` submits those again.")
+    if rows_not_run:
+        lines.append("1 row was not run." if rows_not_run == 1 else f"{rows_not_run:,} rows were not run.")
     print_notice("\n".join(lines))
-    raise typer.Exit(SOME_LINES_FAILED if outcome.failed else 0)
+    raise typer.Exit(SOME_LINES_FAILED if outcome.failed or rows_not_run else 0)
 
 
 def status_line(batch: Json) -> str:
@@ -126,7 +126,7 @@ def _token_lines(batch: Json) -> list[str]:
     rows = [("prompt", prompt, ""), ("cached", cached, f"{cached / prompt:.1%} of the prompts saved")]
     if batch["restored_tokens"]:
         rows.append(("restored", batch["restored_tokens"], "of those, read from checkpoints"))
-    if optimum:
+    if optimum and not batch.get("reused_answers"):  # The optimum counts those prompts too.
         rows.append(("prefilled", prefilled, f"{prefilled / optimum:.3f} x the optimum"))
         rows.append(("optimum", optimum, "each shared prefix exactly once"))
     else:

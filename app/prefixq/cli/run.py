@@ -27,28 +27,25 @@ def run(
     Exit status 0: all lines succeeded. 1: some failed. 2: the batch could not run.
     """
     from prefixq.batches.input import open_input
-    from prefixq.batches.local import LocalSetup, run_batch
-    from prefixq.batches.output import check_output
+    from prefixq.batches.local import run_batch
+    from prefixq.batches.options import input_options
+    from prefixq.batches.output import Layout
+    from prefixq.batches.tables.destination import Destination
     from prefixq.cli.report import ProgressBar, exit_with_summary
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        # The input and the output are checked first, since fetching the model may take long.
-        with reporting_failures(), open_input(input_file, table.input_options(), print_notice) as source:
-            check_output(output, input_file)
-            settings = working.settings(storage)
-            model_path, model_info = working.describe(model)
-            setup = LocalSetup(
-                data_dir=storage.folder,
-                database=storage.open_database(migrate=True),
-                contents=options.Files().open(storage),
-                model_path=model_path,
-                model=model_info,
-                settings=settings,
-            )
-            with ProgressBar() as bar:
-                outcome = run_batch(source, output, setup, on_progress=bar.show, on_notice=print_notice)
+        with reporting_failures():
+            # The input and the output are checked first, since fetching the model may take long.
+            destination = Destination(output)
+            destination.check(input_file)
+            with open_input(input_file, input_options(table.given()), print_notice) as source:
+                Layout.of(source).check(destination)
+                setup = working.local_setup(model, storage)
+                with ProgressBar() as bar:
+                    outcome = run_batch(source, destination, setup, on_progress=bar.show, on_notice=bar.notice)
+            destination.remove_partial(input_file)
     except KeyboardInterrupt:
         print_notice("Interrupted. Finished results are kept: run the same command to resume.")
         raise typer.Exit(INTERRUPTED) from None
-    exit_with_summary(outcome, output, can_retry=False)
+    exit_with_summary(outcome, output, can_retry=False, rows_not_run=source.rows_not_run)

@@ -11,6 +11,7 @@ from prefixq.cli.table_options import Changes, TableOptions
 from prefixq.cli.terminal import print_notice
 
 if TYPE_CHECKING:
+    from prefixq.batches.progress import Deliver
     from prefixq.batches.remote import Submission
 
 REATTACH = "The batch goes on: run the same command to reattach, or `prefixq cancel` to end it."
@@ -36,18 +37,18 @@ def submit(
     """
     from prefixq.batches import remote as remote_batches
     from prefixq.batches.input import open_input
-    from prefixq.batches.output import check_output
+    from prefixq.batches.options import input_options
+    from prefixq.batches.output import Layout
 
     with (
         server.client(when_interrupted=REATTACH) as client,
-        open_input(input_file, table.input_options(model), print_notice) as source,
+        open_input(input_file, input_options(table.given(), model), print_notice) as source,
     ):
-        if output:
-            check_output(output, input_file)
+        deliver = remote.writer(Layout.of(source), output, input_file) if output else None
         submission = remote_batches.submit(
             client, source, storage.folder, completion_window=window, on_notice=print_notice
         )
-        _follow(submission, output, wait=wait)
+        _follow(submission, output, deliver, wait=wait, rows_not_run=source.rows_not_run)
 
 
 @with_groups
@@ -62,24 +63,26 @@ def retry(
 ) -> None:
     """Submit an ended batch's failed, expired and cancelled lines as a new batch, and print its id."""
     from prefixq.batches import remote as remote_batches
-    from prefixq.batches.output import check_output
+    from prefixq.batches.options import request_changes
+    from prefixq.batches.output import Layout
 
     with server.client(when_interrupted=REATTACH) as client:
-        if output:
-            check_output(output)
+        deliver = remote.writer(Layout(), output) if output else None
         submission = remote_batches.retry(
             client,
             batch_id,
             storage.folder,
-            changes=changes.request_changes(),
+            changes=request_changes(changes.given()),
             completion_window=window,
             on_notice=print_notice,
         )
         if submission:
-            _follow(submission, output, wait=wait)
+            _follow(submission, output, deliver, wait=wait)
 
 
-def _follow(submission: "Submission", output: Path | None, *, wait: bool) -> None:
+def _follow(
+    submission: "Submission", output: Path | None, deliver: "Deliver | None", *, wait: bool, rows_not_run: int = 0
+) -> None:
     """Prints the batch's id. If asked to wait or given an output, it then ends the command as `run` does."""
     from prefixq.cli.report import ProgressBar, exit_with_summary
 
@@ -88,5 +91,5 @@ def _follow(submission: "Submission", output: Path | None, *, wait: bool) -> Non
         submission.detach()
         return
     with ProgressBar() as bar:
-        outcome = submission.finish(output, bar.show)
-    exit_with_summary(outcome, output, can_retry=True)
+        outcome = submission.finish(deliver, bar.show)
+    exit_with_summary(outcome, output, can_retry=True, rows_not_run=rows_not_run)

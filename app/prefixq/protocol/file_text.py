@@ -1,7 +1,6 @@
 """The one place where the bytes of a user's file become text. Every function takes a file that can seek.
 
-charset-normalizer names the encoding. The file is then decoded as a stream, so
-its size does not matter.
+charset-normalizer names the encoding. The file is then decoded as a stream, so its size does not matter.
 """
 
 import codecs
@@ -26,13 +25,15 @@ WESTERN = "cp1252"
 BLOCK_BYTES = 1 << 20
 UNDECODED = re.compile("[\udc80-\udcff]")
 """Finds the bytes that the error handler "surrogateescape" could not decode."""
+ACCENTS_ONLY = re.compile(rb"[\xc0-\xff]{6}|(?<![A-Za-z])[\xc0-\xff]{2,},? [\xc0-\xff]{2,}(?![A-Za-z])")
+"""Six in a row, or two such words side by side."""
 
 GZIP_SIGNATURE = b"\x1f\x8b"
 BROKEN_GZIP = (gzip.BadGzipFile, EOFError, zlib.error)
 UNSUPPORTED_FORMATS = {
-    b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or export it as CSV",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Export it as CSV",
-    b"PAR1": "in Parquet. Export it as CSV or JSON Lines",
+    b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or run it as a table with --prompt",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Run it as a table with --prompt",
+    b"PAR1": "in Parquet. Run it as a table with --prompt",
     b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
     b"\xfd7zX": "compressed with xz. Unpack it, or use gzip",
     b"BZh9": "compressed with bzip2. Unpack it, or use gzip",
@@ -101,6 +102,11 @@ def detect_encoding(file: IO[bytes]) -> str | None:
 def holds_utf8_text(file: IO[bytes]) -> bool:
     """Returns whether the file has, anywhere, a non-ASCII character in valid UTF-8."""
     return any(not block.decode(UTF_8, "ignore").isascii() for block in _non_ascii_blocks(file))
+
+
+def holds_another_alphabet(file: IO[bytes]) -> bool:
+    """Returns whether the file, read as `WESTERN`, has words of only accented letters, as Cyrillic gives."""
+    return any(ACCENTS_ONLY.search(block) for block in _non_ascii_blocks(file))
 
 
 def _non_ascii_blocks(file: IO[bytes]) -> Iterator[bytes]:

@@ -92,6 +92,7 @@ class Options(_GenerationOptions):
     pooling: Pooling | None = None
     """With this, each prompt gets an embedding in place of an answer."""
     dimensions: int | None = None
+    truncated_characters: int = 0
     for_response: dict[str, Any] = Field(default_factory=dict)
     """What only the job's own endpoint reads, to write the response."""
 

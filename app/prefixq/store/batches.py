@@ -122,13 +122,16 @@ def move(connection: Connection, pk: int, expected: str, status: str, **values: 
 def cancel(connection: Connection, tenant: str, batch_id: str) -> Record:
     """Mark a batch as `cancelling`, for the dispatcher to end. Raises RequestError if it is too late for that."""
     batch = get(connection, tenant, batch_id)
-    moved = any(
-        move(connection, batch.pk, status, "cancelling", retry_at=0) for status in ("validating", "in_progress")
-    )
+    moved = start_cancelling(connection, batch.pk)
     batch = by_key(connection, batch.pk)
     if not moved and batch.status not in ("cancelling", "cancelled"):
         raise RequestError(f"The batch is {batch.status} and cannot be cancelled.", code="not_cancellable", status=409)
     return batch
+
+
+def start_cancelling(connection: Connection, pk: int) -> bool:
+    """Mark a batch as `cancelling`. Returns False if it is ending already."""
+    return any(move(connection, pk, status, "cancelling", retry_at=0) for status in ("validating", "in_progress"))
 
 
 def count_prepared(connection: Connection, pk: int, before: int, added: int) -> bool:
@@ -165,6 +168,12 @@ def close_without_files(connection: Connection, pk: int, code: str, cause: str) 
 def drop_chunks(connection: Connection, pk: int) -> None:
     """Remove a batch's tokens. Call it once all its jobs have ended."""
     connection.execute(delete(token_chunks).where(token_chunks.c.batch_pk == pk))
+
+
+def forget(connection: Connection, pk: int, input_file_id: str) -> None:
+    """Remove an ended batch of a run, with its jobs and its input file. The caller deletes that file's content."""
+    connection.execute(delete(batches).where(batches.c.pk == pk))
+    connection.execute(delete(files_table).where(files_table.c.id == input_file_id))
 
 
 def forget_scope(connection: Connection, scope: str) -> Sequence[str]:

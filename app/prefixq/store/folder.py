@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Protocol
 
@@ -162,11 +162,18 @@ def read_parts(file: IO[bytes]) -> Iterator[bytes]:
 
 
 def write_atomically(path: Path, parts: Parts, *, sync: bool = True) -> int:
-    """Write a file that appears whole or not at all, and return its size. With `sync`, it survives a power cut."""
+    """Write a file as `replacing` does, and return its size."""
+    with replacing(path, sync=sync) as file:
+        return sum(map(file.write, parts))
+
+
+@contextmanager
+def replacing(path: Path, *, sync: bool = True) -> Iterator[IO[bytes]]:
+    """Yield a file that appears at `path` whole or not at all. With `sync`, it survives a power cut."""
     partial = path.with_name(partial_name(path.name))
     try:
         with partial.open("wb") as file:
-            size = sum(map(file.write, parts))
+            yield file
             file.flush()
             if sync:
                 os.fsync(file.fileno())
@@ -179,4 +186,3 @@ def write_atomically(path: Path, parts: Parts, *, sync: bool = True) -> int:
             os.fsync(folder)
         finally:
             os.close(folder)
-    return size

@@ -93,6 +93,12 @@ def choose(served: Sequence[Record], name: str | None) -> Record:
     raise RequestError(message, code="model_not_found", param="model", status=404)
 
 
+def ages_of_runs(connection: Connection) -> dict[str, float]:
+    """Return the seconds since each scope but the service's was first served."""
+    query = select(models.c.scope, Now() - func.max(models.c.created_at)).where(models.c.scope != SERVICE)
+    return {scope: float(age) for scope, age in connection.execute(query.group_by(models.c.scope))}
+
+
 def stranded(connection: Connection, scope: str) -> Sequence[Record]:
     """Return the name, fingerprint and number of open jobs of each model that was replaced while jobs waited."""
     query = (

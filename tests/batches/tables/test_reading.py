@@ -1,4 +1,5 @@
 import gzip
+import json
 
 import pytest
 from hypothesis import given
@@ -6,9 +7,10 @@ from hypothesis import strategies as st
 
 from prefixq.batches.errors import TableError
 from tests.support.processes import jsonl
-from tests.support.tables import as_csv, asked
+from tests.support.tables import as_csv, as_workbook, asked
 
 ROWS = [["id", "ticket text"], ["a", 'Café, "£5"; €6\nnext line'], ["b", "{id}"]]
+OBJECTS = [dict(zip(ROWS[0], row, strict=True)) for row in ROWS[1:]]
 
 
 @pytest.mark.parametrize(
@@ -21,7 +23,15 @@ ROWS = [["id", "ticket text"], ["a", 'Café, "£5"; €6\nnext line'], ["b", "{i
         ("sep=|\r\n" + as_csv(ROWS, "|")).encode(),
         (as_csv(ROWS).replace("id,", "id, ", 1) + "\r\n,\r\n").encode(),
         gzip.compress(as_csv(ROWS).encode()),
-        jsonl([dict(zip(ROWS[0], row, strict=True)) for row in ROWS[1:]]),
+        jsonl(OBJECTS),
+        json.dumps(OBJECTS, indent=2).encode("utf-8-sig"),
+        as_csv([["Ticket report", ""], ["", ""], *ROWS]).encode(),
+        as_csv([["Tickets, by day"], ["Exported", "today"], [], *ROWS], ";").encode(),
+        as_csv([["Report"], *ROWS], "\t").encode(),
+        ("# exported today, by hand\n" + as_csv(ROWS)).encode(),
+        as_csv([["ID", " Ticket\xa0Text"], *ROWS[1:]]).encode(),
+        as_workbook(Tickets=ROWS),
+        as_workbook(Notes=[["Read me"]], Empty=[], Tickets=[["Report"], [], *([None, *row] for row in ROWS), []]),
     ],
     ids=lambda _: "",
 )
@@ -38,6 +48,22 @@ def test_stray_quotes_between_tabs_are_text():
     for texts in (['"Hi" he said', "b"], ['"open', "b"], ["a"] * 60 + ['"late']):
         content = "id\ttext\n" + "".join(f"{at}\t{text}\n" for at, text in enumerate(texts))
         assert list(asked(content.encode(), "{text}").values()) == texts
+
+
+def test_where_two_readings_are_possible_an_option_chooses():
+    titled = b"Text\nid,text\n1,a\n"
+    with pytest.raises(TableError, match="--header-row 1 or --header-row 2"):
+        asked(titled, "{text}")
+    assert asked(titled, "{text}", header_row=2) == {"1": "a"}
+    workbook = as_workbook(May=[["text"], ["a"]], June=[["Text"], ["text"], ["b"]])
+    assert asked(workbook, "{text}", sheet="1") == {"1": "a"}
+    assert asked(workbook, "{text}", sheet="june", header_row=2) == {"1": "b"}
+
+
+def test_a_row_that_only_looks_like_a_header_or_a_comment_is_a_row():
+    assert asked(b"#,text\n#1,text\n#2,b\n", "{text}") == {"1": "text", "2": "b"}
+    assert asked(b",text\n0,text\n", "{text}") == {"1": "text"}
+    assert asked(b"id;text\n1;a,text\n", "{text}") == {"1": "a,text"}
 
 
 def test_braces_that_name_no_column_are_text():
@@ -58,14 +84,22 @@ def test_braces_that_name_no_column_are_text():
         (b"id,text\n1,a\n1,b\n", "{text}", "also on line 2", 3),
         (b"id,text\n1,\x81\n", "{text}", "Windows-1252", None),
         (b'{"id": 1, "text": "a"}\n{"id": 2}\n', "{text}", "no 'text'", 2),
-        (b'[{"id": 1, "text": "a"}]', "{text}", "JSON array", 1),
+        (b'[{"id": 1, "text": "a"},\n]', "{text}", "not valid JSON", 2),
+        (b'[{"id": 1, "text": "a"}, "b"]', "{text}", "Row 2 is 'b'", None),
+        (b"id,Text,TEXT\n1,a,b\n", "{text}", "two columns: 'Text' .column 2. and 'TEXT'", None),
+        (b"key,body\nx,y\nid,text\n1,a\n", "{text}", "Either line 1 or line 3 is the header", None),
+        (b"Report\nid,body\n1,a\n", "{text}", "no column. There are: 'id', 'body'", None),
+        (as_workbook(May=[["id", "text"]], June=[["id", "text"]]), "{text}", "--sheet one of: 'May', 'June'", None),
+        (as_workbook(May=[["Report"], ["id", "text"], [1, "a"], [], [1, "b"]]), "{text}", "also on row 3", 5),
+        (b"PAR1 and then nothing", "{text}", "starts as Parquet but is damaged", None),
         ("id,text\n1,é\n".encode() + b"2,\xe9\n", "{text}", "not valid UTF-8.*--encoding", 3),
         (b'id\ttext\n0\tx\n1\t"a\n2\tb"\n', "{text}", "several lines or is text", 3),
         (b"id,text\n1,a\n", "{text} { id }", "no column", None),
         (b"id,text\n1,a\n", "{text} {id:>3}", "no column", None),
-        (b"id,text,Price ($)\n1,a,2\n", "{text} {price ($)}", "no column", None),
+        (b"id,text,Price ($)\n1,a,2\n", "{text} {price($)}", "no column", None),
         (b"PK\x03\x04", "{text}", "export it as CSV", None),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_is_ambiguous_is_refused_with_its_line(content, prompt, message, number):
     with pytest.raises(TableError, match=message) as refusal:

@@ -18,7 +18,10 @@ SAMPLES = 400
 PARTNERS = 6
 """A sampled node is compared with at most so many others."""
 LEAST_SHARED = 48
-"""A shorter run of common tokens does not count."""
+"""So long a run of tokens counts even if only two nodes have it."""
+SHORT_SHINGLE = 8
+LEAST_SHARE = 0.2
+"""A run of `SHORT_SHINGLE` tokens or more counts if most nodes have it, and it is this share of its own node."""
 SAME_PLACE = 32
 """Differences that are at most so many tokens apart are reported as one."""
 LEAST_SAVING = 0.02
@@ -43,19 +46,29 @@ class Repeat:
     """The beginning of one such prompt."""
 
 
-def find_repeats(trie: PromptTrie) -> list[Repeat]:
-    """The places where reordering the prompts would save tokens. The largest saving comes first.
+def find_repeats(trie: PromptTrie, ending: Tokens) -> list[Repeat]:
+    """The places where reordering the prompts would save a share of the work. The largest saving comes first.
 
-    Each node of the trie is computed once, so text that stands in several nodes is computed again. Nodes are sampled
-    by their length, and each is compared token by token with a few that have one of its shingles.
+    Each node of the trie is computed once, so text that stands in several nodes is computed again. `ending` is what a
+    chat template puts at the end of a prompt, which nobody can move.
     """
+    return _worthwhile(list(_long_repeats(trie)), trie) or _worthwhile(list(_short_repeats(trie, ending)), trie)
+
+
+def _worthwhile(found: list[Repeat], trie: PromptTrie) -> list[Repeat]:
+    merged = [_merge(place) for place in _by_place(found)]
+    worthwhile = [repeat for repeat in merged if repeat.whole_saving >= LEAST_SAVING * trie.size]
+    return sorted(worthwhile, key=lambda repeat: -repeat.whole_saving)
+
+
+def _long_repeats(trie: PromptTrie) -> Iterator[Repeat]:
+    """Nodes are sampled by their length, and each is compared with a few that have one of its shingles."""
     nodes = [node for node in trie.entries() if len(node.tokens) >= LEAST_SHARED]
     if not nodes:
-        return []
+        return
     index = _ShingleIndex(nodes)
     rng = random.Random(0)
     draws, spacing = _sample(nodes)
-    found = []
     for number, times in draws.items():
         node = nodes[number]
         repeats = []
@@ -64,16 +77,39 @@ def find_repeats(trie: PromptTrie) -> list[Repeat]:
                 continue
             # All but one of the holders compute the text again, and each draw stands for `spacing` tokens.
             weight = (1 - 1 / holders) * times * spacing / len(node.tokens)
-            repeat = _compare(node, other, weight)
+            repeat = _compare(node, other, _common_runs(node.tokens, other.tokens), weight)
             if repeat:
                 repeats.append(repeat)
         if repeats:
             repeats.sort(key=lambda repeat: repeat.whole_saving)
-            found.append(repeats[-1])
+            yield repeats[-1]
 
-    merged = [_merge(place) for place in _by_place(found)]
-    worthwhile = [repeat for repeat in merged if repeat.whole_saving >= LEAST_SAVING * trie.size]
-    return sorted(worthwhile, key=lambda repeat: -repeat.whole_saving)
+
+def _short_repeats(trie: PromptTrie, ending: Tokens) -> Iterator[Repeat]:
+    """Two texts share a few words by chance. Words that most texts share come from a template."""
+    nodes = [node for node in trie.entries() if len(_movable(node, ending)) >= SHORT_SHINGLE]
+    if not nodes:
+        return
+    draws, spacing = _sample(nodes)
+    shingles = {number: _shingles(_movable(nodes[number], ending), SHORT_SHINGLE) for number in draws}
+    hashes, holders = np.unique(np.concatenate([np.unique(own) for own in shingles.values()]), return_counts=True)
+    usual = hashes[holders > max(1, len(draws) / 2)]
+    numbers = list(draws)
+    for place, number in enumerate(numbers):
+        node = nodes[number]
+        other = nodes[numbers[(place + len(numbers) // 2) % len(numbers)]]
+        edges = np.flatnonzero(np.diff(np.isin(shingles[number], usual), prepend=False, append=False))
+        runs = [(start, stop - start + SHORT_SHINGLE - 1) for start, stop in edges.reshape(-1, 2).tolist()]
+        runs = [(start, length) for start, length in runs if length >= LEAST_SHARE * len(node.tokens)]
+        weight = (1 - 1 / len(nodes)) * draws[number] * spacing / len(node.tokens)
+        if other.salt == node.salt and (repeat := _compare(node, other, runs, weight)):
+            yield repeat
+
+
+def _movable(node: Entry, ending: Tokens) -> Tokens:
+    """The node's tokens without the `ending`."""
+    length = len(node.tokens) - len(ending)
+    return node.tokens[:length] if length >= 0 and np.array_equal(node.tokens[length:], ending) else node.tokens
 
 
 class _ShingleIndex:
@@ -110,21 +146,19 @@ def _sample(nodes: list[Entry]) -> tuple[Counter[int], float]:
     return Counter(drawn.tolist()), spacing
 
 
-def _compare(node: Entry, other: Entry, weight: float) -> Repeat | None:
-    """What two nodes have in common after their prompts have parted, with the savings multiplied by `weight`."""
+def _compare(node: Entry, other: Entry, runs: list[tuple[int, int]], weight: float) -> Repeat | None:
+    """The `runs` that a node shares with another after their prompts have parted, with its savings times `weight`."""
     prompt = node.prefix()
     other_prompt = other.prefix()
     position = common_length(prompt, other_prompt)
     if position >= min(len(prompt), len(other_prompt)):  # One prompt merely repeats itself.
         return None
-    runs = _common_runs(node.tokens, other.tokens)
     if not runs:
         return None
     offset, shared = runs[0]
     rejoins = len(prompt) - len(node.tokens) + offset
     all_shared = sum(length for _, length in runs)
-    # Once the text that differs comes last, each of this node's prompts computes it for itself.
-    cost = (rejoins - position) * (node.passing - 1)
+    cost = _cost_of_moving(node, offset, rejoins - position)
     return Repeat(
         position=position,
         rejoins=rejoins,
@@ -134,6 +168,21 @@ def _compare(node: Entry, other: Entry, weight: float) -> Repeat | None:
         whole_saving=(all_shared - cost) * weight,
         example=prompt,
     )
+
+
+def _cost_of_moving(node: Entry, offset: int, length: int) -> float:
+    """The further tokens that the node's prompts compute once the `length` tokens before its `offset` come last.
+
+    Each of them then computes those for itself, whereas now it shares them with all prompts that pass there.
+    """
+    cost = 0.0
+    holder: Entry | None = node
+    while holder is not None and length > 0:
+        moved = min(length, offset if holder is node else len(holder.tokens))
+        cost += moved * node.passing * (1 - 1 / holder.passing)
+        length -= moved
+        holder = holder.parent
+    return cost
 
 
 def _common_runs(tokens: Tokens, others: Tokens) -> list[tuple[int, int]]:
@@ -181,10 +230,10 @@ def _indexed_hashes(tokens: Tokens) -> NDArray[np.uint64]:
     return np.unique(hashes[hashes < np.uint64((1 << 64) // INDEXED_ONE_IN)])
 
 
-def _shingles(tokens: Tokens) -> NDArray[np.uint64]:
-    """A polynomial hash of each run of `SHINGLE` tokens, built from those of runs of 1, 2, 4, 8 and 16."""
+def _shingles(tokens: Tokens, length: int = SHINGLE) -> NDArray[np.uint64]:
+    """A polynomial hash of each run of 8 or 24 tokens, built from those of runs of 1, 2, 4, 8 and 16."""
     by_length = {1: tokens.astype(np.uint64) + np.uint64(1)}
     for left, right in ((1, 1), (2, 2), (4, 4), (8, 8), (16, 8)):
         shifted = by_length[left][:-right] * np.uint64(pow(_BASE, right, 1 << 64))
         by_length[left + right] = shifted + by_length[right][left:]
-    return by_length[SHINGLE] * np.uint64(_BASE)
+    return by_length[length] * np.uint64(_BASE)

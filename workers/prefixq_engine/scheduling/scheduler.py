@@ -72,6 +72,16 @@ class Scheduler:
         entries = [self.cache.expected.add(salt, tokens[:-1]) for salt, tokens in prompts]
         self._announced.append((entries, set(until)))
 
+    def tokens_left(self) -> int:
+        """A rough estimate of the tokens that its sequences have yet to compute."""
+        left = self.cache.expected.size
+        if self.running:  # The waiting prompts need not compute what they share with the one that started last.
+            youngest = next(reversed(self.running))
+            forks = self.cache.expected.forks(youngest.salt, youngest.tokens)
+            left -= max((fork.position for fork in forks), default=0)
+        left += sum(max(0, sequence.prompt_length - cursor.position) for sequence, cursor in self.running.items())
+        return left + sum(sequence.likely_further_tokens for sequence in [*self.running, *self.waiting])
+
     def make_inexact(self, sequence: Sequence) -> None:
         """Lets a waiting sequence go on from state of other numerics, apart from all exact sequences."""
         self._stop_expecting(sequence)

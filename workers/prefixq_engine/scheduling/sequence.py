@@ -12,6 +12,7 @@ from prefixq_engine.tokens import Tokens, as_tokens
 
 ROOM_AHEAD = 64
 """The tokens are copied only once for so many new ones."""
+SHORT_ANSWER = 8
 
 
 class Sequence:
@@ -54,6 +55,12 @@ class Sequence:
             self._buffer = np.concatenate([self.tokens, np.empty(ROOM_AHEAD, np.int32)])
         self._buffer[length] = token
         self.tokens = self._buffer[: length + 1]
+
+    @property
+    def likely_further_tokens(self) -> int:
+        """A guess: an answer goes on for as long again as it has, and for a few words at least."""
+        generated = len(self.tokens) - self.prompt_length
+        return min(self.most_slots + 1 - len(self.tokens), max(generated, SHORT_ANSWER))
 
     def skippable(self, scores: ScoreCache) -> int:
         """The most tokens that the cache may spare it. The last always runs, and so does a row that is to be scored."""

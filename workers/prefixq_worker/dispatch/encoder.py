@@ -33,6 +33,10 @@ class Encoder:
     def encode_text(self, text: str) -> Tokens:
         return self._encode(text, is_fragment=False)
 
+    def encode_plain_text(self, text: str) -> Tokens:
+        escaped, _ = self._tokenizer.special_tokens.escaped(text, self._context.tokens)
+        return self.encode_text(escaped)
+
     def encode_embedded_text(self, text: str) -> Tokens:
         return np.concatenate([self.encode_text(text), self._tokenizer.appended])
 

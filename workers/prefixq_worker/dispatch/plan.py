@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from prefixq_engine.analysis.repeats import Repeat, find_repeats
+from prefixq_engine.analysis.repeats import LEAST_SHARED, Repeat, find_repeats
 from prefixq_engine.cache.prompt_trie import Entry, PromptTrie
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from prefixq_engine.tokens import Tokens
@@ -61,7 +61,7 @@ class Plan:
     salts: int = 0
 
 
-def make_plan(tokenizer: Tokenizer, prompts: Iterable[tuple[str | None, Tokens]]) -> Plan:
+def make_plan(tokenizer: Tokenizer, prompts: Iterable[tuple[str | None, Tokens]], chat_ending: Tokens) -> Plan:
     """Analyse a batch. Takes each prompt with its salt, which is None if it shares nothing."""
     plan = Plan()
     trie = PromptTrie()
@@ -99,7 +99,8 @@ def make_plan(tokenizer: Tokenizer, prompts: Iterable[tuple[str | None, Tokens]]
     roots = [node for node in saved if node.parent is None]
     plan.salts = len(roots)
     plan.groups = groups(roots, 0, DEPTH)
-    plan.findings = [_finding(tokenizer, repeat, plan.optimum_tokens) for repeat in find_repeats(trie)[:FINDINGS]]
+    repeats = [repeat for repeat in find_repeats(trie, chat_ending) if not _is_part_of_a_value(tokenizer, repeat)]
+    plan.findings = [_finding(tokenizer, repeat, plan.optimum_tokens) for repeat in repeats[:FINDINGS]]
     return plan
 
 
@@ -121,6 +122,12 @@ def _excerpt(tokenizer: Tokenizer, node: Entry) -> str:
     """Return the start of a node's text. A very short node is shown with what precedes it."""
     length = max(len(node.tokens), LEAST_TOKENS)
     return _text(tokenizer, node.prefix()[-length:][:60])
+
+
+def _is_part_of_a_value(tokenizer: Tokenizer, repeat: Repeat) -> bool:
+    """Return whether the shared text is short and mostly no letters, as the date in a timestamp is. It cannot move."""
+    text = _text(tokenizer, repeat.example[repeat.rejoins : repeat.again])
+    return repeat.shared < LEAST_SHARED and sum(map(str.isalpha, text)) < len(text) / 2
 
 
 def _finding(tokenizer: Tokenizer, repeat: Repeat, optimum: int) -> Finding:

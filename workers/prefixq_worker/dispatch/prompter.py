@@ -4,11 +4,14 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import IO, Any
 
 from prefixq.protocol.batch_file import Line, read_lines
 from prefixq.protocol.endpoints.embeddings import Embeddings
+from prefixq.protocol.endpoints.endpoint import Endpoint
 from prefixq.protocol.endpoints.registry import ENDPOINTS
+from prefixq.protocol.endpoints.truncation import TruncatableRequest
 from prefixq.protocol.errors import RequestError
 from prefixq.protocol.lengths import LengthLimit
 from prefixq.protocol.requests import Options
@@ -17,7 +20,7 @@ from prefixq.store.database import Database
 from prefixq.store.jobs import Prepared
 from prefixq.store.results import Result
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
-from prefixq_engine.tokens import Tokens
+from prefixq_engine.tokens import Tokens, as_tokens, common_length
 from prefixq_worker.dispatch.answer_forms import AnswerForms
 from prefixq_worker.dispatch.encoder import Encoder
 
@@ -49,6 +52,10 @@ class Prompter:
             message += f" Use {Embeddings.url}, or another model."
             raise RequestError(message, code="invalid_value", param="model")
         request = endpoint.parse(body)
+        truncated_characters = 0
+        if isinstance(request, TruncatableRequest) and request.truncate:
+            count_tokens = partial(self._count_tokens, endpoint, submitted_at)
+            request, truncated_characters = request.fitted(self._context.tokens, count_tokens)
         options = request.options()
         encoded = endpoint.prompts(request, self._encoder, submitted_at)
         lengths = [len(prompt) for prompt in encoded]
@@ -59,7 +66,7 @@ class Prompter:
 
         form = endpoint.answer_form(request, encoded, self._forms)
         tokens, layout = several_prompts.joined(encoded)
-        options = options.model_copy(update=vars(form) | layout)
+        options = options.model_copy(update=vars(form) | layout | {"truncated_characters": truncated_characters})
         self._context.room(max(map(options.input_length, range(len(lengths)), lengths)), options.max_tokens)
         return options, tokens
 
@@ -90,6 +97,23 @@ class Prompter:
         except BaseException:  # A panic in the tokenizers library is no Exception.
             log.exception("a request could not be prepared")
             return Result.failed(RequestError("The request could not be prepared. The log has the cause.", status=500))
+
+    def chat_ending(self) -> Tokens:
+        """Return the tokens that the chat template puts behind a user's last message. There are none without one."""
+        try:
+            one, other = (self._encoder.encode_chat([{"role": "user", "content": text}], [], {}, 0) for text in "a7")
+        except RequestError:
+            return as_tokens([])
+        return one[len(one) - common_length(one[::-1], other[::-1]) :]
+
+    def _count_tokens(self, endpoint: Endpoint[Any], submitted_at: float, request: TruncatableRequest) -> int:
+        """Any number beyond the context stands for a prompt that is refused as too long."""
+        try:
+            return len(endpoint.prompts(request, self._encoder, submitted_at)[0])
+        except RequestError as error:
+            if error.code != "context_length_exceeded":
+                raise
+            return self._context.tokens + 1
 
     def _check_logit_bias(self, options: Options) -> None:
         last_id = len(self.tokenizer) - 1

@@ -8,20 +8,26 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
+from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
 from pathlib import Path
+from queue import SimpleQueue
 
 from prefixq.logs import configure_logs
 from prefixq.store.database import Database
 from prefixq_engine.errors import ModelError
 from prefixq_engine.weights.gguf_file import read_gguf
 from prefixq_worker.inference.settings import WorkerSettings
+from prefixq_worker.inference.workload import Workload
 
 log = logging.getLogger(__name__)
+
+WORKLOAD_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,8 @@ class ChildSettings:
     model_path: Path
     model_pk: int
     worker: WorkerSettings
+    attended: bool
+    """Whether someone watches a progress bar in the parent. It then gets the workload, and writes the log."""
 
 
 class ChildEvent(Enum):
@@ -40,6 +48,9 @@ class ChildEvent(Enum):
     BATCH_ENDED = auto()
     WRITING_CHECKPOINTS = auto()
     """Comes every second while a stopping worker still writes."""
+    WORKLOAD = auto()
+    LOG = auto()
+    """Comes with a log record."""
 
 
 class Parent:
@@ -51,12 +62,19 @@ class Parent:
         self._events = events
         self._events_lock = threading.Lock()
         self._render_metrics: Callable[[], bytes] = lambda: b""
+        self._next_workload_at = 0.0
         threading.Thread(target=self._answer_requests, daemon=True).start()
 
-    def report(self, event: ChildEvent, detail: int | str | None = None) -> None:
+    def report(self, event: ChildEvent, detail: object = None) -> None:
         """Any thread may report."""
         with self._events_lock:
             self._events.send((event, detail))
+
+    def report_workload(self, workload: Callable[[], Workload]) -> None:
+        """Does so only if the parent wants it, and a few times a second."""
+        if self.settings.attended and time.monotonic() >= self._next_workload_at:
+            self._next_workload_at = time.monotonic() + WORKLOAD_SECONDS
+            self.report(ChildEvent.WORKLOAD, workload())
 
     def serve_metrics(self, render: Callable[[], bytes]) -> None:
         self._render_metrics = render
@@ -69,6 +87,17 @@ class Parent:
         os._exit(1)  # The parent was killed. An orphan would compete with the next run for its jobs and cores.
 
 
+class _ToParent(QueueHandler):
+    """Its base makes a record fit to be pickled. The queue is the parent's socket."""
+
+    def __init__(self, parent: Parent) -> None:
+        super().__init__(SimpleQueue())
+        self._parent = parent
+
+    def enqueue(self, record: logging.LogRecord) -> None:
+        self._parent.report(ChildEvent.LOG, record)
+
+
 def main() -> None:
     """Run until SIGTERM. The command line has the descriptors of the two sockets."""
     stop = threading.Event()
@@ -76,6 +105,8 @@ def main() -> None:
     parent = Parent(requests=Connection(int(sys.argv[1])), events=Connection(int(sys.argv[2])))
     settings = parent.settings
     configure_logs(settings.worker.json_logs)
+    if settings.attended:
+        logging.root.handlers = [_ToParent(parent)]
 
     # Only this process loads torch.
     from prefixq_worker.inference.worker import BrokenDevice, start_engine, start_worker
@@ -94,7 +125,7 @@ def main() -> None:
 
     crashed = False
     try:
-        worker.run(stop)
+        worker.run(stop, after_round=lambda: parent.report_workload(worker.workload))
     except BrokenDevice as error:
         parent.report(ChildEvent.FAILED, str(error))
     except Exception:

@@ -43,7 +43,7 @@ class Embedded:
         self._exit = ExitStack()
         try:
             data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._exit.enter_context(_only_process(data_dir, scope))
+            self._exit.enter_context(only_process(data_dir, scope))
         except OSError as error:
             raise StoreError(f"cannot use {data_dir} ({error.strerror}); choose another --data-dir") from None
         self._exit.callback(database.close)
@@ -66,7 +66,13 @@ class Embedded:
         self._poller = Poller(
             dispatcher.prepare_jobs, dispatcher.advance_batches, dispatcher.renew, dispatcher.sweep, dispatcher.tidy
         )
-        child = ChildSettings(database_url=database.url, model_path=model_path, model_pk=self.model_pk, worker=settings)
+        child = ChildSettings(
+            database_url=database.url,
+            model_path=model_path,
+            model_pk=self.model_pk,
+            worker=settings,
+            attended=scope != SERVICE,
+        )
         self.supervisor = Supervisor(
             child, on_batch_ended=self.wake, on_crash=lambda: self._revoke_leases(crashed=True)
         )
@@ -96,10 +102,15 @@ class Embedded:
                 leases.revoke(connection, lease_pk, crashed=crashed)
 
 
+def lock_path(data_dir: Path, scope: str) -> Path:
+    """The file is there while a process serves the scope, and stays if that process is killed."""
+    return data_dir / f"{scope or 'serve'}.lock"
+
+
 @contextmanager
-def _only_process(data_dir: Path, scope: str) -> Iterator[None]:
+def only_process(data_dir: Path, scope: str) -> Iterator[None]:
     """Hold the scope's lock file. Raises StoreError if another process has it."""
-    path = data_dir / f"{scope or 'serve'}.lock"
+    path = lock_path(data_dir, scope)
     with path.open("ab") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,6 +1,7 @@
 """Keeps the embedded worker's process running, from the service's process."""
 
 import logging
+import os
 import subprocess
 import sys
 import threading
@@ -11,6 +12,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
 from prefixq_worker.embedded.child import ChildEvent, ChildSettings
+from prefixq_worker.inference.workload import Workload
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +21,8 @@ STOP_SECONDS = 20
 RESTART_SECONDS = 1
 # -P: a file in the user's folder must not shadow a module.
 COMMAND = (sys.executable, "-P", "-c", "from prefixq_worker.embedded.child import main; main()")
+SHORT_SPINS = {"GOMP_SPINCOUNT": "10000"}
+"""By default OpenMP's threads spin for milliseconds, and steps crawl whenever another process takes a core."""
 
 
 class Supervisor:
@@ -40,6 +44,8 @@ class Supervisor:
         """The tokens that the worker's cache holds. None while no worker is ready."""
         self.failure: str | None = None
         """Why no worker can be started. Final."""
+        self.workload = Workload()
+        """The latest that an attended worker has reported."""
 
     def start(self) -> None:
         self._thread.start()
@@ -101,7 +107,11 @@ class Supervisor:
                 return None
             # In its own process group, Ctrl-C reaches only the parent, which then stops it in good order.
             process = subprocess.Popen(
-                [*COMMAND, *map(str, descriptors)], stdin=subprocess.DEVNULL, pass_fds=descriptors, process_group=0
+                [*COMMAND, *map(str, descriptors)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                process_group=0,
+                env=SHORT_SPINS | os.environ,
             )
             self._process = process
             self._requests = requests
@@ -115,9 +125,19 @@ class Supervisor:
                     self.failure = detail
                 elif event is ChildEvent.WRITING_CHECKPOINTS:
                     self._last_sign_of_life = time.monotonic()
+                elif event is ChildEvent.WORKLOAD:
+                    self.workload = detail
+                elif event is ChildEvent.LOG:
+                    _write_log(detail)
                 else:
                     self._on_batch_ended()
         status = process.wait()
         with self._lock:
             requests.close()
         return status
+
+
+def _write_log(record: logging.LogRecord) -> None:
+    logger = logging.getLogger(record.name)
+    if logger.isEnabledFor(record.levelno):
+        logger.handle(record)

@@ -27,6 +27,7 @@ from prefixq_worker.inference.requests import RequestBuilder
 from prefixq_worker.inference.responses import ResultBuilder
 from prefixq_worker.inference.settings import WorkerSettings
 from prefixq_worker.inference.watchdog import Watchdog
+from prefixq_worker.inference.workload import Workload
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +70,9 @@ class Worker:
         self._idle = False
         """Whether the last poll found no work for an empty engine. All results were committed before it."""
 
-    def run(self, stop: threading.Event, *, until_idle: bool = False) -> None:
+    def run(
+        self, stop: threading.Event, *, until_idle: bool = False, after_round: Callable[[], None] = lambda: None
+    ) -> None:
         """Run jobs until `stop` is set or, with `until_idle`, until none is left and all results are committed.
 
         Raises BrokenDevice, or whatever the database thread could not handle. Call `close` afterwards.
@@ -77,6 +80,11 @@ class Worker:
         self._idle = False
         while not stop.is_set() and not (until_idle and self._idle):
             self.advance(self._seconds_to_spare())
+            after_round()
+
+    def workload(self) -> Workload:
+        engine = self._engine
+        return Workload(computed_tokens=engine.computed_tokens, jobs=len(self._jobs), tokens_left=engine.tokens_left())
 
     def advance(self, wait_seconds: float) -> None:
         """Do one round: take the replies that have come, poll if that is due, and run a step if there are jobs."""

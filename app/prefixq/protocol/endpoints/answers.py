@@ -163,6 +163,7 @@ class CompletionBody(BaseModel):
         examples=["v2-float16-avx2"],
         description="What decided the answer's bits, besides model and request. Results stored by 0.1 lack it.",
     )
+    truncated_characters: int = Field(0, description="Those that `truncate` took out of the prompt. Absent if none.")
     usage: Usage
 
 
@@ -174,7 +175,7 @@ def completion_body(job: FinishedJob, choices: Sequence[Json], *, id_prefix: str
         if job.options.return_token_ids:
             choice["token_ids"] = answer.tokens
         numbered.append(choice)
-    return {
+    body = {
         "id": f"{id_prefix}-{job.id.rpartition('_')[2]}",
         "object": object_name,
         "created": int(time.time()),
@@ -184,6 +185,9 @@ def completion_body(job: FinishedJob, choices: Sequence[Json], *, id_prefix: str
         "choices": numbered,
         "usage": completion_usage(job.token_counts),
     }
+    if job.options.truncated_characters:
+        body["truncated_characters"] = job.options.truncated_characters
+    return body
 
 
 def reused_completion_body(stored: Json, job: ReusingJob) -> Json:

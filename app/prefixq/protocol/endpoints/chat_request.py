@@ -5,10 +5,11 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from prefixq.protocol.endpoints.chat_messages import Message
+from prefixq.protocol.endpoints.truncation import TruncatableRequest
 from prefixq.protocol.errors import quoted
 from prefixq.protocol.formats import MAX_TOOLS, AllowedTools, Function, FunctionName, NamedTool, Tool, ToolUse
 from prefixq.protocol.json_text import MAX_OBJECTS, measure
-from prefixq.protocol.requests import GenerationRequest, Options
+from prefixq.protocol.requests import Options
 
 MAX_MESSAGES = 50_000
 MAX_TOOL_CALLS = 50_000
@@ -20,7 +21,7 @@ ENDING_OPTIONS = ("continue_final_message", "add_generation_prompt")
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
-class ChatRequest(GenerationRequest):
+class ChatRequest(TruncatableRequest):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -136,6 +137,15 @@ class ChatRequest(GenerationRequest):
     def forbids_thinking(self) -> bool:
         """Whether the answer must not think, even if the template has no switch for that."""
         return self.reasoning_effort == "none" and not self.chat_template_kwargs.get("enable_thinking")
+
+    def texts(self) -> dict[int, str]:
+        return {index: each.content for index, each in enumerate(self.messages) if isinstance(each.content, str)}
+
+    def with_texts(self, texts: dict[int, str]) -> Self:
+        messages = list(self.messages)
+        for index, text in texts.items():
+            messages[index] = messages[index].model_copy(update={"content": text})
+        return self.model_copy(update={"messages": messages})
 
     def template_variables(self) -> dict[str, Any]:
         """Return `chat_template_kwargs`, with the options that a template may read."""

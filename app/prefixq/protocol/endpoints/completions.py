@@ -24,18 +24,20 @@ from prefixq.protocol.endpoints.answers import (
 from prefixq.protocol.endpoints.endpoint import Endpoint
 from prefixq.protocol.endpoints.prompts import AnswerForm, FormCompiler, PromptEncoder, Tokens
 from prefixq.protocol.endpoints.raw_prompts import RawPrompts, as_list, checked, encode_all
+from prefixq.protocol.endpoints.truncation import TruncatableRequest
 from prefixq.protocol.objects import Json
-from prefixq.protocol.requests import Alternatives, GenerationRequest, Options
+from prefixq.protocol.requests import Alternatives, Options
 from prefixq.protocol.shape import example
 
 DEFAULT_MAX_TOKENS = 16
 MAX_CHOICES = 2048
 
 
-class CompletionRequest(GenerationRequest):
+class CompletionRequest(TruncatableRequest):
     prompt: RawPrompts
     logprobs: Alternatives | None = None
     echo: bool = False
+    parse_special: bool = True
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -61,6 +63,12 @@ class CompletionRequest(GenerationRequest):
     @property
     def prompts(self) -> list[str | list[int]]:
         return as_list(self.prompt)
+
+    def texts(self) -> dict[int, str]:
+        return {0: self.prompt} if isinstance(self.prompt, str) else {}
+
+    def with_texts(self, texts: dict[int, str]) -> Self:
+        return self.model_copy(update={"prompt": texts[0]})
 
     def options(self) -> Options:
         alternatives = self.logprobs if self.top_logprobs is None else self.top_logprobs
@@ -95,7 +103,8 @@ class Completions(Endpoint[CompletionRequest]):
     neutral_values = {"tools": [[]], "tool_choice": ["none", "auto"], "parallel_tool_calls": [True, False]}
 
     def prompts(self, request: CompletionRequest, encoder: PromptEncoder, submitted_at: float) -> list[Tokens]:
-        return encode_all(request.prompt, encoder.encode_text, encoder.encode_ids, param="prompt")
+        encode_text = encoder.encode_text if request.parse_special else encoder.encode_plain_text
+        return encode_all(request.prompt, encode_text, encoder.encode_ids, param="prompt")
 
     def answer_form(self, request: CompletionRequest, prompts: list[Tokens], compiler: FormCompiler) -> AnswerForm:
         return compiler.text_form(prompts, request.answer_format())

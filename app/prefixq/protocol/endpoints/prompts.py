@@ -36,6 +36,9 @@ class PromptEncoder(Protocol):
 
     def encode_text(self, text: str) -> Tokens: ...
 
+    def encode_plain_text(self, text: str) -> Tokens:
+        """Markers such as `<|im_end|>` stay text."""
+
     def encode_embedded_text(self, text: str) -> Tokens:
         """Return the text's tokens, and then the end token if the model's tokenizer appends one."""
 

@@ -1,0 +1,1 @@
+"""From a batch's output lines to the columns beside its table's rows."""

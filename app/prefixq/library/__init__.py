@@ -1,0 +1,1 @@
+"""`prefixq.run` and `prefixq.load`: tables from Python."""

@@ -1,0 +1,1 @@
+"""Benchmarks of tables: what a large one costs, and what calibration gains."""
