@@ -43,8 +43,8 @@ def label_reviews() -> None:
     rows = prefixq.run(
         HERE / "reviews.csv",
         model=MODEL,
-        prompt="Is this review positive or negative? {text}",
-        choices=["positive", "negative"],
+        prompt="Give the sentiment in one word: {text}",
+        choices=["Positive", "Negative"],
         probabilities=True,
     )
     print(f"\n{'answer':<10}{'confidence':<12}text")
