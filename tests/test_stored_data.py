@@ -18,8 +18,7 @@ from tests.support.processes import COMPLETIONS, line, serve
 RELEASES = sorted((Path(__file__).parent / "fixtures").iterdir())
 SERVED = [
     *((release, "recurrent") for release in RELEASES),
-    *(pytest.param(release, "window", marks=pytest.mark.slow) for release in RELEASES[:-1]),
-    (RELEASES[-1], "window"),
+    *(pytest.param(release, "window", marks=pytest.mark.slow) for release in RELEASES),
 ]
 """A server takes one model. Its second start on a folder differs only in the kind of checkpoint."""
 FOR_EVER = ("--retention", "99999d", "--checkpoint-max-age", "99999d")

@@ -34,6 +34,7 @@ def run(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_tomorrows_run_and_a_server_start_from_todays_checkpoint(tiny, run, tmp_path):
     model, data = tiny("qwen3_5_text"), tmp_path / "data"
     assert computed(run(model, lines(1, 2))[0]) == 1504
@@ -104,6 +105,7 @@ Site(*map(pathlib.Path, sys.argv[1:])).restart().run(with_endings(text(0, 1500),
 """
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_write_leaves_no_checkpoint_and_the_next_write_makes_it(llama, tmp_path, pytestconfig):
     assert subprocess.call([sys.executable, "-c", KILLED_IN_A_WRITE, llama, tmp_path], cwd=pytestconfig.rootpath) == -9
     site = Site(llama, tmp_path)

@@ -24,9 +24,8 @@ def assert_whole(server, batch, earlier):
     assert all(each in outputs for each in earlier)
 
 
-@pytest.mark.parametrize(
-    ("how", "status"), [(signal.SIGTERM, 0), pytest.param(signal.SIGKILL, -signal.SIGKILL, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("how", "status"), [(signal.SIGTERM, 0), (signal.SIGKILL, -signal.SIGKILL)])
 def test_a_stopped_server_resumes_its_batch_and_keeps_what_had_finished(llama, tmp_path, how, status):
     with serve(llama, tmp_path / "data", "--lease-seconds", "3600") as server:
         batch, worker = server.submit(LINES), server.worker()
@@ -60,6 +59,7 @@ def test_a_worker_that_is_frozen_past_its_lease_and_then_killed_loses_no_job(lla
         assert_whole(server, batch, earlier)
 
 
+@pytest.mark.slow
 def test_every_route_stops_at_every_end_token(tmp_path):
     newline, letter, colon = (hf_tokenizer().encode(text).ids[0] for text in "\nA:")
     follows = {newline: letter, letter: END_OF_TEXT, END_OF_TEXT: letter, colon: IM_END}
@@ -90,6 +90,7 @@ def test_a_second_server_is_refused_its_data_folder_or_port_but_a_run_may_share_
     assert [model.id for model in server.openai.models.list()] == ["default"]
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_load_ends_the_server_with_one_line(llama, tmp_path):
     result = invoke("serve", "--model", llama, "--port", "0", "--data-dir", tmp_path, "--cache-memory", "10")
     assert result.exit_code == 2

@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 SCRIPT = """
 import sys
 for name in "prefixq prefixq_worker sqlalchemy pydantic fastapi huggingface_hub safetensors transformers".split():
@@ -17,5 +19,6 @@ print(len(engine.step()[0].tokens))
 """
 
 
+@pytest.mark.slow
 def test_the_engine_runs_without_the_services_libraries(llama):
     assert subprocess.check_output([sys.executable, "-c", SCRIPT, llama], text=True) == "1\n"
