@@ -6,6 +6,7 @@ Exits with 1 if the memory is above its target.
 import argparse
 import random
 import re
+import resource
 import subprocess
 import sys
 import tempfile
@@ -50,6 +51,11 @@ def measure(model: str, count: int, folder: Path) -> tuple[float, float]:
     return seconds, peak_kib / 1024
 
 
+def children_cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", type=Path, required=True, help="a very small .gguf file")
@@ -57,9 +63,13 @@ def main() -> None:
     arguments = parser.parse_args()
     peaks = []
     for count in arguments.rows:
+        cpu_before = children_cpu_seconds()
         with tempfile.TemporaryDirectory() as folder:
             seconds, peak = measure(str(arguments.model.resolve()), count, Path(folder))
-        print(f"{count:,} rows: {seconds:.0f} s, {1000 * seconds / count:.2f} ms a row, {peak:.0f} MiB", flush=True)
+        cpu_seconds = children_cpu_seconds() - cpu_before
+        print(
+            f"{count:,} rows: {seconds:.0f} s, {cpu_seconds:.0f} s of CPU with the worker, {peak:.0f} MiB", flush=True
+        )
         peaks.append(peak)
     raise SystemExit(int(max(peaks) > MOST_MIB))
 
