@@ -109,3 +109,12 @@ def test_a_malformed_file_gives_all_its_problems_and_details_the_first_ten(tmp_p
     assert [problem.line for problem in refusal.value.problems] == list(range(2, 14))
     assert len(refusal.value.details()) == 10
     assert refusal.value.details()[0].startswith(f"{tmp_path}/in.jsonl, line 2: The custom_id 'a'")
+
+
+@pytest.mark.parametrize("encode", [lambda rows: as_csv(rows).encode(), lambda rows: as_workbook(Sheet=rows)])
+@pytest.mark.parametrize(("first_row", "is_told"), [(["id", "kind"], True), (["A title"], False)])
+def test_full_rows_that_are_left_out_above_the_header_get_a_notice(tmp_path, encode, first_row, is_told):
+    (tmp_path / "in").write_bytes(encode([first_row, [], ["2", "text"], ["3", "image"]]))
+    notices = []
+    with open_input(tmp_path / "in", input_options({"prompt": "{text}"}), notices.append):
+        assert ["give --header-row 1" in notice for notice in notices] == [True] * is_told

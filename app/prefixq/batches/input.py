@@ -82,6 +82,8 @@ def open_table(
             table = _copied_table(path, copy, wanted, options)
         if isinstance(table, CsvTable) and table.dialect.encoding == WESTERN and not options.encoding:
             on_notice(f"{name} is not UTF-8, and is read as Windows-1252; --encoding names another.")
+        if table.notice:
+            on_notice(f"{name}: {table.notice}")
         with naming_table(name, table.unit):
             yield table
 

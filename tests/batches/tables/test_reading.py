@@ -122,3 +122,8 @@ def test_any_bytes_give_rows_or_a_message(parts):
     except TableError as error:
         outcome = [str(error)]
     assert all(isinstance(each, str) for each in outcome)
+
+
+def test_a_cell_of_several_lines_does_not_make_the_next_row_the_header():
+    with pytest.raises(TableError, match="--header-row 1 or --header-row 4"):
+        asked(b'id,kind\n1,"a\r\nb"\n2,text\n3,image\n', "{text}")

@@ -8,7 +8,7 @@ from itertools import islice, zip_longest
 from typing import IO, NamedTuple
 
 from prefixq.batches.errors import TableError
-from prefixq.batches.tables.header import SAMPLE_ROWS, find_header, likeliest_header, names_found
+from prefixq.batches.tables.header import SAMPLE_ROWS, find_header, likeliest_header, names_found, notice_of_rows_above
 from prefixq.batches.tables.table import ABSENT, Row, Table
 from prefixq.protocol.file_text import UTF_8, open_text
 
@@ -86,6 +86,7 @@ class CsvTable(Table):
         if len(header.cells) == 1:  # It may be a title, above a table with any delimiter.
             for delimiter in DELIMITERS:
                 find_header(self._sample(replace(self.dialect, delimiter=delimiter)) or sample, wanted, self.unit)
+        self.notice = notice_of_rows_above(header, sample, self.unit)
         return header.line
 
     def _sample(self, dialect: Dialect) -> list[Row]:

@@ -1,5 +1,6 @@
 """Tells a table's header from the titles and comments above it, by the columns that the prompt names."""
 
+import re
 from collections.abc import Collection, Sequence
 
 from prefixq.batches.errors import TableError
@@ -8,6 +9,7 @@ from prefixq.batches.tables.table import Row, folded
 
 SAMPLE_ROWS = 50
 """The header must be among a file's first so many rows that have any text."""
+LINE_END = re.compile(r"\r\n?|\n")
 
 
 def names_found(row: Row, wanted: Collection[str]) -> int:
@@ -31,8 +33,8 @@ def find_header(sample: Sequence[Row], wanted: Collection[str], unit: str) -> Ro
     if not found:
         return header
     rivals = []
-    if index and header.line == sample[index - 1].line + 1:  # An empty row would set all above it apart.
-        rivals += [row for row in sample[:index] if _filled(row) >= _filled(header) and not _is_comment(row)]
+    if index and header.line == _last_line(sample[index - 1]) + 1:  # An empty row would set all above it apart.
+        rivals += _full_rows_above(header, sample)
     if _filled(header) == 1 and not is_empty(header.cells[0]):  # A title may be a column's name.
         rivals += [row for row in sample[index + 1 :] if _filled(row) > 1 and names_found(row, wanted) == found]
     if rivals:
@@ -40,6 +42,24 @@ def find_header(sample: Sequence[Row], wanted: Collection[str], unit: str) -> Ro
         message = f"Either {unit} {first} or {unit} {second} is the header."
         raise TableError(f"{message} Give --header-row {first} or --header-row {second}.")
     return header
+
+
+def notice_of_rows_above(header: Row, sample: Sequence[Row], unit: str) -> str | None:
+    """Returns a warning if what stands above the header could be rows of the table, since they are left out."""
+    full_rows = _full_rows_above(header, sample)
+    if not full_rows:
+        return None
+    message = f"{unit.title()} {header.line} is taken as the header, and all above it is left out."
+    return f"{message} If {unit} {full_rows[0].line} is the header, give --header-row {full_rows[0].line}."
+
+
+def _full_rows_above(header: Row, sample: Sequence[Row]) -> list[Row]:
+    above = (row for row in sample if row.line < header.line)
+    return [row for row in above if _filled(row) >= _filled(header) and not _is_comment(row)]
+
+
+def _last_line(row: Row) -> int:
+    return row.line + len(LINE_END.findall(row.source or ""))
 
 
 def _filled(row: Row) -> int:

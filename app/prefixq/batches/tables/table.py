@@ -34,6 +34,8 @@ class Table(ABC):
     """Two may have the same name."""
     unit = "row"
     """What a message calls a row's `line`."""
+    notice: str | None = None
+    """What its user should know of how it was read."""
 
     @abstractmethod
     def rows(self, used: Collection[int] | None = None) -> Iterator[Row]:

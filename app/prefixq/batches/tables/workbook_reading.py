@@ -8,7 +8,7 @@ from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, Pass
 
 from prefixq.batches.errors import TableError
 from prefixq.batches.tables.cells import cell_text, is_empty
-from prefixq.batches.tables.header import SAMPLE_ROWS, find_header, names_found
+from prefixq.batches.tables.header import SAMPLE_ROWS, find_header, names_found, notice_of_rows_above
 from prefixq.batches.tables.table import Row, Table
 from prefixq.protocol.errors import quoted
 
@@ -30,7 +30,11 @@ class WorkbookTable(Table):
             message = f"The file is a zip archive or a damaged workbook ({error})."
             raise TableError(f"{message} Unpack it, or export it as CSV.") from None
         sample = _sample(self._sheet)
-        self._first_row = header_row or (find_header(sample, wanted, self.unit).line if sample else 1)
+        self._first_row = header_row or 1
+        if sample and header_row is None:
+            header = find_header(sample, wanted, self.unit)
+            self._first_row = header.line
+            self.notice = notice_of_rows_above(header, sample, self.unit)
         filled = {index for row in self._records() for index, cell in enumerate(row.cells) if cell is not None}
         self._kept = sorted(filled)
         header = next(self._records(), Row(0, []))
