@@ -6,6 +6,8 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from decimal import Decimal
+from enum import Enum
 
 import pandas as pd
 import polars as pl
@@ -14,6 +16,7 @@ import pytest
 
 import prefixq
 from benchmarks.workloads import prose
+from prefixq.batches.tables.frames import FrameTable
 from prefixq.library import bar
 
 ROWS = [{"zip": "007", "text": "I love it", "count": 1}, {"zip": "010", "text": "It broke", "count": None}]
@@ -186,3 +189,30 @@ def test_a_plain_script_needs_no_guard_and_what_a_killed_one_left_is_removed(lla
     (tmp_path / "script.py").write_text(f"import prefixq\nprint(len(prefixq.run({ROWS}, **{LABELLING})))\n")
     finished = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
     assert (finished.stdout, finished.stderr, count(tmp_path, "models")) == ("2\n", "", 0)
+
+
+def test_the_nulls_of_pandas_in_dicts_are_empty_cells(service):
+    with pytest.warns(UserWarning, match="3 rows are not run"):
+        answered = service.run([{"text": null} for null in (pd.NA, pd.NaT, Decimal("NaN"))], **LABELLING)
+    assert [row["answer"] for row in answered] == [None] * 3
+
+
+def test_a_failed_row_rounds_no_other_answer_in_pandas(service):
+    frame = pd.DataFrame({"text": ["a", None]}, index=[5, 3])
+    frame.attrs["source"] = "survey"
+    questions = {"id": {"question": "Which?", "choices": [2**53 + 1]}, "ok": {"question": "Good?", "choices": [True]}}
+    with pytest.warns(UserWarning, match="not run"):
+        answered = service.run(frame, prompt="{text}", questions=questions, body={"max_tokens": 30})
+    assert answered.loc[answered["ok"], "id"].to_dict() == {5: 2**53 + 1}
+    assert answered.attrs == frame.attrs
+
+
+def test_an_enum_gives_its_values_as_choices(service):
+    (row,) = service.run(ROWS[:1], prompt="{text}", choices=Enum("Mood", {"GOOD": "good", "BAD": "bad"}))
+    assert row["answer"] in ("good", "bad")
+
+
+def test_a_float32_is_asked_about_as_it_prints():
+    table = pa.table({"score": pa.array([0.1, None], pa.float32())})
+    for frame in (table, table.to_pandas(), pl.from_arrow(table)):
+        assert [row.cells for row in FrameTable(frame).rows()] == [[0.1], [None]]

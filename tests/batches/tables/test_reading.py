@@ -127,3 +127,7 @@ def test_any_bytes_give_rows_or_a_message(parts):
 def test_a_cell_of_several_lines_does_not_make_the_next_row_the_header():
     with pytest.raises(TableError, match="--header-row 1 or --header-row 4"):
         asked(b'id,kind\n1,"a\r\nb"\n2,text\n3,image\n', "{text}")
+
+
+def test_a_workbooks_whole_number_of_16_digits_gets_no_decimal_point():
+    assert asked(as_workbook(Cards=[["text"], [4111111111111110]]), "{text}") == {"1": "4111111111111110"}

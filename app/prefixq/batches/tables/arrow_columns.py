@@ -6,10 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from prefixq.batches.tables.cells import cell_text, encodable, is_null
+from prefixq.batches.tables.cells import EXACT_IN_A_FLOAT, cell_text, encodable, is_null
 from prefixq.batches.tables.table import Column
-
-EXACT_IN_A_FLOAT = 1 << 53
 
 
 class _LargeInteger:
@@ -48,6 +46,11 @@ def arrays_of(schema: pa.Schema, rows: Sequence[Sequence[Any]]) -> "list[pa.Arra
     return [
         pa.array([_converted(row[index], field.type) for row in rows], field.type) for index, field in enumerate(schema)
     ]
+
+
+def float32_values(array: "pa.Array[Any]") -> list[Any]:
+    """Returns floats that print as the array's do. Otherwise 0.1 would become 0.10000000149011612."""
+    return array.cast(pa.string()).cast(pa.float64()).to_pylist()
 
 
 def _kind(value: Any) -> type:

@@ -5,9 +5,14 @@ import json
 import math
 from collections.abc import Mapping
 from datetime import date, time
+from decimal import Decimal
+from enum import Enum
 from typing import Any
 
 from prefixq.batches.tables.table import ABSENT
+
+EXACT_IN_A_FLOAT = 1 << 53
+PANDAS_NULLS = ("NAType", "NaTType")
 
 
 def is_empty(value: Any) -> bool:
@@ -16,7 +21,12 @@ def is_empty(value: Any) -> bool:
 
 
 def is_null(value: Any) -> bool:
-    return value is None or value is ABSENT or (isinstance(value, float) and math.isnan(value))
+    """Rows that come from `DataFrame.to_dict` hold the nulls of pandas, which is not imported for that."""
+    if isinstance(value, float):
+        return math.isnan(value)
+    if isinstance(value, Decimal):
+        return value.is_nan()
+    return value is None or value is ABSENT or type(value).__name__ in PANDAS_NULLS
 
 
 def cell_text(value: Any) -> str:
@@ -43,6 +53,8 @@ def as_json_value(value: Any) -> Any:
         return [as_json_value(each) for each in value]
     if isinstance(value, date | time):
         return value.isoformat()
+    if isinstance(value, Enum):
+        return as_json_value(value.value)
     if isinstance(value, bytes):
         return _bytes_as_text(value)
     if hasattr(value, "tolist"):  # NumPy's arrays and scalars.

@@ -1,13 +1,14 @@
 """A pandas or Polars frame, or an Arrow table. It comes back as the same kind, and its own columns are not touched."""
 
 from collections.abc import Collection, Iterator
+from copy import deepcopy
 from typing import Any
 
 import narwhals as nw
 import pyarrow as pa
 
 from prefixq.batches.errors import TableError
-from prefixq.batches.tables.arrow_columns import arrays_of, schema_of
+from prefixq.batches.tables.arrow_columns import arrays_of, float32_values, schema_of
 from prefixq.batches.tables.table import ExtendedTable, Row, Table
 
 
@@ -38,11 +39,22 @@ class FrameTable(Table):
         rows = [cells for cells in extended.added_cells() if cells is not None]
         schema = schema_of(extended.added_columns, rows)
         added = pa.Table.from_arrays(arrays_of(schema, rows), schema=schema)
-        columns = nw.from_arrow(added, backend=self._frame.implementation).iter_columns()
-        return self._frame.head(len(rows)).with_columns(*columns).to_native()
+        frame = self._frame.head(len(rows))
+        if not frame.implementation.is_pandas():
+            return frame.with_columns(*nw.from_arrow(added, backend=frame.implementation).iter_columns()).to_native()
+        answered = frame.with_columns(*nw.from_native(_as_pandas(added)).iter_columns()).to_native()
+        answered.attrs = deepcopy(self._frame.to_native().attrs)
+        return answered
+
+
+def _as_pandas(added: pa.Table) -> Any:
+    """By default, one failed row would turn integers into rounded floats, and booleans into objects."""
+    pandas = nw.dependencies.get_pandas()
+    return added.to_pandas(types_mapper={pa.int64(): pandas.Int64Dtype(), pa.bool_(): pandas.BooleanDtype()}.get)
 
 
 def _values(series: "nw.Series[Any]") -> list[Any]:
     """Each library has nulls of its own, such as NaT and NA."""
     pairs = zip(series.to_list(), series.is_null().to_list(), strict=True)
-    return [None if is_null else value for value, is_null in pairs]
+    values = [None if is_null else value for value, is_null in pairs]
+    return float32_values(pa.array(values, pa.float32())) if series.dtype == nw.Float32 else values

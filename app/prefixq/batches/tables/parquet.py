@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from prefixq.batches.errors import TableError
-from prefixq.batches.tables.arrow_columns import arrays_of, schema_of
+from prefixq.batches.tables.arrow_columns import arrays_of, float32_values, schema_of
 from prefixq.batches.tables.table import Column, ExtendedTable, Row, Table, distinct_names
 
 BATCH_ROWS = 1024
@@ -97,8 +97,8 @@ def _values(name: str, array: "pa.Array[Any]") -> list[Any]:
     """Returns a column's cells as Python values that print as the column's do."""
     kind = array.type
     try:
-        if pa.types.is_float32(kind):  # Or 0.1 would become 0.10000000149011612.
-            return array.cast(pa.string()).cast(pa.float64()).to_pylist()
+        if pa.types.is_float32(kind):
+            return float32_values(array)
         if pa.types.is_timestamp(kind) and kind.unit == "ns":
             return _timestamps(array)
         return array.to_pylist()

@@ -7,13 +7,10 @@ from typing import IO, Any
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, PasswordError, SheetTypeEnum
 
 from prefixq.batches.errors import TableError
-from prefixq.batches.tables.cells import cell_text, is_empty
+from prefixq.batches.tables.cells import EXACT_IN_A_FLOAT, cell_text, is_empty
 from prefixq.batches.tables.header import SAMPLE_ROWS, find_header, names_found, notice_of_rows_above
 from prefixq.batches.tables.table import Row, Table
 from prefixq.protocol.errors import quoted
-
-EXACT_DIGITS = 15
-"""Excel keeps so many of a number."""
 
 
 class WorkbookTable(Table):
@@ -90,7 +87,7 @@ def _filled_rows(sheet: CalamineSheet) -> Iterator[Row]:
 
 def _value(cell: Any) -> Any:
     """A workbook has only floats, and the library gives an empty cell as an empty string."""
-    if isinstance(cell, float) and cell.is_integer() and abs(cell) < 10**EXACT_DIGITS:
+    if isinstance(cell, float) and cell.is_integer() and abs(cell) <= EXACT_IN_A_FLOAT:
         return int(cell)
     return None if cell == "" else cell
 

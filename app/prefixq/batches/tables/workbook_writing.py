@@ -10,8 +10,9 @@ import xlsxwriter
 from prefixq.batches.errors import TableError
 from prefixq.batches.tables.cells import cell_text, encodable, is_null
 from prefixq.batches.tables.table import MAX_COLUMNS, ExtendedTable, Row
-from prefixq.batches.tables.workbook_reading import EXACT_DIGITS
 
+EXACT_DIGITS = 15
+"""Excel keeps so many of a number."""
 MAX_ROWS = 1_048_575
 MAX_CELL = 32_767
 """In UTF-16 code units."""
