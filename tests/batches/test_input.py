@@ -118,3 +118,20 @@ def test_full_rows_that_are_left_out_above_the_header_get_a_notice(tmp_path, enc
     notices = []
     with open_input(tmp_path / "in", input_options({"prompt": "{text}"}), notices.append):
         assert ["give --header-row 1" in notice for notice in notices] == [True] * is_told
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("text\na\n", {"body": {"messages": [{"role": "user", "content": "Hello"}]}}, "replace every row's text"),
+        ("text\na\n", {"body": ["max_tokens"]}, "--body must be a JSON object"),
+        ("text\na\n", {"id_column": 0}, "--id-column must be a string"),
+        ("", {}, "The table is empty"),
+        ("[]\n", {}, "The table is empty"),
+        ('["a", "b"]', {}, "Give each row as an object"),
+    ],
+)
+def test_a_slip_in_the_table_or_its_options_is_named(tmp_path, content, options, message):
+    (tmp_path / "in").write_text(content)
+    with pytest.raises(BatchError, match=message):
+        requests_of(tmp_path / "in", prompt="{text}", **options)

@@ -25,10 +25,8 @@ QUESTIONS_EXAMPLE = '{"urgent": {"question": "Is it urgent?", "choices": ["yes",
 
 def parse_body(given: str | Mapping[str, Any]) -> Json:
     """Returns the JSON object that `--body` is, holds or names."""
-    if not isinstance(given, str):
-        return dict(as_json_value(given))
     try:
-        body = parse_json(text_or_file(given, "--body"))
+        body = parse_json(text_or_file(given, "--body")) if isinstance(given, str) else as_json_value(given)
     except ValueError as error:
         raise OptionError(f"""--body is not valid JSON: {error}; write it like '{{"max_tokens": 64}}'""") from None
     if not isinstance(body, dict):

@@ -42,6 +42,7 @@ class Asking(TypedDict, total=False):
     header_row: int | None
 
 
+TEXT_OPTIONS = ("prompt", "system", "id_column", "answer_column", "encoding")
 FOR_BATCH_FILES = {"choices", "no_thinking", "body", "fresh", "reuse_answers", "limit"}
 
 
@@ -66,6 +67,9 @@ def input_options(given: Asking, model: str | None = None) -> InputOptions:
     for name, number in (("--limit", given.get("limit")), ("--header-row", given.get("header_row"))):
         if number is not None and (not isinstance(number, int) or number < 1):
             raise OptionError(f"{name} must be a whole number of at least 1")
+    for name in TEXT_OPTIONS:
+        if not isinstance(given.get(name), str | None):
+            raise OptionError(f"--{name.replace('_', '-')} must be a string")
     changes = request_changes(given, model)
     if (prompt := given.get("prompt")) is None:
         for name, value in given.items():

@@ -73,11 +73,15 @@ class RowRequests:
         self.table = table
         self.questionnaire = questionnaire
         self.limit = limit
+        self._body = changes.body
         self._askers = [_Asker(table, questionnaire, question, changes) for question in questionnaire.questions]
         self._used = {index for asker in self._askers for index in asker.columns}
 
     def check_options(self) -> None:
         """Raises OptionError. All rows get the same options, so a wrong one is refused once and fails no row."""
+        for name in ("messages", "prompt"):
+            if name in self._body:
+                raise OptionError(f"{name!r} in --body would replace every row's text; use --prompt and --system")
         for asker in self._askers:
             line = asker.request(0, "1", dict.fromkeys(self._used, "text"))
             try:

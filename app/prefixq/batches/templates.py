@@ -44,6 +44,8 @@ def parse_template(template: str, columns: Sequence[str], option: str) -> Parts:
 
 def column_index(columns: Sequence[str], name: str, option: str, advice: str = "") -> int:
     """Raises TableError unless exactly one column has this name, in this case or else in another."""
+    if not columns:
+        raise TableError("The table is empty. It needs the names of its columns, and a row.")
     indices = matching_columns(columns, name)
     if not indices:
         raise TableError(f"{option} names {quoted(name)}, which is no column. There are: {listed(columns)}.{advice}")

@@ -14,7 +14,7 @@ from prefixq.protocol import file_text
 
 PARQUET_SIGNATURE = b"PAR1"
 WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-START_OF_JSON = re.compile(r'\s*(?:(?P<object>\{\s*["}])|(?P<array>\[\s*\{))')
+START_OF_JSON = re.compile(r'\s*(?:(?P<object>\{\s*["}])|(?P<array>\[\s*(?:[{"]|\]\s*$)))')
 
 
 @dataclass(frozen=True, kw_only=True)
