@@ -55,7 +55,10 @@ def test_answers_follow_their_rows_contents_when_the_table_has_changed(client, t
     assert len({first["p_p_yes"], first["q_p_yes"], second["p_p_yes"]}) == 3
 
     (tmp_path / "changed.csv").write_text("note,Text\nx,second\ny,new\nz,first\n")
-    moved, new, last = parse_jsonl(client("results", batch, "--table", "changed.csv").stdout)
+    changed = client("results", batch, "--table", "changed.csv")
+    moved, new, last = parse_jsonl(changed.stdout)
+    assert "1 row was not in the batch, starting at line 3." in changed.stderr
+    assert client("results", batch, "--table", "changed.csv", "--answer-column", "label").exit_code == 2
     assert [list(row.values())[2:] for row in (moved, last)] == [list(row.values())[2:] for row in (second, first)]
     assert (new["p"], new["error"]) == (None, "The batch has no request with this row's text.")
     (tmp_path / "other.csv").write_text("text\nother\n")
@@ -81,6 +84,12 @@ def test_a_batch_that_does_not_say_what_it_asked_takes_only_the_rows_that_it_quo
 def test_a_table_may_come_from_standard_input(client, tmp_path):
     assert client("submit", "-", "--prompt", "{text}", "-o", "out.csv", stdin="text\nfirst\n").exit_code == 0
     assert (tmp_path / "out.csv").read_text().startswith("text,answer,finish_reason,error\nfirst,")
+
+
+def test_standard_output_gets_only_the_results_if_they_go_there(client):
+    piped = client("submit", "-", "--prompt", "{text}", "--answer-column", "label", "-o", "-", stdin="text\nfirst\n")
+    assert [row["text"] for row in parse_jsonl(piped.stdout)] == ["first"]
+    assert piped.stderr.startswith("batch_")
 
 
 def test_failed_lines_are_reported_and_retried_alone(client, tmp_path):

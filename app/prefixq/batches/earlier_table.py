@@ -14,6 +14,7 @@ from prefixq.batches.changes import RequestChanges
 from prefixq.batches.errors import RunError
 from prefixq.batches.input import open_table
 from prefixq.batches.output import Layout
+from prefixq.batches.progress import OnNotice
 from prefixq.batches.questions import Questionnaire
 from prefixq.batches.row_requests import RowRequests, wanted_columns
 from prefixq.batches.tables.reading import ReadOptions
@@ -23,7 +24,7 @@ from prefixq.protocol.objects import Json
 
 @contextmanager
 def open_layout(
-    client: Client, batch: Json, path: Path, reading: ReadOptions, id_column: str | None, answer_column: str | None
+    client: Client, batch: Json, path: Path, reading: ReadOptions, id_column: str | None, answer_column: str | None, on_notice: OnNotice
 ) -> Iterator[Layout]:
     """Yields a layout in which no row gets another's answer. Raises a BatchError if that cannot be made sure of.
 
@@ -36,13 +37,14 @@ def open_layout(
             raise RunError(f"the input file of {batch['id']} is gone, so rows cannot be matched without --id-column")
         questionnaire = asked or Questionnaire(id_column=id_column)
         questionnaire = replace(questionnaire, answer_column=answer_column or questionnaire.answer_column)
+        questionnaire.check()
         if not questionnaire.asks_for_columns:
             questionnaire = replace(questionnaire, answer_column=DEFAULT_ANSWER_COLUMN)
 
-        with open_table(path, wanted_columns(questionnaire), reading) as table:
+        with open_table(path, wanted_columns(questionnaire), reading, on_notice) as table:
             if asked:
                 rows = RowRequests(table, questionnaire, RequestChanges())
-                join = partial(submitted.by_prompts, rows, batch_file)
+                join = partial(submitted.by_prompts, rows, batch_file, on_notice)
             else:
                 if not id_column:
                     submitted.check_row_numbers(table, batch_file)

@@ -42,7 +42,7 @@ def results(
         layout = Layout(questionnaire=Questionnaire(answer_column=rows.answer_column))
         if table:
             reading = read_options(rows.given())
-            opening = open_layout(client, batch, table, reading, rows.id_column, rows.answer_column)
+            opening = open_layout(client, batch, table, reading, rows.id_column, rows.answer_column, print_notice)
             layout = open_files.enter_context(opening)
         deliver = remote.writer(layout, output or STANDARD_STREAM, table)
         if wait:

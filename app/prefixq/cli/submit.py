@@ -84,9 +84,10 @@ def _follow(
     submission: "Submission", output: Path | None, deliver: "Deliver | None", *, wait: bool, rows_not_run: int = 0
 ) -> None:
     """Prints the batch's id. If asked to wait or given an output, it then ends the command as `run` does."""
+    from prefixq.batches.tables.destination import STANDARD_STREAM
     from prefixq.cli.report import ProgressBar, exit_with_summary
 
-    typer.echo(submission.batch["id"])
+    typer.echo(submission.batch["id"], err=output == STANDARD_STREAM)
     if not wait and not output:
         submission.detach()
         return

@@ -17,6 +17,7 @@ import xxhash
 from prefixq.batches.answers.columns import RowResults
 from prefixq.batches.answers.joining import InOrder, not_run
 from prefixq.batches.errors import TableError
+from prefixq.batches.progress import OnNotice
 from prefixq.batches.questions import NAME_SEPARATOR, Questionnaire
 from prefixq.batches.row_requests import RowRequests, rows_with_ids
 from prefixq.batches.tables.cells import cell_text, is_empty
@@ -46,8 +47,8 @@ def questionnaire_of(batch_file: IO[bytes]) -> Questionnaire | None:
         return None
 
 
-def by_prompts(rows: RowRequests, batch_file: IO[bytes], results: Iterable[Json]) -> RowResults:
-    """A row that the batch lacks gets an error. Raises TableError if it lacks them all."""
+def by_prompts(rows: RowRequests, batch_file: IO[bytes], on_notice: OnNotice, results: Iterable[Json]) -> RowResults:
+    """A row that the batch lacks gets an error, and a notice counts such rows. Raises TableError if it lacks them all."""
     named = rows.questionnaire.has_named_questions
     with closing(sqlite3.connect("")) as index:  # A temporary file.
         index.execute("CREATE TABLE requests (custom_id BLOB PRIMARY KEY, prompt BLOB, result TEXT)")
@@ -58,11 +59,14 @@ def by_prompts(rows: RowRequests, batch_file: IO[bytes], results: Iterable[Json]
         index.executemany("UPDATE requests SET result = ? WHERE custom_id = ?", ended)
 
         any_found = False
+        lacking_lines = set()
         for row in rows:
             row_results: list[Json | None] = []
             for request in row.requests:
                 found = None if row.problem else _find(index, request, named)
                 any_found |= found is not None
+                if found is None and not row.problem:
+                    lacking_lines.add(row.line)
                 if found is None:
                     row_results.append(not_run(request.custom_id, row.problem or NOT_SUBMITTED))
                 else:
@@ -70,6 +74,9 @@ def by_prompts(rows: RowRequests, batch_file: IO[bytes], results: Iterable[Json]
             yield row_results
     if not any_found:
         raise TableError("No row has the text of any of the batch's requests. Give the table that was submitted.")
+    if lacking_lines:
+        count = "1 row was" if len(lacking_lines) == 1 else f"{len(lacking_lines):,} rows were"
+        on_notice(f"{count} not in the batch, starting at {rows.table.unit} {min(lacking_lines)}.")
 
 
 def by_ids(table: Table, id_column: str | None, results: Iterable[Json]) -> RowResults:
