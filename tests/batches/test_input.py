@@ -7,6 +7,7 @@ from prefixq.batches.errors import BatchError, InvalidFileError, OptionError, Ta
 from prefixq.batches.input import open_input
 from prefixq.batches.options import input_options
 from tests.support.processes import CHAT, jsonl, line, parse_jsonl
+from tests.support.tables import as_csv, as_workbook
 
 
 def requests_of(path, model=None, **options):
@@ -129,6 +130,8 @@ def test_full_rows_that_are_left_out_above_the_header_get_a_notice(tmp_path, enc
         ("", {}, "The table is empty"),
         ("[]\n", {}, "The table is empty"),
         ('["a", "b"]', {}, "Give each row as an object"),
+        ('```json\n[{"text": "a"}]\n```', {}, "Markdown fence"),
+        ('// exported\n{"text": "a"}\n', {}, "a comment"),
     ],
 )
 def test_a_slip_in_the_table_or_its_options_is_named(tmp_path, content, options, message):

@@ -24,7 +24,13 @@ from prefixq.protocol.objects import Json
 
 @contextmanager
 def open_layout(
-    client: Client, batch: Json, path: Path, reading: ReadOptions, id_column: str | None, answer_column: str | None, on_notice: OnNotice
+    client: Client,
+    batch: Json,
+    path: Path,
+    reading: ReadOptions,
+    id_column: str | None,
+    answer_column: str | None,
+    on_notice: OnNotice,
 ) -> Iterator[Layout]:
     """Yields a layout in which no row gets another's answer. Raises a BatchError if that cannot be made sure of.
 

@@ -48,7 +48,7 @@ def questionnaire_of(batch_file: IO[bytes]) -> Questionnaire | None:
 
 
 def by_prompts(rows: RowRequests, batch_file: IO[bytes], on_notice: OnNotice, results: Iterable[Json]) -> RowResults:
-    """A row that the batch lacks gets an error, and a notice counts such rows. Raises TableError if it lacks them all."""
+    """A row that the batch lacks gets an error, and a notice counts them. Raises TableError if it lacks them all."""
     named = rows.questionnaire.has_named_questions
     with closing(sqlite3.connect("")) as index:  # A temporary file.
         index.execute("CREATE TABLE requests (custom_id BLOB PRIMARY KEY, prompt BLOB, result TEXT)")

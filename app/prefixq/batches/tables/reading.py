@@ -15,6 +15,7 @@ from prefixq.protocol import file_text
 PARQUET_SIGNATURE = b"PAR1"
 WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 START_OF_JSON = re.compile(r'\s*(?:(?P<object>\{\s*["}])|(?P<array>\[\s*(?:[{"]|\]\s*$)))')
+REMARKS = re.compile(r"(?:\s*(?:#|//|```).*\n)+")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +64,11 @@ def _read_text(file: IO[bytes], wanted: Collection[str], options: ReadOptions, e
     if unsupported and not told_to_expect_wide_text:
         raise TableError(f"The file is {unsupported}.")
     with file_text.open_text(file, file_text.marked_encoding(file) or file_text.UTF_8, errors="replace") as text:
-        json_start = START_OF_JSON.match(text.read(256))
+        start = text.read(256)
+    remarks = REMARKS.match(start)
+    if remarks and START_OF_JSON.match(start, remarks.end()):
+        raise TableError("The file's JSON has a comment or a Markdown fence above it. Remove all that is not JSON.")
+    json_start = START_OF_JSON.match(start)
     if json_start is None:
         return CsvTable(file, wanted, csv_encoding(file, encoding), options.header_row)
     _refuse_header_row(options)
