@@ -216,3 +216,8 @@ def test_a_float32_is_asked_about_as_it_prints():
     table = pa.table({"score": pa.array([0.1, None], pa.float32())})
     for frame in (table, table.to_pandas(), pl.from_arrow(table)):
         assert [row.cells for row in FrameTable(frame).rows()] == [[0.1], [None]]
+
+
+def test_the_warning_names_the_column_that_has_this_runs_errors(service):
+    with pytest.warns(UserWarning, match="column 'error_2' says why"):
+        service.run([{"text": "a", "error": None}], prompt="{text}", body={"max_tokens": 10**6})

@@ -137,5 +137,5 @@ class Questionnaire:
         if self.weighs(question) and len(question.choice_by_text) > MAX_WEIGHED_CHOICES:
             raise OptionError(f"--probabilities and --calibrate take at most {MAX_WEIGHED_CHOICES} choices")
         if name is None and question.schema is not None and not question.properties:
-            example = '{"type": "object", "properties": {"name": {"type": "string"}}}'
+            example = '{"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}'
             raise OptionError(f"--schema needs top-level properties, which become the columns, as in {example}")

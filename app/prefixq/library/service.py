@@ -91,6 +91,7 @@ class Service:
 
         notices: list[str] = []
         answered: list[Any] = []
+        added_names: list[str] = []
         with (
             self._lock,
             _as_batch_errors(),
@@ -102,6 +103,7 @@ class Service:
             def deliver(results: Iterable[Json]) -> None:
                 with answered_table(given.table, layout.questionnaire, layout.join(results)) as extended:
                     answered.append(given.rebuild(extended))
+                    added_names.extend(extended.added_names)
 
             self.last_batch = None
             if source.endpoint is None:
@@ -111,7 +113,7 @@ class Service:
                     outcome = self._run_batch(source, deliver, bar.show, notices.append)
                     bar.finish(outcome)
                 self.last_batch = outcome.batch
-                notices += _warnings_of(outcome)
+                notices += _warnings_of(outcome, error_column=added_names[-1])
         for notice in notices:
             warnings.warn(notice, stacklevel=3)
         return answered[0]
@@ -200,10 +202,10 @@ def _refuse_unknown(keywords: Mapping[str, object], known: Collection[str]) -> N
             raise TypeError(f"unexpected keyword {name!r}; {advice}")
 
 
-def _warnings_of(outcome: Outcome) -> Iterator[str]:
+def _warnings_of(outcome: Outcome, error_column: str) -> Iterator[str]:
     if outcome.failed:
         example = outcome.first_failures[0]["error"]["message"]
-        yield f"{outcome.failed:,} of the requests failed, and the column 'error' says why. The first: {example}"
+        yield f"{outcome.failed:,} of the requests failed, and column {error_column!r} says why. The first: {example}"
     if cut_off := outcome.batch["answer_counts"]["cut_off"]:
         yield f"{cut_off:,} of the answers were cut off by max_tokens or the context."
 
