@@ -56,7 +56,7 @@ class Question:
     def _kind(self, schema: Any) -> type | None:
         schema = self._referred(schema)
         branches = schema["anyOf"] if isinstance(schema.get("anyOf"), list) else [schema]
-        names = []
+        names: list[Any] = []
         for branch in branches:
             declared = self._referred(branch).get("type")
             names += declared if isinstance(declared, list) else [declared]

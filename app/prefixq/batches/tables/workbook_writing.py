@@ -86,7 +86,7 @@ def _is_exact_number(value: Any) -> bool:
     if isinstance(value, Decimal):
         return len(value.as_tuple().digits) <= EXACT_DIGITS
     if isinstance(value, int):
-        return abs(value) < 10**EXACT_DIGITS
+        return len(str(abs(value))) <= EXACT_DIGITS
     return isinstance(value, float) and math.isfinite(value)
 
 
