@@ -62,6 +62,7 @@ def test_where_two_readings_are_possible_an_option_chooses():
 
 def test_a_row_that_only_looks_like_a_header_or_a_comment_is_a_row():
     assert asked(b"#,text\n#1,text\n#2,b\n", "{text}") == {"1": "text", "2": "b"}
+    assert asked(b"text\nsome,text\n", "{text}") == {"1": "some,text"}
     assert asked(b",text\n0,text\n", "{text}") == {"1": "text"}
     assert asked(b"id;text\n1;a,text\n", "{text}") == {"1": "a,text"}
 

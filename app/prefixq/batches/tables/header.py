@@ -35,7 +35,8 @@ def find_header(sample: Sequence[Row], wanted: Collection[str], unit: str) -> Ro
     rivals = []
     if index and header.line == _last_line(sample[index - 1]) + 1:  # An empty row would set all above it apart.
         rivals += _full_rows_above(header, sample)
-    if _filled(header) == 1 and not is_empty(header.cells[0]):  # A title may be a column's name.
+    may_be_a_title = _filled(header) == 1 and not is_empty(header.cells[0])
+    if may_be_a_title and cell_text(header.cells[0]).strip() not in wanted:  # As `Text` may be, for `{text}`.
         rivals += [row for row in sample[index + 1 :] if _filled(row) > 1 and names_found(row, wanted) == found]
     if rivals:
         first, second = sorted([header.line, rivals[0].line])
