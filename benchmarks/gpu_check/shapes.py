@@ -85,6 +85,8 @@ def shape_of(sizes: Sizes) -> Shape:
             "ssm.inner_size": 2 * sizes.key_heads * DELTA_SIZE,
             "full_attention_interval": sizes.period,
         }
+    if name == "cohere2":
+        metadata["logit_scale"] = 1.0
     if name == "gemma4":
         metadata |= {
             "attention.key_length": 2 * sizes.head_size,
@@ -97,6 +99,7 @@ def shape_of(sizes: Sizes) -> Shape:
             "per_layer_token_embd.weight": (sizes.vocabulary, sizes.layers * PER_LAYER),
             "per_layer_model_proj.weight": (sizes.layers * PER_LAYER, width),
             "per_layer_proj_norm.weight": (PER_LAYER,),
+            "rope_freqs.weight": (sizes.head_size,),
         }
     full = [(layer + 1) % sizes.period == 0 for layer in range(sizes.layers)]
     mixers = [_delta_net(sizes) if sizes.hybrid and not each else _attention(sizes, each) for each in full]

@@ -90,6 +90,8 @@ def deepened(file: GGUFFile, layers: int) -> GGUFFile:
 def _vector(random: np.random.Generator, model: Shape, name: str, size: int) -> NDArray[Any]:
     if name.endswith("ssm_a"):
         return -np.geomspace(0.001, 1, size)
+    if name == "rope_freqs.weight":
+        return np.ones(size)
     if "norm" not in name and "scale" not in name:
         return random.normal(0, 0.1, size)
     gains = random.uniform(0.8, 1.2, size)

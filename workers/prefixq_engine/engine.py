@@ -11,7 +11,7 @@ from prefixq_engine.checkpoints.checkpoints import Checkpoints
 from prefixq_engine.checkpoints.store import Store
 from prefixq_engine.errors import PromptError
 from prefixq_engine.health import Probe, rehearsal_requests
-from prefixq_engine.models.registry import check_supported
+from prefixq_engine.models.outline import check_loadable
 from prefixq_engine.request import Completion, Failure, Request
 from prefixq_engine.runner import Runner
 from prefixq_engine.sampling.open_answers import OpenAnswers
@@ -30,7 +30,7 @@ class Engine:
 
         `backend` is for simulations. It replaces the one that the settings choose.
         """
-        check_supported(file)
+        check_loadable(file)
         self.backend = backend or choose_backend(file, settings)
         self.tokenizer = Tokenizer(file.metadata)
         self._reuse = settings.reuse

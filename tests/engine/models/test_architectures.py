@@ -55,7 +55,7 @@ VARIANTS = {
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "qwen3, YaRN": ("qwen3", {"head_dim": 32, "rope_parameters": YARN}),
-    "qwen3, tuned YaRN": ("qwen3", {"rope_parameters": YARN | {"beta_fast": 8.0, "attention_factor": 1.3}}),
+    "qwen3, tuned YaRN": ("qwen3", {"rope_parameters": YARN | {"beta_fast": 8.0, "attention_factor": 1.13863}}),
     "llama with experts": ("mixtral", {"num_local_experts": 4}),
     "qwen3moe": ("qwen3_moe", {}),
     "qwen3moe, experts apart": ("qwen3_moe", {}, experts_apart),

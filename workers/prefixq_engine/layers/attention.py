@@ -22,6 +22,11 @@ def read_key_values(file: GGUFFile, layer: int, window: int | None = None) -> Ke
     """The shape of a layer's attention, and so of what it keeps in the KV cache."""
     heads = file.of_layer("attention.head_count", layer)
     kv_heads = file.of_layer("attention.head_count_kv", layer, heads)
+    if heads < 1 or kv_heads < 1 or heads % kv_heads:
+        raise ModelError(
+            f"{file.paths[0]}: layer {layer} has an attention.head_count of {heads} for {kv_heads} KV heads, "
+            "which is not supported; use another model"
+        )
     head_size = file.get("attention.key_length") or file.require("embedding_length") // heads
     if window:
         head_size = file.get("attention.key_length_swa", head_size)

@@ -53,7 +53,8 @@ def read_rope(weights: Weights, head_size: int, *, halves: bool) -> Rope:
     """With the file's scaling applied. Raises ModelError for a scaling other than linear or YaRN."""
     file = weights.file
     size = file.get("rope.dimension_count", head_size)
-    base = file.get("rope.freq_base", 10000.0)
+    # Only Llama has files from before there was a key for the base, which was then always the same.
+    base = file.get("rope.freq_base", 10000.0) if file.architecture == "llama" else file.require("rope.freq_base")
     frequencies = _frequencies(size, base)
     divisors = weights.optional("rope_freqs.weight", size // 2)
     if divisors is not None:
@@ -65,9 +66,10 @@ def read_rope(weights: Weights, head_size: int, *, halves: bool) -> Rope:
     if scaling == "linear":
         frequencies /= factor
     elif scaling == "yarn":
+        factor = file.require("rope.scaling.factor")
         ramp = _yarn_ramp(file, size, base)
         frequencies = frequencies * (1 - ramp) + frequencies / factor * ramp
-        magnitude = file.get("rope.scaling.yarn_attn_factor") or 1 + 0.1 * math.log(max(factor, 1))
+        magnitude = _yarn_magnitude(file, factor)
     elif scaling != "none":
         raise ModelError(f"{file.architecture}.rope.scaling.type is {scaling!r}; only linear and yarn are supported")
     magnitude *= file.get("rope.scaling.attn_factor", 1.0)
@@ -87,9 +89,26 @@ def _frequencies(size: int, base: float) -> Tensor:
     return 1 / torch.tensor([base**exponent for exponent in exponents.tolist()])
 
 
+def _yarn_magnitude(file: GGUFFile, factor: float) -> float:
+    """YaRN's own. Raises ModelError if the file names another, since it does not say how that is meant.
+
+    The converter writes both `attention_factor`, which replaces YaRN's own, and `attn_factor`, which multiplies it,
+    under one key.
+    """
+    magnitude = 1 + 0.1 * math.log(max(factor, 1))
+    named = file.get("rope.scaling.yarn_attn_factor", magnitude)
+    if not math.isclose(named, magnitude, rel_tol=1e-4):
+        raise ModelError(
+            f"{file.paths[0]} sets {file.architecture}.rope.scaling.yarn_attn_factor to {named:.4g}, and does not say "
+            f"whether that replaces or multiplies YaRN's own {magnitude:.4g}; to run it as llama.cpp does, which "
+            "ignores the key, remove it with gguf-new-metadata --remove-metadata"
+        )
+    return magnitude
+
+
 def _yarn_ramp(file: GGUFFile, size: int, base: float) -> Tensor:
     """How far YaRN slows each pair: 0 if it rotates many times within the trained context, and 1 if not once."""
-    context = file.get("rope.scaling.original_context_length") or file.require("context_length")
+    context = file.require("rope.scaling.original_context_length")
 
     def pair_that_rotates(times: float) -> float:
         return size * math.log(context / (times * 2 * math.pi)) / (2 * math.log(base))

@@ -10,6 +10,7 @@ from torch import Tensor
 from prefixq_engine.backends.interface import Backend, Shard
 from prefixq_engine.backends.operations import Linear, Lookup, Norm, OutputLayer
 from prefixq_engine.backends.step import Step
+from prefixq_engine.errors import ModelError
 from prefixq_engine.layers.weights import Weights
 from prefixq_engine.state.kinds import StateKind, total_needs
 
@@ -141,6 +142,12 @@ def _read_ends(weights: Weights) -> tuple[Lookup, OutputLayer]:
     first = weights.backend.of_layer(0)
     last = weights.backend
     table = weights.matrix("token_embd.weight", -1, weights.width)
+    tokens = len(weights.file.metadata.get("tokenizer.ggml.tokens", ()))
+    if tokens > table.outputs:
+        raise ModelError(
+            f"{weights.file.paths[0]} has {tokens:,} tokens, but embeddings for only {table.outputs:,}; "
+            "convert the model again"
+        )
     if "output.weight" in weights:
         matrix = weights.matrix("output.weight", -1, weights.width)
         return first.embedding(table), last.output_layer(matrix, weights.optional("output.bias", matrix.outputs))

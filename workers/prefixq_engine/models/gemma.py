@@ -58,6 +58,8 @@ def _read_ropes(weights: Weights, kinds: list[KeyValues]) -> dict[bool, Rope]:
         if has_window:
             ropes[has_window] = read_local_rope(weights.file, head_size)
         else:
+            if weights.file.architecture == "gemma4":
+                weights.tensor("rope_freqs.weight", -1)  # Required: nothing else says that most pairs do not rotate.
             ropes[has_window] = read_rope(weights, head_size, halves=True)
     return ropes
 

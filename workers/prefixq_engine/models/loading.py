@@ -14,10 +14,14 @@ from prefixq_engine.weights.gguf_file import GGUFFile
 def load_model(file: GGUFFile, backend: Backend) -> Decoder:
     """Raises ModelError if the file lacks anything, or has anything that the model would not use."""
     check_supported(file)
-    architecture = import_module(f"{__package__}.{ARCHITECTURES[file.architecture]}")
+    return build_model(Weights(file, backend))
+
+
+def build_model(weights: Weights) -> Decoder:
+    """As `load_model`, for a file that has passed `check_supported`."""
+    architecture = import_module(f"{__package__}.{ARCHITECTURES[weights.file.architecture]}")
     with torch.device("cpu"):  # Weights are put together on the host, and the backend places them.
-        weights = Weights(file, backend)
         model: Decoder = architecture.build(weights)
         weights.refuse_unused()
-        backend.verify(model)
+        weights.backend.verify(model)
     return model

@@ -20,6 +20,7 @@ def build(weights: Weights) -> Decoder:
     # Qwen3.5 gives each rotated pair to one of three axes. Text has the same position on all of them.
     rope = read_rope(weights, file.require("attention.key_length"), halves=True)
     interval = file.get("full_attention_interval", 4)
+    tiled = file.get("ssm.v_head_reordered", file.architecture != "qwen3next")
 
     blocks = []
     kinds: dict[int, StateKind] = {}
@@ -28,7 +29,7 @@ def build(weights: Weights) -> Decoder:
         mixer: Mixer  # The part of a block through which a token sees earlier ones.
         recurrent_by_default = (layer + 1) % interval != 0
         if file.of_layer("attention.recurrent_layers", layer, recurrent_by_default):
-            mixer = DeltaNet(own, layer, tiled=file.architecture != "qwen3next")
+            mixer = DeltaNet(own, layer, tiled=tiled)
             kinds[layer] = mixer.kind
         else:
             kind = read_key_values(file, layer)

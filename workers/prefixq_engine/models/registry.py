@@ -49,6 +49,7 @@ UNSUPPORTED_METADATA: dict[str, tuple[object, ...]] = {
     "expert_group_count": (0, 1),
     "expert_weights_norm": (True,),
     "expert_weights_scale": (0, 1),
+    "norm_top_k_prob": (True,),
     "residual_scale": (0, 1),
     "rope.scaling.alpha": (0,),
     "rope.scaling.yarn_ext_factor": (-1, 1),
@@ -56,6 +57,26 @@ UNSUPPORTED_METADATA: dict[str, tuple[object, ...]] = {
     "router_logit_softcapping": (0,),
 }
 """Each of these changes the arithmetic, unless it has one of the values given."""
+KNOWN_ROPE_KEYS = (
+    "rope.dimension_count",
+    "rope.dimension_count_swa",
+    "rope.freq_base",
+    "rope.freq_base_swa",
+    "rope.scale_linear",
+    "rope.scaling.attn_factor",
+    "rope.scaling.factor",
+    "rope.scaling.original_context_length",
+    "rope.scaling.type",
+    "rope.scaling.yarn_attn_factor",
+    "rope.scaling.yarn_beta_fast",
+    "rope.scaling.yarn_beta_slow",
+    # These change nothing for text.
+    "rope.dimension_sections",
+    "rope.mrope_interleaved",
+    "rope.mrope_section",
+    "rope.scaling.finetuned",
+)
+"""Any other is refused. Most have a default, so a value under an unknown name would silently be replaced by that."""
 
 
 def check_supported(file: GGUFFile) -> None:
@@ -71,6 +92,8 @@ def check_supported(file: GGUFFile) -> None:
     if "token_embd.weight" not in file.tensors:
         raise ModelError(f"{path} holds no model weights (token_embd.weight is missing); give a whole model")
     _check_embedding_parts(file)
+    _check_types(file)
+    _check_rope_keys(file)
     for key, neutral in UNSUPPORTED_METADATA.items():
         if file.get(key) not in (None, *neutral):
             raise ModelError(f"{path} sets {file.architecture}.{key}, which is not supported; use another model")
@@ -87,6 +110,28 @@ def declared_pooling(file: GGUFFile) -> Pooling | None:
 def has_output_layer(file: GGUFFile) -> bool:
     """Whether the model can write text. An embedding model's file may lack the layer without having tied it."""
     return "output.weight" in file.tensors or not (declared_pooling(file) or file.metadata.get(NO_OUTPUT_LAYER))
+
+
+def _check_types(file: GGUFFile) -> None:
+    one_of_each = {tensor.type: tensor for tensor in file.tensors.values()}
+    for tensor in one_of_each.values():
+        tensor.check_type()
+    for name, tensor in file.tensors.items():
+        scale = name.removesuffix(".weight") + ".scale"
+        if tensor.type.name == "NVFP4" and scale in file.tensors:
+            raise ModelError(
+                f"{file.paths[0]} has NVFP4 weights with separate scales ({scale}), which are not supported; "
+                "use another quantisation, such as Q8_0 or Q4_K_M"
+            )
+
+
+def _check_rope_keys(file: GGUFFile) -> None:
+    for name in file.metadata:
+        key = name.removeprefix(f"{file.architecture}.")
+        if key.startswith("rope.") and key not in KNOWN_ROPE_KEYS and key not in UNSUPPORTED_METADATA:
+            raise ModelError(
+                f"{file.paths[0]} sets {name}, which is not supported; use a file from llama.cpp's converter"
+            )
 
 
 def _check_embedding_parts(file: GGUFFile) -> None:

@@ -17,6 +17,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, quants
 from numpy.typing import NDArray
 
 from prefixq_engine.errors import ModelError
+from prefixq_engine.weights import ollama
 
 MAGIC = b"GGUF"
 SPLIT_NAME = re.compile(r"(?P<stem>.*)-(?P<part>\d{5})-of-(?P<count>\d{5})\.gguf")
@@ -61,6 +62,11 @@ class StoredTensor:
         """In bytes."""
         block_elements, block_bytes = GGML_QUANT_SIZES[self.type]
         return self.elements // block_elements * block_bytes
+
+    def check_type(self) -> None:
+        """Raises ModelError if `decode` would. Reads nothing."""
+        _, block_bytes = GGML_QUANT_SIZES[self.type]
+        self.decode(np.zeros((1, block_bytes), np.uint8))
 
     def dequantize(self) -> NDArray[np.float32]:
         return self.decode(self.read_rows(0, self.rows)).reshape(self.shape)
@@ -118,6 +124,7 @@ class GGUFFile:
 def read_gguf(path: Path) -> GGUFFile:
     """Reads a model's header, and no weights. For a split model, `path` is the first part.
 
+    A file of Ollama's reads like llama.cpp's file of the same model.
     Raises ModelError if a file is missing, damaged, or too short for its tensors.
     """
     metadata, tensors = _read_part(path)
@@ -129,6 +136,9 @@ def read_gguf(path: Path) -> GGUFFile:
         if part_metadata.get("split.no") != number:
             raise ModelError(f"{part} is not part {number + 1} of {path.name}; download it again")
         tensors |= part_tensors
+    embedding = tensors.get("token_embd.weight")
+    metadata = ollama.usual_metadata(metadata, tensors, embedding.rows if embedding else 0)
+    tensors = ollama.usual_tensors(metadata.get("general.architecture", ""), tensors)
     return GGUFFile(paths, metadata, tensors)
 
 
