@@ -1,17 +1,105 @@
 """`prefixq pull`"""
 
-from typing import Annotated
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from prefixq.cli import options
 from prefixq.cli.failure import reporting_failures
+from prefixq.cli.terminal import print_notice, printable
+
+if TYPE_CHECKING:
+    from prefixq_engine.state.kinds import StateKind
+    from prefixq_engine.weights.gguf_file import GGUFFile
+
+SAMPLING_PREFIX = "general.sampling."
+CPU_KEY_BYTES = 2
+"""Of one number of the keys and values, with the default --dtype."""
 
 
 def pull(model: Annotated[str, typer.Argument(help=options.MODEL_SPELLINGS)]) -> None:
-    """Download and convert a model ahead of time, check it, and print the path of its GGUF file."""
+    """Download or update a model, check it, say what it is, and print the path of its GGUF file."""
+    from prefixq_engine.models.outline import check_loadable
+    from prefixq_engine.weights.gguf_file import read_gguf
+    from prefixq_engine.weights.source import update
     from prefixq_worker.inference.model_info import describe
 
-    with reporting_failures():
-        path, _ = describe(model, None, None, options.DEFAULT_MAX_TOKENS)
+    with reporting_failures(), update(model) as path:
+        file = read_gguf(path)
+        kinds = check_loadable(file)
+        _, info = describe(str(path), None, None, options.DEFAULT_MAX_TOKENS)
+        findings = [
+            ("architecture", file.architecture),
+            ("state", _state(kinds)),
+            ("context", f"{info.context_length:,} tokens"),
+            *_memory(file, kinds),
+            *_chat(info.tokenizer),
+            *_sampling(file.metadata),
+        ]
+    for name, finding in findings:
+        print_notice(f"{name:<14}{printable(finding)}")
     typer.echo(path)
+
+
+def _state(kinds: "Sequence[StateKind]") -> str:
+    def name(kind: "StateKind") -> str:
+        if kind.window:
+            return f"window of {kind.window:,} tokens"
+        return "recurrent" if kind.rolls else "full attention"
+
+    layers = Counter(map(name, kinds))
+    return ", ".join(f"{kind} in {count} layer{'s' if count > 1 else ''}" for kind, count in layers.items())
+
+
+def _memory(file: "GGUFFile", kinds: "Sequence[StateKind]") -> Iterator[tuple[str, str]]:
+    """Too little memory is no error here: the model may be meant for a GPU, or for another machine."""
+    from prefixq_engine.machine import format_bytes, memory_bytes
+    from prefixq_engine.state.kinds import total_needs
+    from prefixq_engine.weights.sizes import float32_bytes, quantised_bytes
+
+    weights = quantised_bytes(file)
+    yield "memory", f"{format_bytes(weights)} for the weights on a CPU ({format_bytes(float32_bytes(file))} in float32)"
+    needs = total_needs(kinds, CPU_KEY_BYTES)
+    cache = f"{format_bytes(needs.token_bytes)} for each token"
+    if needs.rolling_bytes:
+        cache += f", and {format_bytes(needs.reach * needs.rolling_bytes)} for each sequence"
+    yield "cache", cache
+    if weights > memory_bytes():
+        yield "warning", f"there are only {format_bytes(memory_bytes())} of memory here, so this CPU cannot load it"
+
+
+def _chat(metadata: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Takes `ModelInfo.tokenizer`."""
+    from prefixq.store.models import EMBEDS_ONLY
+    from prefixq_engine.text.chat.thinking import Markers
+    from prefixq_engine.text.chat.tool_calls import call_format
+    from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
+
+    if metadata.get(EMBEDS_ONLY):
+        yield "output", "embeddings only"
+        return
+    template = metadata.get("tokenizer.chat_template", "")
+    yield "template", "the file's" if template else "none, so it takes no chats"
+
+    tokenizer = Tokenizer(metadata)
+    markers = Markers.of(tokenizer)
+    if markers:
+        start, end = (tokenizer.spelling(token).decode() for token in (markers.start, markers.end))
+        yield "thinking", f"between {start} and {end}"
+    else:
+        yield "thinking", "none"
+
+    style = call_format(template)
+    yield "tool format", style.value if style else "none that is supported"
+
+
+def _sampling(metadata: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    advice = [
+        f"{key.removeprefix(SAMPLING_PREFIX)} {format(value, 'g') if isinstance(value, float) else value}"
+        for key, value in metadata.items()
+        if key.startswith(SAMPLING_PREFIX)
+    ]
+    if advice:
+        yield "sampling", f"the file suggests {', '.join(advice)}; only what a request sets is applied"

@@ -9,7 +9,6 @@ from tokenizers import Regex, Tokenizer, pre_tokenizers, processors
 
 from prefixq.protocol.errors import RequestError
 from prefixq_engine.errors import ModelError
-from prefixq_engine.weights import hub
 from prefixq_engine.weights.source import resolve
 from tests.support.bodies import Answering
 from tests.support.commands import invoke
@@ -125,12 +124,3 @@ def test_pull_refuses_encoders_and_rerankers_by_name(changes, added_tensor, name
     assert result.exit_code != 0
     assert named in result.stderr
     assert "use a decoder" in result.stderr
-
-
-def test_a_repository_is_downloaded_with_its_pooling(monkeypatch, tmp_path):
-    needed = ["1_Pooling/config.json", "config.json", "model.safetensors", "modules.json"]
-    fetched = []
-    monkeypatch.setattr(hub.HfApi, "list_repo_files", lambda *_: [*needed, "onnx/config.json", "README.md"])
-    monkeypatch.setattr(hub, "hf_hub_download", lambda _, name: fetched.append(name) or tmp_path / name)
-    assert hub.download("owner/repo", None) == tmp_path
-    assert fetched == needed

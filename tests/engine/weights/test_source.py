@@ -7,7 +7,6 @@ import torch
 from prefixq_engine.errors import ModelError
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from prefixq_engine.weights.gguf_file import read_gguf
-from prefixq_engine.weights.hub import choose_files
 from prefixq_engine.weights.source import default_name, resolve
 from tests.support.engines import complete, load, logprobs, request
 from tests.support.tiny_models import CHATML, VOCABULARY, hf_logprobs, hf_model, hf_tokenizer
@@ -20,16 +19,6 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 128,
 }
-REPO_FILES = [
-    "README.md",
-    "mmproj-F16.gguf",
-    "M-F16.gguf",
-    "M-BF16.gguf",
-    "M-UD-Q4_K_M.gguf",
-    "m.q4_k_m.gguf",
-    "Q8_0/M-Q8_0-00002-of-00002.gguf",
-    "Q8_0/M-Q8_0-00001-of-00002.gguf",
-]
 
 
 def save(model, folder):
@@ -76,25 +65,6 @@ def test_what_cannot_be_resolved_says_what_to_give(tmp_path):
         resolve(str(tmp_path))
     with pytest.raises(ModelError, match=r"qwen2 model.*use a GGUF"):
         resolve(save(hf_model("qwen2"), tmp_path))
-
-
-@pytest.mark.parametrize(
-    ("quantisation", "chosen"),
-    [
-        ("Q4_K_M", ["m.q4_k_m.gguf"]),
-        ("UD-Q4_K_M", ["M-UD-Q4_K_M.gguf"]),
-        ("f16", ["M-F16.gguf"]),
-        ("Q8_0", sorted(REPO_FILES[-2:])),
-    ],
-)
-def test_a_quantisation_picks_its_files(quantisation, chosen):
-    assert choose_files("o/r", quantisation, REPO_FILES) == chosen
-
-
-@pytest.mark.parametrize("quantisation", [None, "Q4_K", "Q2_K"])
-def test_an_unclear_choice_lists_what_there_is(quantisation):
-    with pytest.raises(ModelError, match="one of BF16, F16, Q4_K_M, Q8_0"):
-        choose_files("o/r", quantisation, REPO_FILES)
 
 
 def test_a_model_is_named_after_its_file_or_repository(tmp_path):

@@ -5,6 +5,8 @@ import logging
 import math
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,22 +37,39 @@ MATRIX_TYPES = {
 def convert(folder: Path, target: Path) -> None:
     """Writes `target` whole or not at all. Raises ModelError for a model that cannot be converted."""
     partial = target.with_suffix(f".{os.getpid()}.partial")
+    config = check_convertible(folder)
+    log.info("converting %s to GGUF, once", folder)
     try:
-        config = json.loads((folder / "config.json").read_text())
-        _check_convertible(folder, config)
-        log.info("converting %s to GGUF, once", folder)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        _write_file(partial, folder, config)
-        partial.replace(target)
-    except KeyError as error:
-        raise ModelError(f"cannot convert {folder}: its JSON files lack {error}") from None
-    except (OSError, ValueError, SafetensorError) as error:
-        raise ModelError(f"cannot convert {folder}: {error}") from None
+        with _explaining(folder):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            _write_file(partial, folder, config)
+            partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def _check_convertible(folder: Path, config: dict[str, Any]) -> None:
+def check_convertible(folder: Path) -> dict[str, Any]:
+    """Returns the folder's config.json. Raises ModelError if that already rules the model out. Needs no other file."""
+    with _explaining(folder):
+        config: dict[str, Any] = json.loads((folder / "config.json").read_text())
+        _check_architecture(folder, config)
+        unwritten = gguf.GGUFWriter(None, config["model_type"])
+        _write_shape(unwritten, config)
+        _write_rope(unwritten, config)
+    return config
+
+
+@contextmanager
+def _explaining(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise ModelError(f"cannot convert {folder}: its JSON files lack {error}") from None
+    except (OSError, ValueError, SafetensorError) as error:
+        raise ModelError(f"cannot convert {folder}: {error}") from None
+
+
+def _check_architecture(folder: Path, config: dict[str, Any]) -> None:
     model_type = str(config.get("model_type"))
     is_causal = config.get("is_causal", True) and not config.get("use_bidirectional_attention")
     if ENCODER_TYPES.search(model_type) or not is_causal:
@@ -60,6 +79,8 @@ def _check_convertible(folder: Path, config: dict[str, Any]) -> None:
             f"{folder} is a {model_type} model, and only Llama and Qwen3 models are converted from "
             "safetensors; use a GGUF of it (a .gguf file or owner/repo:Q4_K_M)"
         )
+    if config.get("quantization_config"):
+        raise ModelError(f"{folder} is quantised (quantization_config), which is not converted; use a GGUF of it")
     if config.get("use_sliding_window"):
         raise ModelError(f"{folder} sets use_sliding_window, which is not supported for {model_type}")
     # Such code often makes an encoder of a decoder, and nothing else in the folder says so.

@@ -1,14 +1,15 @@
 """Turn any spelling of a model into the path of a local GGUF file."""
 
-import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from prefixq_engine.errors import ModelError
 from prefixq_engine.machine import cache_folder
 from prefixq_engine.weights.fingerprint import fingerprint
 from prefixq_engine.weights.gguf_file import SPLIT_NAME
+from prefixq_engine.weights.hub_names import HubName
 
-HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?::(?P<quantisation>[\w./-]+))?")
 CONVERTER_VERSION = 2
 """Part of a converted file's name. Raise it when `convert` writes something else for the same input."""
 
@@ -23,19 +24,36 @@ def default_name(spelling: str) -> str:
 
 
 def resolve(spelling: str) -> Path:
-    """Accepts a .gguf path, a safetensors folder, `owner/repo` or `owner/repo:QUANTISATION`.
+    """Accepts a .gguf path, a safetensors folder, or `owner/repo[:QUANTISATION][@REVISION]`.
 
-    Downloads and converts what is not cached yet. Raises ModelError if the spelling names no usable model.
+    Downloads and converts what is not cached yet. A name on the hub then means the same files until `update`.
+    Raises ModelError if the spelling names no usable model.
     """
     path = Path(spelling).expanduser()
     if not path.exists():
-        name = HUB_NAME.fullmatch(spelling)
-        if name is None or name["repo"].endswith(".gguf"):
-            raise ModelError(f"{spelling} does not exist; give a .gguf file, a model folder or owner/repo[:Q4_K_M]")
         # The hub client and the converter are imported when needed, so that the engine runs without their libraries.
-        from prefixq_engine.weights.hub import download
+        from prefixq_engine.weights.hub import kept_or_downloaded
 
-        path = download(name["repo"], name["quantisation"])
+        path = kept_or_downloaded(HubName.parse(spelling)).path
+    return _as_gguf(path)
+
+
+@contextmanager
+def update(spelling: str) -> Iterator[Path]:
+    """As `resolve`, but gives what the hub has now. So does `resolve`, once the block has ended without error."""
+    path = Path(spelling).expanduser()
+    if path.exists():
+        yield _as_gguf(path)
+        return
+    from prefixq_engine.weights.hub import newest
+
+    name = HubName.parse(spelling)
+    download = newest(name)
+    yield _as_gguf(download.path)
+    download.keep_as(name)
+
+
+def _as_gguf(path: Path) -> Path:
     return _converted(path) if path.is_dir() else path
 
 
