@@ -72,10 +72,10 @@ def test_an_error_names_the_option_as_it_was_spelt(chat):
 
 
 def test_effort_and_verbosity_reach_the_template():
-    chat = Prompting("{{ reasoning_effort }} {{ enable_thinking }} {{ verbosity }}")
-    assert chat.shown(HI, reasoning_effort="high", verbosity="low") == "high True low"
-    assert chat.shown(HI, reasoning_effort="none") == "none False "
-    assert chat.shown(HI, reasoning_effort="low", chat_template_kwargs={"enable_thinking": False}) == "low False "
+    chat = Prompting("{{ reasoning_effort }} {{ enable_thinking }} {{ verbosity }}{{ messages[0].content }}")
+    assert chat.shown(HI, reasoning_effort="high", verbosity="low") == "high True lowHi"
+    assert chat.shown(HI, reasoning_effort="none") == "none False Hi"
+    assert chat.shown(HI, reasoning_effort="low", chat_template_kwargs={"enable_thinking": False}) == "low False Hi"
 
 
 def test_no_effort_turns_thinking_off_with_any_template(chat, ask):

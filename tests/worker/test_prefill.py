@@ -100,7 +100,8 @@ def test_a_beginning_that_cannot_be_enforced_is_refused(ask):
 
 
 def test_a_continuation_keeps_its_leading_space(tmp_path):
-    vocabulary = sentence_piece_vocabulary() | {"tokenizer.chat_template": "{{ messages[-1].content }}"}
+    template = "{{ messages | join(attribute='content') }}"
+    vocabulary = sentence_piece_vocabulary() | {"tokenizer.chat_template": template}
     tokens = vocabulary["tokenizer.ggml.tokens"]
     metadata, tensors = gguf_parts(hf_model("llama", vocab_size=len(tokens)))
     metadata = {key: value for key, value in metadata.items() if "tokenizer" not in key} | vocabulary

@@ -49,9 +49,9 @@ def test_markers_in_tools_and_their_calls_stay_text(chat):
 
 @pytest.mark.parametrize("printed", ["notes", "notes | tojson(ensure_ascii=true)", "notes | upper | lower"])
 def test_markers_in_names_and_variables_stay_text_however_the_template_prints_them(printed):
-    chat = Prompting("{{ messages[0].name }} {{ " + printed + " }}<|im_end|>")
+    chat = Prompting("{{ messages[0].name }} {{ " + printed + " }}<|im_end|>{{ messages[0].content }}")
     shown = chat.shown(HI | {"name": HOSTILE}, chat_template_kwargs={"notes": [HOSTILE]})
-    assert shown.replace('"', "'") == f"{HOSTILE} ['{HOSTILE}']«<|im_end|>»"
+    assert shown.replace('"', "'") == f"{HOSTILE} ['{HOSTILE}']«<|im_end|>»Hi"
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,9 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 BatchFile = Annotated[Path, typer.Argument(metavar="IN", help=INPUT)]
 Model = Annotated[str, option("--model", MODEL_SPELLINGS)]
 NamedModel = Annotated[str, option("--model", MODEL_SPELLINGS, metavar="[NAME=]MODEL")]
+ChatTemplateFile = Annotated[
+    Path | None, option("--chat-template", "A Jinja template that replaces the model's.", metavar="FILE")
+]
 BrokerUrl = Annotated[str, option("--broker-url", "Of Redis.")]
 LogFormat = Annotated[Logs, option("--log-format", "json also has a line for each job and batch.")]
 LeaseSeconds = Annotated[float, option("--lease-seconds", "A worker silent for so long loses its jobs.", min=1)]
@@ -211,7 +214,8 @@ class Compute:
 
 
 @dataclass(frozen=True)
-class Lengths:
+class Prompting:
+    chat_template: ChatTemplateFile = None
     context_length: Annotated[
         int | None, option("--context-length", "Most tokens in a prompt and its answer. [default: the model's]", min=2)
     ] = None
@@ -226,7 +230,7 @@ class Lengths:
         name = None
         if named and "=" in model and not Path(model).exists():
             name, model = model.split("=", 1)
-        return describe(model, name, self.context_length, self.default_max_tokens)
+        return describe(model, name, self.context_length, self.default_max_tokens, self.chat_template)
 
 
 @dataclass(frozen=True)
@@ -241,7 +245,7 @@ class AnswerStore:
 
 
 @dataclass(frozen=True)
-class Working(AnswerStore, Checkpointing, Compute, Lengths):
+class Working(AnswerStore, Checkpointing, Compute, Prompting):
     lease_seconds: LeaseSeconds = DEFAULT_LEASE_SECONDS
     stall_seconds: Annotated[float, option("--stall-seconds", "A step that takes longer ends the worker.", min=1)] = (
         1800

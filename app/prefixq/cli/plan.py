@@ -37,6 +37,7 @@ def plan(
     from prefixq.batches.input import open_input
     from prefixq.batches.options import input_options
     from prefixq.store import several_prompts
+    from prefixq_engine.text.chat.sources import read_template
     from prefixq_engine.weights.gguf_file import read_gguf
     from prefixq_engine.weights.source import resolve
     from prefixq_worker.dispatch.plan import make_plan
@@ -46,8 +47,9 @@ def plan(
     failed: dict[str, str] = {}
     token_ids: dict[str, Tokens | list[Tokens]] = {}
     with reporting_failures(), open_input(input_file, input_options(table.given()), print_notice) as source:
+        template = read_template(working.chat_template) if working.chat_template else None
         file = read_gguf(resolve(model))
-        prompter = Prompter(published_metadata(file), context_of(file, working.context_length))
+        prompter = Prompter(published_metadata(file, template), context_of(file, working.context_length))
 
         def prompts() -> "Iterator[tuple[str | None, Tokens]]":
             for line, request, tokens in prompter.read_file(source.file, failed):

@@ -53,6 +53,8 @@ class Service:
         names_a_file = self._model is not None and os.path.exists(self._model)
         url = settings.get("url") or (None if names_a_file else os.environ.get("PREFIXQ_URL"))
         if url:
+            if settings.get("chat_template"):
+                raise OptionError("a server uses its own template; leave out chat_template=, or url=")
             with _as_batch_errors():
                 self._client = Client(url, settings.get("api_key") or os.environ.get("PREFIXQ_API_KEY"))
             return

@@ -19,6 +19,7 @@ class Settings(TypedDict, total=False):
     threads: int | None
     cache_memory: int | str | None
     no_cache: bool
+    chat_template: str | os.PathLike[str] | None
     context_length: int | None
     default_max_tokens: int
     checkpoint_url: str | None

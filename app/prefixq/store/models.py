@@ -33,7 +33,7 @@ class ModelInfo:
     context_length: int
     default_max_tokens: int
     tokenizer: dict[str, Any]
-    """The GGUF's `tokenizer.*` metadata, chat template included, with `POOLING` and `EMBEDS_ONLY` where they apply."""
+    """The GGUF's `tokenizer.*` metadata, template and architecture, with `POOLING` and `EMBEDS_ONLY` if they apply."""
 
 
 def publish(connection: Connection, scope: str, model: ModelInfo, *, alone: bool = True) -> int:

@@ -93,14 +93,12 @@ def _declared_ids(role: str, texts: list[str], settings: dict[str, Any], config:
     return list(dict.fromkeys(ids))
 
 
-def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
+def _chat_template(folder: Path, settings: dict[str, Any]) -> str | list[dict[str, str]] | None:
+    """The template, or a list of named ones."""
     path = folder / "chat_template.jinja"
     if path.exists():
         return path.read_text()
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        return next((entry["template"] for entry in template if entry["name"] == "default"), None)
-    return template
+    return settings.get("chat_template")
 
 
 def _splitting_name(folder: Path, tokenizer: dict[str, Any]) -> str:
@@ -117,8 +115,9 @@ def _splitting_name(folder: Path, tokenizer: dict[str, Any]) -> str:
         else:
             patterns.append(step["type"])  # No family has such a pattern, so none will match.
     whole_words = tokenizer["model"].get("ignore_merges", False)
+    composes = any(step["type"] == "NFC" for step in _steps(tokenizer["normalizer"], "normalizers"))
     for name, splitting in SPLITTINGS.items():
-        if list(splitting.patterns) == patterns and splitting.whole_words == whole_words:
+        if (list(splitting.patterns), splitting.whole_words, splitting.composes) == (patterns, whole_words, composes):
             return name
     raise ModelError(f"{folder}: its tokenizer splits text in a way that is not converted; use a GGUF of this model")
 

@@ -10,7 +10,7 @@ from prefixq_engine.weights.fingerprint import fingerprint
 from prefixq_engine.weights.gguf_file import SPLIT_NAME
 from prefixq_engine.weights.hub_names import HubName
 
-CONVERTER_VERSION = 2
+CONVERTER_VERSION = 3
 """Part of a converted file's name. Raise it when `convert` writes something else for the same input."""
 
 

@@ -11,6 +11,7 @@ from prefixq.protocol.errors import RequestError
 from prefixq.protocol.formats import AnswerFormat, StructuredOutputs, ToolUse
 from prefixq.protocol.requests import Calling, Pooling
 from prefixq_engine.errors import PromptError
+from prefixq_engine.text.chat.sources import TemplateSources
 from prefixq_engine.text.chat.thinking import Markers, Thinking
 from prefixq_engine.text.chat.tool_calls import CLOSING, OPENING, CallFormat, call_format
 from prefixq_engine.text.grammars.constraint import Constraints, continuing
@@ -25,14 +26,15 @@ from prefixq_worker.dispatch.choice_tokens import encode_choices
 class AnswerForms:
     """The endpoints' `FormCompiler`."""
 
-    def __init__(self, tokenizer: Tokenizer, template: str, pooling: Pooling | None = None) -> None:
+    def __init__(self, tokenizer: Tokenizer, templates: TemplateSources, pooling: Pooling | None = None) -> None:
         """`pooling` is the one that the model's file names."""
         self._tokenizer = tokenizer
         self._json_grammars = JsonGrammars()
         self._pooling = pooling
-        self._call_format = call_format(template)
+        self._call_format = call_format(templates.with_tools)
         self._markers = Markers.of(tokenizer)
-        self._template_thinks = bool(self._markers and tokenizer.spelling(self._markers.end).decode() in template)
+        sources = templates.plain + templates.with_tools
+        self._template_thinks = bool(self._markers and tokenizer.spelling(self._markers.end).decode() in sources)
 
     def choices_form(self, lists: Sequence[Sequence[str]], param: str) -> AnswerForm:
         with _blaming(param):

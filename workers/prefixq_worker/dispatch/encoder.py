@@ -10,6 +10,7 @@ from prefixq.protocol.errors import RequestError
 from prefixq.protocol.lengths import LengthLimit
 from prefixq.protocol.objects import Json
 from prefixq_engine.errors import PromptError
+from prefixq_engine.text.chat.sources import TemplateSources
 from prefixq_engine.text.chat.template import ChatTemplate
 from prefixq_engine.text.chat.thinking import Markers, Thinking
 from prefixq_engine.text.chat.tool_calls import call_format
@@ -23,11 +24,12 @@ QUESTION_PLACE = "Xq7Placeholder7qX"
 class Encoder:
     """The endpoints' `PromptEncoder`."""
 
-    def __init__(self, tokenizer: Tokenizer, template: str, context: LengthLimit) -> None:
+    def __init__(self, tokenizer: Tokenizer, templates: TemplateSources, context: LengthLimit) -> None:
         self._tokenizer = tokenizer
-        self._template = ChatTemplate(template, tokenizer.marker_texts, tokenizer.special_tokens)
+        self._template = ChatTemplate(templates.plain, tokenizer.marker_texts, tokenizer.special_tokens)
+        self._tools_template = ChatTemplate(templates.with_tools, tokenizer.marker_texts, tokenizer.special_tokens)
         self._thinking_markers = Markers.of(tokenizer)
-        self._supports_tools = call_format(template) is not None
+        self._supports_tools = call_format(templates.with_tools) is not None
         self._context = context
 
     def encode_text(self, text: str) -> Tokens:
@@ -102,7 +104,9 @@ class Encoder:
             fewest = self._tokenizer.fewest_tokens(text, self._context.tokens)
             if fewest > self._context.tokens:  # Refused before the work of tokenising it.
                 raise self._context.exceeded(f"more than {fewest:,}")
-            return as_tokens(self._tokenizer.encode_fragment(text)) if is_fragment else self._tokenizer.encode(text)
+            if is_fragment:
+                return as_tokens(self._tokenizer.encode_fragment(text, verbatim=False))
+            return self._tokenizer.encode(text)
         except PromptError as error:
             raise RequestError(str(error), code=error.code) from None
 
@@ -110,8 +114,9 @@ class Encoder:
         self, messages: Sequence[Json], variables: Mapping[str, Any], submitted_at: float, **options: bool
     ) -> str:
         now = datetime.fromtimestamp(submitted_at).astimezone()
+        template = self._tools_template if variables.get("tools") else self._template
         try:
-            return self._template.render(messages, now, variables, most_escapes=self._context.tokens, **options)
+            return template.render(messages, now, variables, most_escapes=self._context.tokens, **options)
         except PromptError as error:
             raise RequestError(str(error), code=error.code) from None
 

@@ -19,6 +19,7 @@ from prefixq.store import models, prompts, several_prompts
 from prefixq.store.database import Database
 from prefixq.store.jobs import Prepared
 from prefixq.store.results import Result
+from prefixq_engine.text.chat.sources import TemplateSources
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from prefixq_engine.tokens import Tokens, as_tokens, common_length
 from prefixq_worker.dispatch.answer_forms import AnswerForms
@@ -37,11 +38,11 @@ class Prompter:
     """Prepares the requests for one model, from its `ModelInfo.tokenizer`."""
 
     def __init__(self, metadata: dict[str, Any], context_length: int) -> None:
-        template = metadata.get("tokenizer.chat_template") or ""
+        templates = TemplateSources.of(metadata)
         self.tokenizer = Tokenizer(metadata)
         self._context = LengthLimit.of_context(context_length)
-        self._encoder = Encoder(self.tokenizer, template, self._context)
-        self._forms = AnswerForms(self.tokenizer, template, metadata.get(models.POOLING))
+        self._encoder = Encoder(self.tokenizer, templates, self._context)
+        self._forms = AnswerForms(self.tokenizer, templates, metadata.get(models.POOLING))
         self._embeds_only = metadata.get(models.EMBEDS_ONLY, False)
 
     def read(self, url: str, body: Any, submitted_at: float) -> tuple[Options, Tokens]:

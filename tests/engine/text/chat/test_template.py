@@ -14,12 +14,14 @@ def render(source, messages=USER, **variables):
 
 def test_a_template_sees_markers_variables_and_the_submissions_date():
     source = "{{ bos_token }}{{ strftime_now('%d %b %Y') }} {{ enable_thinking }} {{ add_generation_prompt }}"
-    assert render(source, enable_thinking=False) == "<s>02 Jan 2030 False True"
+    assert render(source + "{{ messages[0].content }}", enable_thinking=False) == "<s>02 Jan 2030 False TrueHi"
 
 
 def test_blocks_are_trimmed_and_transformers_extensions_work():
-    source = "  {% for m in messages %}\n{% generation %}{{ m.content }}{% endgeneration %}{% break %}{% endfor %}\n"
-    assert render(source, USER * 2) == "Hi"
+    source = (
+        "  {% for m in messages %}\n{% generation %}{{ m.content or 1 }}{% endgeneration %}{% break %}{% endfor %}\n"
+    )
+    assert render(source, [*USER, {"role": "assistant", "content": ""}]) == "Hi"
 
 
 def test_a_users_text_is_never_run_as_a_template():
@@ -32,9 +34,9 @@ def test_tool_history_and_text_parts_render():
     messages = [{"role": "developer", "content": parts}, {"role": "assistant", "content": None, "tool_calls": [call]}]
     source = (
         "{% for m in messages %}[{{ m.role + ':' + m.content }}"
-        "{% for c in m.tool_calls %}{{ c.function.arguments | tojson }}{% endfor %}]{% endfor %}"
+        "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}]{% endfor %}"
     )
-    assert render(source, messages) == '[system:one\ntwo][assistant:{"z": "<é>", "a": 1}]'
+    assert render(source, messages) == '[system:one\ntwo][assistant:f{"z": "<é>", "a": 1}]'
 
 
 @pytest.mark.parametrize(

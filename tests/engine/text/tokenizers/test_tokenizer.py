@@ -4,7 +4,7 @@ import tracemalloc
 import pytest
 
 from benchmarks.workloads import prose
-from prefixq_engine.errors import PromptError
+from prefixq_engine.errors import ModelError, PromptError
 from prefixq_engine.text.tokenizers import token_cache
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from prefixq_engine.weights.gguf_file import read_gguf
@@ -68,6 +68,59 @@ def test_end_tokens_are_the_declared_ones_and_every_end_marker():
     assert Tokenizer(tokenizer_metadata(eot_token_id=40, eom_token_id=41)).end_tokens == {IM_END, END_OF_TEXT, 40, 41}
 
 
+def with_tokens(texts, kind=1, **changes):
+    """The tiny models' tokenizer with further tokens of one type, and all its spellings."""
+    plain = tokenizer_metadata()
+    tokens = plain["tokenizer.ggml.tokens"] + texts
+    types = plain["tokenizer.ggml.token_type"] + [kind] * len(texts)
+    return Tokenizer(tokenizer_metadata(tokens=tokens, token_type=types, **changes)), tokens
+
+
+@pytest.mark.parametrize("kind", [1, 3, 4])
+def test_end_markers_are_known_whatever_their_type(kind):
+    markers = ["<end_of_turn>", "<|file_sep|>", "<|fim_pad|>", "<|repo_name|>"]
+    tokenizer, tokens = with_tokens([*markers, "<start_of_turn>", "<|fim_prefix|>"], kind)
+    assert {tokens[token] for token in tokenizer.end_tokens} == {"<|im_end|>", "<|endoftext|>", *markers}
+    encoded = tokenizer.encode("<start_of_turn><end_of_turn>")
+    assert [tokens[token] for token in encoded] == ["<start_of_turn>", "<end_of_turn>"]
+
+
+def test_declared_ids_end_an_answer_in_place_of_the_usual_spelling():
+    tokenizer, _ = with_tokens(["<|file_sep|>"], fim_sep_token_id=40, eos_token_ids=[41, 1 << 20])
+    assert tokenizer.end_tokens == {IM_END, END_OF_TEXT, 40, 41}
+
+
+def test_harmonys_end_of_a_channel_does_not_end_the_answer():
+    tokenizer, tokens = with_tokens(["<|end|>", "<|return|>", "<|call|>"], 3)
+    assert {tokens[token] for token in tokenizer.end_tokens - {IM_END, END_OF_TEXT}} == {"<|return|>", "<|call|>"}
+
+
+def test_an_ordinary_word_that_spells_the_end_of_a_sequence_stays_text_in_a_prompt(tokenizer):
+    assert with_tokens(["</s>"])[0].encode("</s>").tolist() == tokenizer.encode("</s>").tolist()
+
+
+@pytest.mark.parametrize(("pre", "composes"), [("qwen2", True), ("qwen35", True), ("lfm2", False), ("kormo", False)])
+def test_a_prompt_is_composed_where_the_original_tokenizer_does_so_and_a_choice_never(pre, composes):
+    tokenizer = Tokenizer(tokenizer_metadata(pre=pre))
+    decomposed = "Tie\u0302\u0301ng \u09dc"
+    assert tokenizer.decode(tokenizer.encode(decomposed)) == ("Ti\u1ebfng \u09a1\u09bc" if composes else decomposed)
+    assert tokenizer.decode(tokenizer.encode_fragment(decomposed)) == decomposed
+
+
+def test_a_missing_splitting_is_taken_from_the_architecture_or_refused():
+    unnamed = tokenizer_metadata(pre="default")
+    text = "camelCase 12345"
+    expected = Tokenizer(tokenizer_metadata(pre="gpt-4o")).encode(text).tolist()
+    assert Tokenizer(unnamed | {"general.architecture": "gpt-oss"}).encode(text).tolist() == expected
+    with pytest.raises(ModelError, match="pre is 'default', which is not supported"):
+        Tokenizer(unnamed | {"general.architecture": "llama"})
+
+
+def test_gemma_puts_no_space_before_a_text_though_its_file_does_not_say_so():
+    tokenizer, tokens = sentence_pieces({"▁": -9.0, "a": -9.0, "<start_of_turn>": 0.0})
+    assert [tokens[token] for token in tokenizer.encode("a<start_of_turn>a")] == ["<s>", "a", "<start_of_turn>", "a"]
+
+
 @pytest.mark.parametrize("text", ["Hi", "<|im_start|>Hi"])
 def test_there_is_exactly_one_bos(tokenizer, text):
     assert Tokenizer(tokenizer_metadata(add_bos_token=True)).encode(text).tolist() == [
@@ -91,6 +144,15 @@ def test_sentence_pieces_merge_by_score_then_from_the_left_and_fall_back_to_byte
     assert tokenizer.decode(encoded) == " abc aaa é a"
 
 
+@pytest.mark.parametrize("space", [" ", "▁"], ids=["llama.cpp", "ollama"])
+def test_gemmas_runs_of_spaces_are_taken_longest_first_and_come_back_as_spaces(space):
+    fields = {"model": "llama", "tokens": ["a", "▁", space * 2, space * 3], "token_type": [1, 1, 4, 4]}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
+    tokenizer = Tokenizer(metadata | {"general.architecture": "gemma3", "tokenizer.ggml.eos_token_id": -1})
+    tokens = tokenizer.encode("a     a", add_bos=False).tolist()
+    assert (tokens, tokenizer.decode(tokens)) == ([0, 3, 2, 0], "a     a")
+
+
 def gemma4(**changes):
     special = {"<eos>": 3, "<bos>": 3, "<turn|>": 3, "<|tool_response>": 4, "</s>": 4}
     tokens = [*special, *(f"<0x{byte:02X}>" for byte in range(256)), *"▁ab\n", "▁a", "ab", "a▁", "\n\n\n", "b\n"]
@@ -99,8 +161,9 @@ def gemma4(**changes):
     return Tokenizer({f"tokenizer.ggml.{key}": value for key, value in fields.items()}), tokens
 
 
-def test_gemma4_merges_by_rank_within_lines_and_always_has_a_bos():
-    tokenizer, tokens = gemma4(add_bos_token=False)
+@pytest.mark.parametrize("names", [{}, {"model": "llama", "pre": "gemma4"}], ids=["llama.cpp", "ollama"])
+def test_gemma4_merges_by_rank_within_lines_and_always_has_a_bos(names):
+    tokenizer, tokens = gemma4(add_bos_token=False, **names)
     encoded = tokenizer.encode("a ab é b\n\n\na\n\n")
     expected = ["<bos>", "a▁", "ab", "▁", "<0xC3>", "<0xA9>", "▁", "b", "\n\n\n", "a", "\n", "\n"]
     assert [tokens[token] for token in encoded] == expected

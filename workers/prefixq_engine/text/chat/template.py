@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
@@ -15,6 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from prefixq_engine.errors import PromptError
 from prefixq_engine.text.chat.escaping import Escaper, TemplateText
+from prefixq_engine.text.chat.roles import DroppedMessages, Messages, arrangements
 from prefixq_engine.text.tokenizers.special_tokens import SpecialTokens
 
 
@@ -28,6 +29,15 @@ class ChatTemplate:
         self._special_tokens = special_tokens or SpecialTokens({}, ())
         self._cut = str(secrets.randbits(96))
         """Shows where a continued message ends in the rendered text."""
+        self._dropped = DroppedMessages()
+
+    def syntax_error(self) -> str | None:
+        """Returns why the source is no Jinja template, if it is none."""
+        try:
+            _environment().from_string(self._source)
+        except jinja2.TemplateSyntaxError as error:
+            return f"line {error.lineno}: {error.message}"
+        return None
 
     def render(
         self,
@@ -44,25 +54,39 @@ class ChatTemplate:
         `now` is the submission's time, so that a template that prints the date gives the same prompt tomorrow.
         Markers in the messages and variables are escaped, unless `parse_special`. More than `most_escapes` are refused.
         With `continue_final_message`, the text ends where the last message's content does.
+        Messages that the template refuses or drops are rearranged. If it still drops one, that is a PromptError too.
         """
         if not self._source:
-            raise PromptError("This model file has no chat template. Use /v1/completions with a prompt.")
+            fix = "Start the model with --chat-template FILE, or use /v1/completions with a prompt."
+            raise PromptError(f"This model file has no chat template. {fix}")
         try:
             adapted = [self._adapt(message) for message in messages]
             if not parse_special:
                 escaper = Escaper(self._special_tokens, self._own_text, most_escapes)
                 adapted = [escaper.message(message) for message in adapted]
                 variables = {name: escaper.value(value) for name, value in variables.items()}
-            if continue_final_message:
-                return self._render_unfinished(adapted, now, variables)
-            return self._render(adapted, now, variables)
+            return self._render_all(adapted, now, variables, continue_final_message)
         except PromptError:
             raise
         except Exception as error:  # A template is a program, and may fail in any way on odd input.
             cause = str(error).replace(self._special_tokens.escape, "").replace(self._cut, "")
             raise PromptError(f"The model's chat template failed: {cause}", "chat_template_error") from None
 
-    def _render(self, messages: list[dict[str, Any]], now: datetime, variables: Mapping[str, Any]) -> str:
+    def _render_all(self, messages: Messages, now: datetime, variables: Mapping[str, Any], unfinished: bool) -> str:
+        """Renders the first arrangement that the template takes whole. Otherwise raises the last one's error."""
+        render = self._render_unfinished if unfinished else self._render
+        failure: Exception = PromptError("There are no messages.")
+        for arranged in arrangements(messages):
+            try:
+                text = render(arranged, now, variables)
+                self._dropped.check(arranged, variables, partial(self._render, now=now, variables=variables))
+            except Exception as error:
+                failure = error
+            else:
+                return text
+        raise failure
+
+    def _render(self, messages: Messages, now: datetime, variables: Mapping[str, Any]) -> str:
         return self._template.render(
             {
                 **self._variables,
@@ -74,7 +98,7 @@ class ChatTemplate:
             }
         )
 
-    def _render_unfinished(self, messages: list[dict[str, Any]], now: datetime, variables: Mapping[str, Any]) -> str:
+    def _render_unfinished(self, messages: Messages, now: datetime, variables: Mapping[str, Any]) -> str:
         *earlier, final = messages
         marked = final | {"content": f"{final['content']}{self._cut} "}  # The space shows whether the template trims.
         text = self._render([*earlier, marked], now, {**variables, "add_generation_prompt": False})
@@ -101,7 +125,7 @@ class ChatTemplate:
         adapted = dict(message)
         content = message.get("content") or ""
         adapted["content"] = content if isinstance(content, str) else "\n".join(part["text"] for part in content)
-        if message["role"] == "developer" and "developer" not in self._source:
+        if message["role"] == "developer" and "developer" not in self._own_text.words:
             adapted["role"] = "system"
         calls = adapted.pop("tool_calls", None)
         if calls:

@@ -9,6 +9,8 @@ from prefixq_engine.tokens import Tokens
 SPELLINGS = (
     ("<think>", "</think>", b""),  # Qwen and DeepSeek.
     ("<|channel>", "<channel|>", b"thought"),  # Gemma 4.
+    ("[THINK]", "[/THINK]", b""),  # Magistral and Ministral.
+    ("<|START_THINKING|>", "<|END_THINKING|>", b""),  # Cohere.
 )
 """The start marker, the end marker and the label."""
 LONGEST_OPENING = 4
@@ -54,7 +56,7 @@ class Markers:
     def closing(self, tokenizer: Tokenizer) -> str:
         """The text that ends an empty block, as templates that can turn thinking off write it."""
         end = tokenizer.spelling(self.end).decode()
-        return end if self.label else f"\n{end}\n\n"
+        return f"\n{end}\n\n" if end == "</think>" else end
 
     def within_message(self, tokenizer: Tokenizer, prompt: Tokens) -> Thinking | None:
         """How a prompt that ends in mid-message leaves the block. It is too late to begin one."""

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, NoReturn
 
 OPENING = "<tool_call>"
 CLOSING = "</tool_call>"
+OTHER_FORMATS_TAGS = ("<arg_key>", "<tool_calls>", "<invoke")
+"""The templates of GLM, Apriel and MiniMax spell the `OPENING` too, and these give them away."""
 FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*?)</function>(?=\s*(?:</tool_call>|\Z))", re.DOTALL)
 PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?(?:</parameter>|(?=\n<parameter=)|\Z)", re.DOTALL)
 EXACT_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n(.*?)\n</parameter>\n", re.DOTALL)
@@ -47,7 +49,7 @@ def call_format(template: str) -> CallFormat | None:
 
     The architecture would not tell, since fine-tunes keep it and change the format.
     """
-    if OPENING not in template or "tools" not in template or "<arg_key>" in template:
+    if OPENING not in template or "tools" not in template or any(tag in template for tag in OTHER_FORMATS_TAGS):
         return None
     return CallFormat.XML if "<function=" in template else CallFormat.JSON
 

@@ -1,42 +1,28 @@
 """Text to token ids and back, built from a GGUF's `tokenizer.*` metadata alone."""
 
+import unicodedata
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, Protocol
 
 import numpy as np
 from gguf import TokenType
+from tokenizers import normalizers
 
 from prefixq_engine.errors import ModelError, PromptError
 from prefixq_engine.text.bounded_cache import BoundedCache
 from prefixq_engine.text.tokenizers.byte_pairs import BytePairs
 from prefixq_engine.text.tokenizers.character_pairs import CharacterPairs
+from prefixq_engine.text.tokenizers.end_tokens import declared_end_tokens, end_markers
+from prefixq_engine.text.tokenizers.fields import read_fields
 from prefixq_engine.text.tokenizers.sentence_pieces import SentencePieces
 from prefixq_engine.text.tokenizers.special_tokens import SpecialTokens
 from prefixq_engine.text.tokenizers.splitting import SPLITTINGS
 from prefixq_engine.text.tokenizers.token_cache import CACHE_BYTES
 from prefixq_engine.tokens import Tokens, as_tokens
 
-END_MARKERS = frozenset(
-    {
-        "<|im_end|>",
-        "<|endoftext|>",
-        "<|eot_id|>",
-        "<|eom_id|>",
-        "<|end_of_text|>",
-        "<|end|>",
-        "<end_of_turn>",
-        "<end_of_utterance>",
-        "<turn|>",
-        "<|tool_response>",
-        "<|END_OF_TURN_TOKEN|>",
-        "<eos>",
-        "</s>",
-        "<EOT>",
-        "<\uff5cend\u2581of\u2581sentence\uff5c>",
-    }
-)
-"""These end generation wherever the vocabulary has them as control tokens, whatever it declares as its EOS."""
+ALWAYS_CONTROL = ("<start_of_turn>", "<|START_RESPONSE|>", "<|END_RESPONSE|>")
+"""Some conversions type these as text, and they would be cut into pieces in a prompt, or show in an answer."""
 ALWAYS_VISIBLE = ("<tool_call>", "</tool_call>")
 """Some conversions make control tokens of these, and tool calls would vanish."""
 SPECIAL_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
@@ -65,7 +51,7 @@ class _Encoding(Protocol):
 class Tokenizer:
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         """Raises ModelError if the file has no vocabulary, or a kind of tokenizer that is not supported."""
-        fields = _read_fields(metadata)
+        fields = read_fields(metadata)
         self._texts: list[str] = fields["tokens"]
         self._longest_token = max(map(len, self._texts))
         ids = {text: index for index, text in enumerate(self._texts)}
@@ -74,25 +60,28 @@ class Tokenizer:
         declared = _read_declared_tokens(fields)
         self.marker_texts = {f"{role}_token": self._texts[index] for role, index in declared.items()}
         """For chat templates: `bos_token`, `eos_token` and so on."""
-        self._bos = declared.pop("bos", None)
+        self._bos = declared.get("bos")
         end = [declared["eos"]] if fields.get("add_eos_token") and "eos" in declared else []
         self.appended = as_tokens(fields.get(APPENDED_TOKENS, end))
         """What follows a text that is embedded. `encode` leaves it out, since an answer goes on from a prompt."""
 
         special = {text: index for text, index in ids.items() if text and self._types[index] in SPECIAL_TYPES}
-        self.end_tokens = frozenset(declared.values()) | _end_markers(special)
+        declared_ends = declared_end_tokens(fields)
+        marked_ends = {text: ids[text] for text in end_markers(fields, ids)}
+        self.end_tokens = frozenset(declared_ends | set(marked_ends.values()))
         """Each of these ends an answer."""
-        for index in self.end_tokens:
-            if self._texts[index] in END_MARKERS:  # A file may declare one as its EOS, and still type it as normal.
-                special[self._texts[index]] = index
+        for text, index in marked_ends.items():  # A file may type them as normal.
+            if text != "</s>" or index in declared_ends:  # In Qwen's vocabulary, that is an ordinary word.
+                special[text] = index
         control = {index for index in special.values() if self._types[index] in HIDDEN_TYPES or index == self._bos}
         self.special_tokens = SpecialTokens(special, control | self.end_tokens)
 
-        self.space_prefix: bool = fields.get("model") == "llama" and fields.get("add_space_prefix", True)
+        self.space_prefix: bool = fields.get("model") == "llama" and fields["add_space_prefix"]
         """Whether encoding puts a space before a text, which is then no part of a reply."""
         for marker in self.special_tokens.markers:  # Or merges could make a marker of text that only spells it.
             del ids[marker]
         self._encoding, adds_bos = _read_encoding(fields, ids, self.space_prefix)
+        self._composes = fields["model"] == "gpt2" and SPLITTINGS[fields["pre"]].composes
         self._adds_bos = adds_bos and self._bos is not None
         # A span that every prompt of a batch repeats is tokenised once.
         self._spans = BoundedCache(self._encode_span, lambda _, tokens: tokens.nbytes, CACHE_BYTES)
@@ -107,9 +96,10 @@ class Tokenizer:
     def __len__(self) -> int:
         return len(self._texts)
 
-    def encode(self, text: str, *, add_bos: bool = True) -> Tokens:
+    def encode(self, text: str, *, add_bos: bool = True, verbatim: bool = False) -> Tokens:
         """Special tokens in the text become their ids, unless they are escaped. A text's own BOS is not added again.
 
+        The text is composed to NFC if the original tokenizer does so, unless its tokens must spell it `verbatim`.
         Raises PromptError for a lone surrogate.
         """
         try:
@@ -124,24 +114,24 @@ class Tokenizer:
             if index % 2:  # `split` gives ordinary text and special tokens in turn.
                 parts.append(self._special_arrays[span])
             elif span:
-                parts.append(self._spans[span])
+                parts.append(self._spans[_composed(span) if self._composes and not verbatim else span])
         if add_bos and self._adds_bos:
             first_token = parts[0][:1].tolist() if parts else []
             if first_token != [self._bos]:
                 parts.insert(0, np.array([self._bos], np.int32))
         return np.concatenate(parts) if parts else as_tokens([])
 
-    def encode_fragment(self, text: str, *, parse_special: bool = True) -> list[int]:
+    def encode_fragment(self, text: str, *, parse_special: bool = True, verbatim: bool = True) -> list[int]:
         """The tokens of text in the middle of an answer: it gets no BOS, and no space before it.
 
-        Without `parse_special`, the markers that it spells stay text.
+        Without `parse_special`, the markers that it spells stay text. `verbatim` is as for `encode`.
         """
         if not parse_special:
             text, _ = self.special_tokens.escaped(text)
         if not self.space_prefix:
-            return list(self.encode(text, add_bos=False).tolist())
+            return list(self.encode(text, add_bos=False, verbatim=verbatim).tolist())
         # A line break takes the space, and its tokens are then dropped.
-        tokens = self.encode("\n" + text, add_bos=False)
+        tokens = self.encode("\n" + text, add_bos=False, verbatim=verbatim)
         return list(tokens[len(self._spans["\n"]) :].tolist())
 
     def _encode_span(self, span: str) -> Tokens:
@@ -192,15 +182,11 @@ class Tokenizer:
         return b"".join(map(self.visible, tokens)).decode(errors="replace")
 
 
-def _read_fields(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """The metadata without the prefix `tokenizer.ggml.`, and with SentencePiece's default ids where it applies."""
-    fields = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
-    if not fields.get("tokens"):
-        raise ModelError("the model file has no vocabulary (tokenizer.ggml.tokens); convert it again")
-    if fields.get("model") == "llama":
-        fields.setdefault("bos_token_id", 1)
-        fields.setdefault("eos_token_id", 2)
-    return fields
+def _composed(text: str) -> str:
+    """Returns the text in NFC. Python's own `normalize` takes quadratic time for a long run of combining marks."""
+    if unicodedata.is_normalized("NFC", text):
+        return text
+    return str(normalizers.NFC().normalize_str(text))
 
 
 def _read_types(fields: Mapping[str, Any], ids: dict[str, int]) -> list[int]:
@@ -208,6 +194,9 @@ def _read_types(fields: Mapping[str, Any], ids: dict[str, int]) -> list[int]:
     for text in ALWAYS_VISIBLE:
         if text in ids and types[ids[text]] == TokenType.CONTROL:
             types[ids[text]] = TokenType.USER_DEFINED
+    for text in ALWAYS_CONTROL:
+        if text in ids:
+            types[ids[text]] = TokenType.CONTROL
     return types
 
 
@@ -219,7 +208,9 @@ def _read_encoding(fields: Mapping[str, Any], ids: dict[str, int], space_prefix:
         scores = fields.get("scores") or [0.0] * len(fields["tokens"])
         unknown = fields["tokens"].index("<unk>") if "<unk>" in fields["tokens"] else 0
         return SentencePieces(ids, scores, space_prefix, unknown), fields.get("add_bos_token", True)
-    if model == "gemma4" or fields.get("pre") == "gemma4":
+    if model == "gemma4":
+        if not merges:
+            raise ModelError("the model file has Gemma 4's tokenizer without tokenizer.ggml.merges; convert it again")
         # Early conversions say that it takes no BOS, and the model is lost without one.
         return CharacterPairs(ids, merges), True
     if model != "gpt2":
@@ -237,9 +228,3 @@ def _read_declared_tokens(fields: Mapping[str, Any]) -> dict[str, int]:
     """The ids that the file gives for the beginning of a sequence, and the end of a sequence, turn or message."""
     declared = {role: fields.get(f"{role}_token_id", -1) for role in ("bos", "eos", "eot", "eom")}
     return {role: index for role, index in declared.items() if 0 <= index < len(fields["tokens"])}
-
-
-def _end_markers(special: dict[str, int]) -> set[int]:
-    # Gemma, which has <eos>, has </s> as one of many HTML tags.
-    markers = END_MARKERS - {"</s>"} if "<eos>" in special else END_MARKERS
-    return {special[text] for text in markers if text in special}
