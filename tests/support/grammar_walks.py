@@ -23,6 +23,13 @@ class Walker:
         self._constraints.check(source)
         return source
 
+    def calls(self, style, tools, **options):
+        """Takes each tool's schema by its name."""
+        grammar = Grammar()
+        source = grammar.text([grammar.calls(style, {name: (tools[name], False) for name in tools}, **options)])
+        self._constraints.check(source)
+        return source
+
     def accepts(self, grammar, text):
         matcher = self._constraints._new_matcher(grammar)
         tokens = [self._bytes[byte] for byte in text.encode()]

@@ -4,7 +4,8 @@ import jsonschema_rs
 import pytest
 
 from prefixq.protocol.errors import RequestError
-from prefixq_engine.text.chat.tool_calls import CallFormat, parse_calls
+from prefixq_engine.text.call_formats import CallFormat
+from prefixq_engine.text.chat.tool_calls import parse_calls
 from prefixq_engine.text.grammars.parameters import text_parameters
 from tests.support.bodies import Answering
 from tests.support.tiny_models import gguf_parts, hf_model, write_gguf, write_speaker

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from prefixq_engine.errors import PromptError
-from prefixq_engine.text.chat.tool_calls import CallFormat, parse_calls
+from prefixq_engine.text.call_formats import CallFormat
+from prefixq_engine.text.chat.tool_calls import parse_calls
 from prefixq_engine.text.grammars.constraint import Constraints
 from prefixq_engine.text.grammars.grammar import Grammar
 from prefixq_engine.text.grammars.parameters import text_parameters

@@ -11,9 +11,10 @@ from prefixq.protocol.errors import RequestError
 from prefixq.protocol.formats import AnswerFormat, StructuredOutputs, ToolUse
 from prefixq.protocol.requests import Calling, Pooling
 from prefixq_engine.errors import PromptError
+from prefixq_engine.text.call_formats import SYNTAXES, CallFormat, Syntax
 from prefixq_engine.text.chat.sources import TemplateSources
 from prefixq_engine.text.chat.thinking import Markers, Thinking
-from prefixq_engine.text.chat.tool_calls import CLOSING, OPENING, CallFormat, call_format
+from prefixq_engine.text.chat.tool_calls import call_format
 from prefixq_engine.text.grammars.constraint import Constraints, continuing
 from prefixq_engine.text.grammars.grammar import Grammar
 from prefixq_engine.text.grammars.json_grammar import JsonGrammars
@@ -32,6 +33,7 @@ class AnswerForms:
         self._json_grammars = JsonGrammars()
         self._pooling = pooling
         self._call_format = call_format(templates.with_tools)
+        self._syntax = SYNTAXES[self._call_format or CallFormat.JSON]
         self._markers = Markers.of(tokenizer)
         sources = templates.plain + templates.with_tools
         self._template_thinks = bool(self._markers and tokenizer.spelling(self._markers.end).decode() in sources)
@@ -73,7 +75,7 @@ class AnswerForms:
     ) -> AnswerForm:
         banned: list[int] = []
         if tool_use and tool_use.choice == "none":
-            opening = self._tokenizer.special(OPENING)
+            opening = self._tokenizer.special(self._syntax.opening)
             banned = [] if opening is None else [opening]
             tool_use = None
         thinking = self._thinking_after(prompt)
@@ -119,6 +121,9 @@ class AnswerForms:
     def _calling(self, tool_use: ToolUse | None, answer_format: AnswerFormat | None) -> Calling | None:
         if tool_use is None or self._call_format is None:
             return None
+        if answer_format and tool_use.choice != "required" and not self._syntax.opening:
+            message = "This model writes a call as plain JSON, which cannot be told from an answer in a format."
+            raise PromptError(f"{message} Leave out the format or the tools.", "unsupported_parameter")
         any_strict = any(function.strict for function in tool_use.functions)
         return Calling(
             format=self._call_format.value,
@@ -138,7 +143,7 @@ class AnswerForms:
         alternatives = []
         must_call = tool_use is not None and tool_use.choice == "required"
         if tool_use and calling and calling.enforced:
-            if written.rfind(OPENING) > written.rfind(CLOSING):
+            if _ends_inside_call(written, self._syntax):
                 raise PromptError(
                     "A call that the last message has begun cannot be enforced. End the message before it."
                 )
@@ -170,6 +175,13 @@ class AnswerForms:
 
     def _thinking_after(self, prompt: Tokens) -> Thinking | None:
         return self._markers.after(self._tokenizer, prompt) if self._markers else None
+
+
+def _ends_inside_call(written: str, syntax: Syntax) -> bool:
+    if not syntax.opening:  # A call must then be the whole message.
+        return bool(written)
+    _, opening, rest = written.rpartition(syntax.opening)
+    return bool(opening) and not (syntax.closing and syntax.closing in rest)
 
 
 def _format_expression(grammar: Grammar, structure: StructuredOutputs) -> str:

@@ -64,7 +64,7 @@ class Encoder:
         close_thinking: bool = False,
     ) -> Tokens:
         if tools and not self._supports_tools:
-            message = "'tools' is not supported for this model: its template has neither of Qwen's formats of calls."
+            message = "'tools' is not supported for this model: its template has no known format of calls."
             fix = "Ask for JSON with a chat's 'response_format', or a response's 'text.format'."
             raise RequestError(f"{message} {fix}", code="unsupported_parameter", param="tools")
         if tools:

@@ -8,8 +8,9 @@ from prefixq.protocol.requests import Calling
 from prefixq.store.claims import ClaimedJob
 from prefixq.store.results import Result
 from prefixq_engine.request import Completion, Request
+from prefixq_engine.text.call_formats import CallFormat
 from prefixq_engine.text.chat.thinking import Markers
-from prefixq_engine.text.chat.tool_calls import CallFormat, parse_calls
+from prefixq_engine.text.chat.tool_calls import parse_calls
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 
 

@@ -14,8 +14,11 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from prefixq_engine.errors import PromptError
+from prefixq_engine.text.call_formats import SYNTAXES, CallFormat
+from prefixq_engine.text.chat.call_history import with_short_ids, with_written_calls
 from prefixq_engine.text.chat.escaping import Escaper, TemplateText
 from prefixq_engine.text.chat.roles import DroppedMessages, Messages, arrangements
+from prefixq_engine.text.chat.tool_calls import call_format
 from prefixq_engine.text.tokenizers.special_tokens import SpecialTokens
 
 
@@ -29,6 +32,9 @@ class ChatTemplate:
         self._special_tokens = special_tokens or SpecialTokens({}, ())
         self._cut = str(secrets.randbits(96))
         """Shows where a continued message ends in the rendered text."""
+        style = call_format(self._source)
+        self._wants_short_ids = style is not None and SYNTAXES[style].short_ids
+        self._wants_written_calls = style is CallFormat.LFM and "tool_calls" not in self._source
         self._dropped = DroppedMessages()
 
     def syntax_error(self) -> str | None:
@@ -65,6 +71,8 @@ class ChatTemplate:
                 escaper = Escaper(self._special_tokens, self._own_text, most_escapes)
                 adapted = [escaper.message(message) for message in adapted]
                 variables = {name: escaper.value(value) for name, value in variables.items()}
+            if self._wants_written_calls:
+                adapted = [with_written_calls(message) for message in adapted]
             return self._render_all(adapted, now, variables, continue_final_message)
         except PromptError:
             raise
@@ -130,7 +138,7 @@ class ChatTemplate:
         calls = adapted.pop("tool_calls", None)
         if calls:
             adapted["tool_calls"] = [{**call, "function": _parse_arguments(call["function"])} for call in calls]
-        return adapted
+        return with_short_ids(adapted) if self._wants_short_ids else adapted
 
 
 class _GenerationTag(Extension):

@@ -1,15 +1,17 @@
-"""Read tool calls out of an answer, in the two formats that the Qwen families write."""
+"""Read tool calls out of an answer, in any of the formats that `call_formats` declares."""
 
 import json
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import StrEnum
 from typing import Any, NamedTuple, NoReturn
 
-OPENING = "<tool_call>"
-CLOSING = "</tool_call>"
+from prefixq_engine.text.call_formats import SYNTAXES, Body, CallFormat, Syntax
+from prefixq_engine.text.chat.keyword_arguments import as_json
+
+OPENING = SYNTAXES[CallFormat.JSON].opening
+CLOSING = SYNTAXES[CallFormat.JSON].closing
 OTHER_FORMATS_TAGS = ("<arg_key>", "<tool_calls>", "<invoke")
 """The templates of GLM, Apriel and MiniMax spell the `OPENING` too, and these give them away."""
 FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*?)</function>(?=\s*(?:</tool_call>|\Z))", re.DOTALL)
@@ -17,17 +19,18 @@ PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?(?:</parameter>|(?=\n<p
 EXACT_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n(.*?)\n</parameter>\n", re.DOTALL)
 EXACT_FUNCTION = re.compile(rf"\n<function=([^>\n]+)>\n((?>{EXACT_PARAMETER.pattern})*)</function>", re.DOTALL)
 """As the grammar writes it: a value may hold any tag, and ends only at a line with `</parameter>`."""
-END = re.compile(r"\s*(?:</tool_call>|\Z)")
+HEADS = {
+    Body.NAMED_JSON: re.compile(r"\s*([^\s\[]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*"),
+    Body.GEMMA: re.compile(r"\s*call:([^\s{<]+)(?=\{)"),
+    Body.PYTHON: re.compile(r"\s*([^\s(<]+)(?=\()"),
+}
+"""Each finds a call's name, and ends where its arguments begin."""
+SPACES = re.compile(r"\s*")
 PYTHON_WORDS = {"True": True, "False": False, "None": None}
 """The templates print values with Python's `str`, and the models have learnt that."""
 
 Tools = Mapping[str, Mapping[str, bool]]
 """For each tool's name: its parameters that can be strings, and whether each can also be null."""
-
-
-class CallFormat(StrEnum):
-    JSON = "json"
-    XML = "xml"
 
 
 @dataclass(frozen=True)
@@ -45,13 +48,17 @@ class _Parsed(NamedTuple):
 
 
 def call_format(template: str) -> CallFormat | None:
-    """The format that a chat template teaches, or None if it teaches neither.
+    """The format that a chat template teaches, or None if it teaches no known one.
 
     The architecture would not tell, since fine-tunes keep it and change the format.
     """
-    if OPENING not in template or "tools" not in template or any(tag in template for tag in OTHER_FORMATS_TAGS):
+    if "tools" not in template or any(tag in template for tag in OTHER_FORMATS_TAGS):
         return None
-    return CallFormat.XML if "<function=" in template else CallFormat.JSON
+    for style, syntax in SYNTAXES.items():
+        is_qwens = syntax.opening == OPENING  # Others have its tags inside without it.
+        if any(sign in template for sign in syntax.signs) and (OPENING in template or not is_qwens):
+            return style
+    return None
 
 
 def parse_calls(
@@ -62,39 +69,90 @@ def parse_calls(
     `whole`: the answer was not cut off, so its last call may lack the closing tag.
     `enforced`: a grammar has shaped the calls, so a value may itself hold tags.
     """
+    syntax = SYNTAXES[style]
     around = []
     calls = []
     position = 0
-    while (start := text.find(OPENING, position)) >= 0:
-        body = start + len(OPENING)
-        parsed = _json_call(text, body) if style is CallFormat.JSON else _xml_call(text, body, tools, enforced)
-        end = END.match(text, parsed.stop) if parsed and parsed.name in tools else None
-        if parsed and end and (whole or end[0].endswith(CLOSING)):
-            calls.append(Call(parsed.name, json.dumps(parsed.arguments, ensure_ascii=False)))
+    while (start := text.find(syntax.opening, position)) >= 0:
+        body = start + len(syntax.opening)
+        parsed, stop = _block(text, body, syntax, tools, enforced)
+        end = _end_of_block(text, stop, syntax, whole)
+        if parsed and end is not None:
+            calls += [Call(each.name, json.dumps(each.arguments, ensure_ascii=False)) for each in parsed]
             around.append(text[position:start])
-            position = end.end()
+            position = end
         else:
             around.append(text[position:body])
             position = body
+        if not syntax.opening:
+            break
     if not calls:
         return text, []
     around.append(text[position:])
     return "".join(around).strip(), calls
 
 
-def _json_call(text: str, start: int) -> _Parsed | None:
-    after_spaces = len(text) - len(text[start:].lstrip())
+def _block(text: str, start: int, syntax: Syntax, tools: Tools, enforced: bool) -> tuple[list[_Parsed], int]:
+    """Returns the calls that follow one opening, and where they end. There are none if any is faulty."""
+    if not syntax.listed:
+        call = _call(text, start, syntax.body, tools, enforced)
+        return ([call], call.stop) if call else ([], start)
+    calls: list[_Parsed] = []
+    position = _after_spaces(text, start)
+    while text.startswith("," if calls else "[", position):
+        call = _call(text, position + 1, syntax.body, tools, enforced)
+        if call is None:
+            return [], start
+        calls.append(call)
+        position = _after_spaces(text, call.stop)
+    return (calls, position + 1) if text.startswith("]", position) else ([], start)
+
+
+def _end_of_block(text: str, stop: int, syntax: Syntax, whole: bool) -> int | None:
+    """Returns the position after the closing that follows a block's calls, or None if they are not closed."""
+    position = _after_spaces(text, stop)
+    if syntax.opening and text.startswith(syntax.closing, position):
+        return position + len(syntax.closing)
+    return position if whole and position == len(text) else None
+
+
+def _after_spaces(text: str, position: int) -> int:
+    spaces = SPACES.match(text, position)
+    return spaces.end() if spaces else position
+
+
+def _call(text: str, start: int, body: Body, tools: Tools, enforced: bool) -> _Parsed | None:
     try:
-        call, stop = _DECODER.raw_decode(text, after_spaces)
-        name = call["name"]
-        arguments = call.get("arguments", {})
-        if isinstance(arguments, str):
-            arguments = _DECODER.decode(arguments)
+        if body is Body.XML:
+            call = _xml_call(text, start, tools, enforced)
+        elif body is Body.OBJECT:
+            call = _object_call(text, start)
+        else:
+            call = _named_call(text, start, body)
     except (ValueError, TypeError, KeyError, RecursionError):
         return None
-    if not (isinstance(name, str) and isinstance(arguments, dict)):
-        return None
+    if call and isinstance(call.name, str) and call.name in tools and isinstance(call.arguments, dict):
+        return call
+    return None
+
+
+def _object_call(text: str, start: int) -> _Parsed:
+    call, stop = _DECODER.raw_decode(text, _after_spaces(text, start))
+    name = call["name"]
+    arguments = call.get("arguments", call.get("parameters", {}))
+    if isinstance(arguments, str):
+        arguments = _DECODER.decode(arguments)
     return _Parsed(name, arguments, stop)
+
+
+def _named_call(text: str, start: int, body: Body) -> _Parsed | None:
+    head = HEADS[body].match(text, start)
+    if head is None:
+        return None
+    if body is Body.NAMED_JSON:
+        return _Parsed(head[1], *_DECODER.raw_decode(text, head.end()))
+    arguments, stop = as_json(text, head.end())
+    return _Parsed(head[1], _DECODER.decode(arguments), stop)
 
 
 def _xml_call(text: str, start: int, tools: Tools, enforced: bool) -> _Parsed | None:

@@ -1,11 +1,12 @@
 """What an answer may look like, written in llguidance's dialect of Lark."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from prefixq_engine.errors import PromptError
-from prefixq_engine.text.chat.tool_calls import CLOSING, OPENING, CallFormat
+from prefixq_engine.text.call_formats import GEMMA_QUOTE, NAME, SYNTAXES, Body, CallFormat, Syntax
 from prefixq_engine.text.grammars.json_formats import FORMATS
 from prefixq_engine.text.grammars.json_grammar import JsonGrammars
 from prefixq_engine.text.grammars.lark_rules import literal, regex_literal
@@ -22,8 +23,12 @@ from prefixq_engine.text.grammars.schema_limits import SchemaSize, Steps, check_
 
 ANYTHING = "/(?s:.*)/"
 WITHOUT_PARAMETER_TAGS = f"({ANYTHING} & ~/(?s:.*<\\/?parameter.*)/)"
+WITHOUT_GEMMA_QUOTE = f'({ANYTHING} & ~/(?s:.*<\\|"\\|>.*)/)'
+NOT_AN_OBJECT = "/(?s:\\s*[^\\s{].*)/"
 BARE_TEXT_KEYWORDS = {"type", "enum", "const", "minLength", "maxLength", *ANNOTATIONS}
 """What can be enforced on a string that is written without quotes or escapes."""
+KEYWORD = re.compile(r"[\w$@.-]+(?: [\w$@.-]+)*")
+"""What can be the name of a parameter without quotes."""
 CROSS_PARAMETER_KEYWORDS = set(
     "$ref $dynamicRef allOf anyOf oneOf not if const enum minProperties maxProperties patternProperties propertyNames "
     "dependencies dependentRequired dependentSchemas".split()
@@ -74,28 +79,75 @@ class Grammar:
 
         `tools` gives, for each name, the schema of its parameters and whether that is strict.
         """
-        if style is CallFormat.JSON:
-            bodies = [self._json_call(name, schema) for name, (schema, _) in tools.items()]
+        syntax = SYNTAXES[style]
+        call = self._rule(_one_of(self._call(syntax, name, *tool) for name, tool in tools.items()))
+        if not syntax.opening:
+            return f"{self._terminal(NOT_AN_OBJECT)} | {call}" if optional else call
+        if syntax.listed:
+            more = f'(", " {call})*' if several else ""
+            calls = f'"[" {call} {more} "]" {_optional_literal(syntax.closing)}'
         else:
-            bodies = [self._xml_call(name, schema, strict) for name, (schema, strict) in tools.items()]
-        opening = literal(OPENING)
-        call = self._rule(f"{_one_of(bodies)} {literal(CLOSING)}")
-        more = f'("\\n" {opening} {call})*' if several else ""
+            closed = f"{call} {_optional_literal(syntax.closing)}"
+            more = f"({_optional_literal(syntax.between)} {literal(syntax.opening)} {closed})*" if several else ""
+            calls = f"{closed} {more}"
+        opening = literal(syntax.opening)
         if not optional:
-            return f"{opening} {call} {more}"
+            return f"{opening} {calls}"
         anything = self._terminal(ANYTHING)
         up_to_opening = self._rule(f"{anything} {opening}", "[lazy]")
-        return f"{anything} | {up_to_opening} {call} {more}"
+        return f"{anything} | {up_to_opening} {calls}"
 
-    def _json_call(self, name: str, schema: Schema) -> str:
-        opening = literal(f'\n{{"name": {json.dumps(name)}, "arguments": ')
-        arguments = self.json(_closed(schema))
-        closing = literal("}\n")
-        return f"{opening} {arguments} {closing}"
+    def _call(self, syntax: Syntax, name: str, schema: Schema, strict: bool) -> str:
+        spelt_name = json.dumps(name)[1:-1] if syntax.body is Body.OBJECT else name
+        if syntax.body is Body.XML:
+            arguments = self._xml_arguments(name, schema, strict)
+        elif syntax.body in (Body.GEMMA, Body.PYTHON):
+            arguments = self._keyword_arguments(syntax.body, name, schema)
+        else:
+            arguments = self.json(_closed(schema))
+        return f"{literal(syntax.head.replace(NAME, spelt_name))} {arguments} {_optional_literal(syntax.tail)}"
 
-    def _xml_call(self, name: str, schema: Schema, strict: bool) -> str:
+    def _keyword_arguments(self, body: Body, name: str, schema: Schema) -> str:
+        """The parameters in the order in which the template shows them, with commas between those that are there."""
         properties, required = _parameters(name, schema)
-        parts = [literal(f"\n<function={name}>\n")]
+        is_gemma = body is Body.GEMMA
+        keys = sorted(properties, key=str.lower) if is_gemma else list(properties)
+        comma = literal("," if is_gemma else ", ")
+        as_first = ""  # The parameters from one key on, if none came before it.
+        as_later = ""
+        for key in reversed(keys):
+            options = [each for each in alternatives(properties[key], schema) if not allows_nothing(each)]
+            if not options and key not in required:
+                continue
+            if not KEYWORD.fullmatch(key):
+                message = f"This model writes the names of parameters bare, and cannot write {key!r} of {name!r}."
+                raise PromptError(f"{message} Rename it.", "invalid_schema")
+            if is_gemma and any(map(is_text, options)) and all(map(_is_plain, options)):
+                value = _one_of(self._gemma_value(each, schema) for each in options)
+            else:
+                value = self.json(standalone(properties[key], schema))
+            pair = self._rule(f"{literal(key + (':' if is_gemma else '='))} {value}")
+            if key in required:
+                as_first = self._rule(f"{pair} {as_later}")
+                as_later = self._rule(f"{comma} {pair} {as_later}")
+            else:
+                as_first = self._rule(f"{pair} {as_later} | {as_first}" if as_first else f"({pair} {as_later})?")
+                as_later = self._rule(f"({comma} {pair})? {as_later}")
+        return as_first
+
+    def _gemma_value(self, schema: Schema, root: Schema) -> str:
+        """Strings stand between Gemma's own quotes, without escapes. All else is written as JSON."""
+        if not is_text(schema):
+            return self.json(standalone(schema, root))
+        values = listed_values(schema)
+        if values is not None:
+            return self.choice(GEMMA_QUOTE + value + GEMMA_QUOTE for value in values)
+        quote = literal(GEMMA_QUOTE)
+        return self._terminal(f"{quote} {WITHOUT_GEMMA_QUOTE} {quote}")
+
+    def _xml_arguments(self, name: str, schema: Schema, strict: bool) -> str:
+        properties, required = _parameters(name, schema)
+        parts = []
         for key, parameter in properties.items():
             options = [each for each in alternatives(parameter, schema) if not allows_nothing(each)]
             if not options and key not in required:
@@ -106,8 +158,7 @@ class Grammar:
             opening = literal(f"<parameter={key}>\n")
             quantifier = "" if key in required else "?"
             parts.append(f"({opening} {_one_of(values)}){quantifier}")
-        parts.append(literal("</function>\n"))
-        return self._rule(" ".join(parts))
+        return " ".join(parts)
 
     def _xml_value(self, schema: Any, root: Schema, strict: bool) -> str:
         """A parameter's value and its closing tag. Strings are written bare, and all else as JSON."""
@@ -153,6 +204,20 @@ class Grammar:
 
 def _one_of(expressions: Iterable[str]) -> str:
     return f"({' | '.join(expressions)})"
+
+
+def _optional_literal(text: str) -> str:
+    return literal(text) if text else ""
+
+
+def _is_plain(schema: Any) -> bool:
+    """Whether a schema is of no string, of any string, or of a list of strings that Gemma's quotes can enclose."""
+    if not is_text(schema):
+        return isinstance(schema, dict)
+    values = listed_values(schema)
+    if values is not None and not all(isinstance(value, str) and GEMMA_QUOTE not in value for value in values):
+        return False
+    return values != [] and schema.keys() - ANNOTATIONS in ({"type"}, {"enum"}, {"type", "enum"}, {"type", "const"})
 
 
 def _bare(value: Any) -> str:

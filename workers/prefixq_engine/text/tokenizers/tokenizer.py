@@ -11,6 +11,7 @@ from tokenizers import normalizers
 
 from prefixq_engine.errors import ModelError, PromptError
 from prefixq_engine.text.bounded_cache import BoundedCache
+from prefixq_engine.text.call_formats import CALL_MARKERS
 from prefixq_engine.text.tokenizers.byte_pairs import BytePairs
 from prefixq_engine.text.tokenizers.character_pairs import CharacterPairs
 from prefixq_engine.text.tokenizers.end_tokens import declared_end_tokens, end_markers
@@ -23,8 +24,6 @@ from prefixq_engine.tokens import Tokens, as_tokens
 
 ALWAYS_CONTROL = ("<start_of_turn>", "<|START_RESPONSE|>", "<|END_RESPONSE|>")
 """Some conversions type these as text, and they would be cut into pieces in a prompt, or show in an answer."""
-ALWAYS_VISIBLE = ("<tool_call>", "</tool_call>")
-"""Some conversions make control tokens of these, and tool calls would vanish."""
 SPECIAL_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
 """Such a token's text becomes its id wherever it stands."""
 HIDDEN_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSED)
@@ -191,7 +190,7 @@ def _composed(text: str) -> str:
 
 def _read_types(fields: Mapping[str, Any], ids: dict[str, int]) -> list[int]:
     types = list(fields.get("token_type") or [TokenType.NORMAL] * len(fields["tokens"]))
-    for text in ALWAYS_VISIBLE:
+    for text in CALL_MARKERS:
         if text in ids and types[ids[text]] == TokenType.CONTROL:
             types[ids[text]] = TokenType.USER_DEFINED
     for text in ALWAYS_CONTROL:
