@@ -72,6 +72,11 @@ def test_what_is_no_template_is_refused_before_the_model_is_looked_for(tmp_path,
         describe("missing.gguf", None, None, 16, tmp_path / "chat")
 
 
+def test_pull_checks_the_given_template(llama, tmp_path):
+    result = invoke("pull", llama, "--chat-template", tmp_path / "missing.jinja")
+    assert (result.exit_code, "missing.jinja cannot be read" in result.stderr) == (2, True)
+
+
 def test_a_server_takes_no_template_from_a_client():
     with pytest.raises(OptionError, match="a server uses its own template"):
         prefixq.load(url="http://127.0.0.1:1", chat_template="chat.jinja")

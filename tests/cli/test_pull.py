@@ -38,8 +38,8 @@ def write_changed(path, model_type, changes):
     return write_gguf(path, *kept)
 
 
-def findings(path):
-    result = invoke("pull", path)
+def findings(path, *options):
+    result = invoke("pull", path, *options)
     assert (result.exit_code, result.stdout) == (0, f"{path}\n")
     return {line[:14].strip(): line[14:] for line in result.stderr.splitlines()}
 
@@ -77,6 +77,21 @@ def test_pull_says_what_the_model_and_the_machine_lack(tmp_path, monkeypatch):
     assert found["state"] == "window of 32 tokens in 3 layers, full attention in 1 layer"
     assert [found[name][:4] for name in ("template", "thinking", "tool format")] == ["none"] * 3
     assert "only 1 KiB of memory" in found["warning"]
+
+
+def test_pull_names_the_template_that_chats_will_get(tmp_path):
+    for_tools = {"tokenizer.chat_template.tool_use": "{{ messages }}{{ tools }}<tool_call>"}
+    path = write_changed(tmp_path / "named.gguf", "qwen3", for_tools)
+    assert findings(path)["tool format"] == "json"
+
+    own = tmp_path / "own.jinja"
+    own.write_text("{{ messages }}")
+    found = findings(path, "--chat-template", own)
+    assert (found["template"], found["tool format"]) == (str(own), "none that is supported")
+
+    tokens = ["<start_of_turn>", *parts("gemma3_text")[0]["tokenizer.ggml.tokens"][1:]]
+    as_ollamas = {"tokenizer.chat_template": None, "tokenizer.ggml.tokens": tokens}
+    assert findings(write_changed(tmp_path / "ollama.gguf", "gemma3_text", as_ollamas))["template"] == "built in"
 
 
 @pytest.mark.parametrize(

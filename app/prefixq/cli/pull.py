@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -19,7 +20,9 @@ CPU_KEY_BYTES = 2
 """Of one number of the keys and values, with the default --dtype."""
 
 
-def pull(model: Annotated[str, typer.Argument(help=options.MODEL_SPELLINGS)]) -> None:
+def pull(
+    model: Annotated[str, typer.Argument(help=options.MODEL_SPELLINGS)], chat_template: options.ChatTemplateFile = None
+) -> None:
     """Download or update a model, check it, say what it is, and print the path of its GGUF file."""
     from prefixq_engine.models.outline import check_loadable
     from prefixq_engine.weights.gguf_file import read_gguf
@@ -29,13 +32,13 @@ def pull(model: Annotated[str, typer.Argument(help=options.MODEL_SPELLINGS)]) ->
     with reporting_failures(), update(model) as path:
         file = read_gguf(path)
         kinds = check_loadable(file)
-        _, info = describe(str(path), None, None, options.DEFAULT_MAX_TOKENS)
+        _, info = describe(str(path), None, None, options.DEFAULT_MAX_TOKENS, chat_template)
         findings = [
             ("architecture", file.architecture),
             ("state", _state(kinds)),
             ("context", f"{info.context_length:,} tokens"),
             *_memory(file, kinds),
-            *_chat(info.tokenizer),
+            *_chat(info.tokenizer, chat_template),
             *_sampling(file.metadata),
         ]
     for name, finding in findings:
@@ -70,9 +73,10 @@ def _memory(file: "GGUFFile", kinds: "Sequence[StateKind]") -> Iterator[tuple[st
         yield "warning", f"there are only {format_bytes(memory_bytes())} of memory here, so this CPU cannot load it"
 
 
-def _chat(metadata: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def _chat(metadata: Mapping[str, Any], template_file: Path | None) -> Iterator[tuple[str, str]]:
     """Takes `ModelInfo.tokenizer`."""
     from prefixq.store.models import EMBEDS_ONLY
+    from prefixq_engine.text.chat.sources import TEMPLATE, TemplateSources
     from prefixq_engine.text.chat.thinking import Markers
     from prefixq_engine.text.chat.tool_calls import call_format
     from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
@@ -80,8 +84,13 @@ def _chat(metadata: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     if metadata.get(EMBEDS_ONLY):
         yield "output", "embeddings only"
         return
-    template = metadata.get("tokenizer.chat_template", "")
-    yield "template", "the file's" if template else "none, so it takes no chats"
+    templates = TemplateSources.of(metadata)
+    if template_file:
+        yield "template", str(template_file)
+    elif metadata.get(TEMPLATE) or metadata.get(f"{TEMPLATE}.tool_use"):
+        yield "template", "the file's"
+    else:
+        yield "template", "built in" if templates.plain else "none; chats need --chat-template"
 
     tokenizer = Tokenizer(metadata)
     markers = Markers.of(tokenizer)
@@ -91,7 +100,7 @@ def _chat(metadata: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     else:
         yield "thinking", "none"
 
-    style = call_format(template)
+    style = call_format(templates.with_tools)
     yield "tool format", style.value if style else "none that is supported"
 
 
