@@ -35,6 +35,8 @@ FAMILIES = list({splitting: name for name, splitting in reversed(SPLITTINGS.item
 # part of a word there, and knows the case of ASCII letters only.
 APPROXIMATED = dict.fromkeys(("tekken", "gpt-4o"), lambda each: unicodedata.category(each)[0] == "M" or each == "é")
 APPROXIMATED["deepseek-coder"] = "\u3000".__eq__
+# Nor does it compose an accent with its letter.
+APPROXIMATED |= {name: "\u0301".__eq__ for name in FAMILIES if SPLITTINGS[name].composes}
 
 TEMPLATES = [
     "CohereForAI-c4ai-command-r7b-12-2024-tool_use",
