@@ -24,7 +24,7 @@ DEFAULT_RETENTION = 30 * 86400.0
 DEFAULT_BROKER = "redis://localhost:6379/0"
 INPUT = "An OpenAI batch file or, with --prompt, a table or a folder of text files. - is standard input."
 OUTPUT = "Its name decides its format: .csv, .tsv, .xlsx, .parquet, .json or .jsonl. Text may add .gz."
-MODEL_SPELLINGS = "A .gguf file, owner/repo:Q4_K_M, or a safetensors repository or folder of the Llama architecture."
+MODEL_SPELLINGS = "A .gguf file, owner/repo:Q4_K_M[@REVISION], or a safetensors repository or folder of Llama or Qwen3."
 
 SIZE = re.compile(r"(?P<number>\d+(\.\d+)?) ?((?P<prefix>[kmgt])(?P<binary>i?))?(?P<bytes>b?)")
 SIZE_POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
