@@ -8,6 +8,7 @@ from prefixq_engine.engine import Engine
 from prefixq_engine.errors import ModelError
 from prefixq_engine.settings import EngineSettings
 from prefixq_engine.weights.gguf_file import StoredTensor, read_gguf
+from tests.support import harmony
 from tests.support.commands import invoke
 from tests.support.tiny_models import gguf_parts, hf_model, write_gguf
 
@@ -77,6 +78,15 @@ def test_pull_says_what_the_model_and_the_machine_lack(tmp_path, monkeypatch):
     assert found["state"] == "window of 32 tokens in 3 layers, full attention in 1 layer"
     assert [found[name][:4] for name in ("template", "thinking", "tool format")] == ["none"] * 3
     assert "only 1 KiB of memory" in found["warning"]
+
+
+def test_pull_names_harmony(tmp_path):
+    own = parts("qwen3")[0]["tokenizer.ggml.tokens"]
+    tokens = own[: -len(harmony.MARKERS)] + harmony.MARKERS
+    changes = {"tokenizer.chat_template": harmony.TEMPLATE, "tokenizer.ggml.tokens": tokens}
+    changes["tokenizer.ggml.merges"] = parts("qwen3")[0]["tokenizer.ggml.merges"][: -len(harmony.MARKERS)]
+    found = findings(write_changed(tmp_path / "m.gguf", "qwen3", changes))
+    assert (found["thinking"], found["tool format"]) == ("in Harmony's analysis channel", "harmony")
 
 
 def test_pull_names_the_template_that_chats_will_get(tmp_path):

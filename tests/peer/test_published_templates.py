@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -17,6 +18,7 @@ FORMATS = {
     "Qwen-Qwen3-0.6B": "json",
     "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": "json",
     "ibm-granite-granite-4.0": "json",
+    "ibm-granite-granite-4.1": "json",
     "Qwen3.5-4B": "xml",
     "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "xml",
     "meta-llama-Llama-3.1-8B-Instruct": "llama",
@@ -26,6 +28,7 @@ FORMATS = {
     "google-gemma-4-31B-it": "gemma",
     "LFM2-8B-A1B": "lfm",
     "LFM2.5-8B-A1B": "lfm",
+    "LFM2.5-Instruct": "lfm",
     "NVIDIA-Nemotron-Nano-v2": "nemotron_list",
 }
 ARGUMENTS = {"city": "Tromsø, x: y", "days": 2, "more": {"hours": [1, True, "noon"]}}
@@ -53,12 +56,27 @@ def test_the_call_that_a_template_writes_is_read_back(name):
     assert (style, [json.loads(call.arguments) for call in calls]) == (FORMATS[name], [ARGUMENTS])
 
 
-@pytest.mark.parametrize("name", ["unsloth-Apriel-1.5", "MiniMax-M2", "MiniMax-M3", "GLM-4.6"])
+def test_gpt_oss_is_shown_each_call_before_its_result():
+    name = "openai-gpt-oss-120b"
+    calls = [{"id": each, "type": "function", "function": {"name": each, "arguments": "{}"}} for each in "ab"]
+    asking = message("assistant", "Looking.", reasoning_content="Hm.", tool_calls=calls)
+    results = [message("tool", each.upper(), tool_call_id=each) for each in "ba"]
+    text = render(name, message("user", "Hi"), asking, *results, tools=[{"function": {"name": "a"}}])
+    found = re.findall(r'Hm\.|Looking\.|to=functions\.\w|functions\.\w(?= to=)|"[AB]"', text)
+    assert found == ["Hm.", "Looking.", "to=functions.a", "functions.a", '"A"', "to=functions.b", "functions.b", '"B"']
+    assert call_format(source(name)) == "harmony"
+
+
+@pytest.mark.parametrize(
+    "name", ["unsloth-Apriel-1.5", "MiniMax-M2", "MiniMax-M3", "GLM-4.6", "ibm-granite-granite-3.3-2B-Instruct"]
+)
 def test_other_formats_are_not_taken_for_a_known_one(name):
     assert call_format(source(name)) is None
 
 
-@pytest.mark.parametrize("name", ["CohereForAI-c4ai-command-r7b-12-2024-tool_use", "Qwen3.5-4B", "openai-gpt-oss-120b"])
+@pytest.mark.parametrize(
+    "name", [*FORMATS, "CohereForAI-c4ai-command-r7b-12-2024-tool_use", "openai-gpt-oss-120b", "google-gemma-2-2b-it"]
+)
 def test_every_message_reaches_the_prompt(name):
     roles = ["developer", "system", "user", "user"]
     text = render(name, *(message(role, f"Text {index}.") for index, role in enumerate(roles)))

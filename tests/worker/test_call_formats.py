@@ -2,6 +2,7 @@
 
 import json
 import random
+from types import SimpleNamespace
 
 import jsonschema_rs
 import pytest
@@ -66,7 +67,8 @@ def test_a_templates_format_is_read_from_an_answers_tokens(style):
     chat = prompting(style)
     options, _ = chat.read(HI, tools=TOOLS, tool_choice="required")
     text = chat.tokenizer.decode(chat.tokenizer.encode(EXAMPLES[style][1]))
-    around, calls = Decoder(chat.tokenizer).tool_calls(text, options.calling, whole=True)
+    answer = SimpleNamespace(finish_reason="stop")
+    around, calls = Decoder(chat.tokenizer).tool_calls(answer, text, options.calling)
     assert (options.calling.format, around) == (style, "")
     assert calls == [("find", json.dumps(ARGUMENTS))] * (1 if style == "llama" else 2)
 

@@ -71,6 +71,15 @@ def test_ollamas_gemma_3_gets_gemmas_prompts_with_neighbours_merged():
     )
 
 
+@pytest.mark.parametrize("role", ["system", "developer"])
+def test_a_template_without_a_system_role_gets_its_text_in_the_first_user_message(role):
+    refusing = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role.') }}{% endif %}" + EVERY_ROLE
+    skipping = "{% for m in messages if m.role != 'system' %}({{ m.role }}: {{ m.content }}){% endfor %}"
+    chat = [message(role, "Brief."), message("system", "French."), HI, message("assistant", "Salut"), HI]
+    expected = "(user: Brief.\n\nFrench.\n\nHi)(assistant: Salut)(user: Hi)"
+    assert [Prompting(template).shown(*chat) for template in (refusing, skipping)] == [expected] * 2
+
+
 def test_what_merging_cannot_mend_carries_the_templates_message():
     with pytest.raises(RequestError, match="must take turns"):
         ollamas_gemma_3().shown(HI, HI, message("system", "French."))

@@ -49,7 +49,7 @@ class Request:
     n: int = 1
     """So many answers come from one prefill. They have the keys, and the seeds, from this request's on."""
     grammar: str | None = None
-    """From `text.grammar`. It binds what follows the thinking block."""
+    """From `text.grammar`. It binds what follows the thinking block, or in Harmony the whole answer."""
     thinking: Thinking | None = None
     """None leaves any thinking in the text."""
     score_prompt: bool = False
@@ -57,7 +57,7 @@ class Request:
     tenant: str = ""
     """At equal priority, tenants get equal shares of the tokens that are computed."""
     choices: Sequence[Sequence[int]] = ()
-    """In place of a grammar: the only answers allowed, each as its tokens. They must be distinct, and not empty."""
+    """The only answers allowed, each as its tokens: distinct, and not empty. A `grammar` binds what leads to them."""
     weigh_choices: bool = False
     """Report each choice's probability among them. With `max_tokens` 0, nothing else is done."""
     weigh_by_mean: bool = False

@@ -76,6 +76,7 @@ def _memory(file: "GGUFFile", kinds: "Sequence[StateKind]") -> Iterator[tuple[st
 def _chat(metadata: Mapping[str, Any], template_file: Path | None) -> Iterator[tuple[str, str]]:
     """Takes `ModelInfo.tokenizer`."""
     from prefixq.store.models import EMBEDS_ONLY
+    from prefixq_engine.text.chat.harmony import Harmony
     from prefixq_engine.text.chat.sources import TEMPLATE, TemplateSources
     from prefixq_engine.text.chat.thinking import Markers
     from prefixq_engine.text.chat.tool_calls import call_format
@@ -94,7 +95,9 @@ def _chat(metadata: Mapping[str, Any], template_file: Path | None) -> Iterator[t
 
     tokenizer = Tokenizer(metadata)
     markers = Markers.of(tokenizer)
-    if markers:
+    if Harmony.of(tokenizer):
+        yield "thinking", "in Harmony's analysis channel"
+    elif markers:
         start, end = (tokenizer.spelling(token).decode() for token in (markers.start, markers.end))
         yield "thinking", f"between {start} and {end}"
     else:

@@ -85,7 +85,7 @@ class Options(_GenerationOptions):
     weighed_by_mean: list[int] = Field(default_factory=list)
     """The indices of the prompts whose choices are weighed by the mean of all their tokens."""
     thinking: str | None = None
-    """Whether the prompt ends in an "open" thinking block, or one is "possible". None leaves thinking in the text."""
+    """How the prompt leaves the thinking: a value of the engine's `Thinking`. None leaves thinking in the text."""
     calling: Calling | None = None
     banned: list[int] = Field(default_factory=list)
     """Tokens that are never sampled."""

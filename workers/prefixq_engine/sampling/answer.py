@@ -13,8 +13,9 @@ from prefixq_engine.sampling.pooling import Embedding, PooledRows
 from prefixq_engine.sampling.sampler import Sampler
 from prefixq_engine.sampling.weighing import Weighing
 from prefixq_engine.scheduling.sequence import Sequence
-from prefixq_engine.text.answer_text import AnswerText, FinishReason
+from prefixq_engine.text.answer_text import FinishReason
 from prefixq_engine.text.grammars.choices import Branch, ChoiceMatcher, ChoiceWeights
+from prefixq_engine.text.harmony_text import start_answer
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 
 if TYPE_CHECKING:  # It needs llguidance, which a bare GPU host may lack.
@@ -38,7 +39,7 @@ class Answer:
         sampling = request.sampling
         self.sampler = Sampler(sampling if sampling.seed is None else replace(sampling, seed=sampling.seed + index))
         self.penalties = Penalties(sampling, request.prompt)
-        self._text = AnswerText(tokenizer, request.max_tokens, request.stop, request.ignore_eos, request.thinking)
+        self._text = start_answer(tokenizer, request.max_tokens, request.stop, request.ignore_eos, request.thinking)
         self._choice = ChoiceMatcher(Branch(request.choices)) if request.choices else None
         self.constraint = self._start_constraint(constraints) if constraints else None
         self._weighing: Weighing | None = None
@@ -185,7 +186,7 @@ class Answer:
 
     def _weighed_branch(self) -> Branch | None:
         """Where it stands among its choices, unless it is thinking."""
-        is_thinking = self.constraint is not None and not self.constraint.binds
+        is_thinking = self.constraint is not None and not self.constraint.has_reached_answer
         return None if is_thinking or self._choice is None else self._choice.branch
 
     def _end(self, reason: FinishReason) -> bool:
@@ -211,5 +212,5 @@ class Answer:
 
     def _start_constraint(self, constraints: "Constraints") -> "Constraint":
         if self._choice:
-            return constraints.follow(self._choice, self._text)
+            return constraints.follow(self._choice, self._text, self.request.grammar)
         return constraints.start(self.request.grammar or "", self._text)

@@ -50,6 +50,11 @@ class AnswerText:
         unlabelled = self._reasoning.removeprefix(self.markers.label + b"\n")
         return unlabelled.strip(b"\n").decode(errors="replace")
 
+    @property
+    def block_tokens(self) -> int:
+        """How many of the first `tokens` are a thinking block, which a grammar does not see."""
+        return self.reasoning_tokens
+
     def append(self, token: int) -> FinishReason | None:
         """Adds a generated token. Returns why the answer has ended, or None if it goes on."""
         self.tokens.append(token)
@@ -83,7 +88,7 @@ class AnswerText:
         searched = len(self._text)
         added = self._tokenizer.visible(token)
         is_control = not added
-        if self.reasoning_tokens and not self._text:  # These line breaks only set the text off from the block.
+        if self.block_tokens and not self._text:  # These line breaks only set the text off from the block.
             added = added.lstrip(b"\n")
         self._text += added
         if not self._stops:

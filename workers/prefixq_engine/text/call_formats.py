@@ -6,6 +6,7 @@ from enum import Enum, StrEnum, auto
 NAME = "NAME"
 """Stands for the tool's name in a `Syntax.head`."""
 GEMMA_QUOTE = '<|"|>'
+HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
 
 
 class CallFormat(StrEnum):
@@ -19,6 +20,7 @@ class CallFormat(StrEnum):
     GEMMA = "gemma"
     LFM = "lfm"
     NEMOTRON_LIST = "nemotron_list"
+    HARMONY = "harmony"
 
 
 class Body(Enum):
@@ -34,6 +36,8 @@ class Body(Enum):
     """`call:find{zip:<|"|>0150<|"|>}`"""
     PYTHON = auto()
     """`find(zip="0150")`"""
+    ADDRESSED = auto()
+    """`to=functions.find {"zip": "0150"}`: a whole message of Harmony, of whose header only the recipient is left"""
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,7 @@ class Syntax:
 
 _OBJECT_HEAD = '{"name": "NAME", "arguments": '
 SYNTAXES = {
+    CallFormat.HARMONY: Syntax(("<|channel|>commentary",), "", Body.ADDRESSED, " to=functions.NAME"),
     CallFormat.XML: Syntax(
         ("<function=",), "<tool_call>", Body.XML, "\n<function=NAME>\n", "</function>\n", "</tool_call>", between="\n"
     ),

@@ -12,11 +12,13 @@ from prefixq.protocol.formats import AnswerFormat, StructuredOutputs, ToolUse
 from prefixq.protocol.requests import Calling, Pooling
 from prefixq_engine.errors import PromptError
 from prefixq_engine.text.call_formats import SYNTAXES, CallFormat, Syntax
+from prefixq_engine.text.chat.harmony import Harmony
 from prefixq_engine.text.chat.sources import TemplateSources
 from prefixq_engine.text.chat.thinking import Markers, Thinking
 from prefixq_engine.text.chat.tool_calls import call_format
 from prefixq_engine.text.grammars.constraint import Constraints, continuing
-from prefixq_engine.text.grammars.grammar import Grammar
+from prefixq_engine.text.grammars.grammar import ANYTHING, Grammar
+from prefixq_engine.text.grammars.harmony_turn import HarmonyTurn
 from prefixq_engine.text.grammars.json_grammar import JsonGrammars
 from prefixq_engine.text.grammars.parameters import text_parameters
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
@@ -35,6 +37,7 @@ class AnswerForms:
         self._call_format = call_format(templates.with_tools)
         self._syntax = SYNTAXES[self._call_format or CallFormat.JSON]
         self._markers = Markers.of(tokenizer)
+        self._harmony = Harmony.of(tokenizer)
         sources = templates.plain + templates.with_tools
         self._template_thinks = bool(self._markers and tokenizer.spelling(self._markers.end).decode() in sources)
 
@@ -73,6 +76,17 @@ class AnswerForms:
         thinking_forbidden: bool = False,
         continued_text: str = "",
     ) -> AnswerForm:
+        with _blaming("messages"):
+            place = self._harmony.after(self._tokenizer, prompt) if self._harmony else None
+        with _blaming(answer_format.param if answer_format else "tools"):
+            if place is Thinking.FINAL:
+                return self._final_channel_form(answer_format, tool_use, self._written(continued_text, prompt))
+            if place:
+                return self._turn_form(prompt, place, answer_format, tool_use, may_think=not thinking_disabled)
+            if tool_use and self._call_format is CallFormat.HARMONY:
+                message = "The chat template teaches Harmony's calls, and the model's vocabulary lacks its markers."
+                raise PromptError(f"{message} Use the model's own template.", "unsupported_parameter")
+
         banned: list[int] = []
         if tool_use and tool_use.choice == "none":
             opening = self._tokenizer.special(self._syntax.opening)
@@ -103,6 +117,56 @@ class AnswerForms:
     def _constraints(self) -> Constraints:
         return Constraints(self._tokenizer, matcher_bytes=0)
 
+    def _final_channel_form(
+        self, answer_format: AnswerFormat | None, tool_use: ToolUse | None, written: str
+    ) -> AnswerForm:
+        """For a prompt that ends in Harmony's final channel, which no call can follow."""
+        if tool_use and tool_use.choice == "required":
+            raise PromptError("This model cannot call a tool once its answer has begun. Leave out the last message.")
+        if answer_format and answer_format.choices:
+            return replace(self._text_format(answer_format), thinking=Thinking.FINAL.value)
+        grammar = self._message_grammar(answer_format, None, None, written)
+        return AnswerForm(grammar=grammar, thinking=Thinking.FINAL.value)
+
+    def _turn_form(
+        self,
+        prompt: Tokens,
+        place: Thinking,
+        answer_format: AnswerFormat | None,
+        tool_use: ToolUse | None,
+        *,
+        may_think: bool,
+    ) -> AnswerForm:
+        """For a prompt in Harmony that leaves the channel to the model. If anything is enforced, so are the headers."""
+        assert self._harmony is not None
+        forbids_calls = tool_use is not None and tool_use.choice == "none"
+        calling = None if forbids_calls else self._calling(tool_use, answer_format)
+        form = AnswerForm(thinking=place.value, calling=calling)
+        if may_think and not (answer_format or forbids_calls or (calling and calling.enforced)):
+            return form
+
+        grammar = Grammar(self._json_grammars)
+        turn = HarmonyTurn(self._harmony)
+        endings = []
+        must_call = tool_use is not None and tool_use.choice == "required"
+        if tool_use and calling:
+            arguments = {
+                function.name: grammar.arguments(function.parameters) if calling.enforced else ANYTHING
+                for function in tool_use.functions
+            }
+            endings.append(turn.call(arguments, with_preamble=not (must_call or answer_format)))
+        if answer_format and answer_format.choices and calling is None:
+            form = replace(form, choices=encode_choices(self._tokenizer, [answer_format.choices]))
+            endings.append(turn.final(""))
+        elif not must_call:
+            text = _format_expression(grammar, answer_format.structure) if answer_format else ANYTHING
+            endings.append(turn.final(text))
+        needs_role = self._harmony.is_between_messages(self._tokenizer, prompt)
+        lead = turn.lead(needs_role=needs_role, in_analysis=place is Thinking.ANALYSIS, may_think=may_think)
+        source = grammar.text([f"{lead} ({' | '.join(endings)})"])
+        self._constraints.check(source)
+        return replace(form, grammar=source)
+
     def _text_format(self, answer_format: AnswerFormat) -> AnswerForm:
         if answer_format.choices:
             return AnswerForm(choices=encode_choices(self._tokenizer, [answer_format.choices]))
@@ -121,7 +185,7 @@ class AnswerForms:
     def _calling(self, tool_use: ToolUse | None, answer_format: AnswerFormat | None) -> Calling | None:
         if tool_use is None or self._call_format is None:
             return None
-        if answer_format and tool_use.choice != "required" and not self._syntax.opening:
+        if answer_format and tool_use.choice != "required" and self._call_format is CallFormat.LLAMA:
             message = "This model writes a call as plain JSON, which cannot be told from an answer in a format."
             raise PromptError(f"{message} Leave out the format or the tools.", "unsupported_parameter")
         any_strict = any(function.strict for function in tool_use.functions)

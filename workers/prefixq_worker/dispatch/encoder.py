@@ -10,6 +10,7 @@ from prefixq.protocol.errors import RequestError
 from prefixq.protocol.lengths import LengthLimit
 from prefixq.protocol.objects import Json
 from prefixq_engine.errors import PromptError
+from prefixq_engine.text.chat.harmony import Harmony
 from prefixq_engine.text.chat.sources import TemplateSources
 from prefixq_engine.text.chat.template import ChatTemplate
 from prefixq_engine.text.chat.thinking import Markers, Thinking
@@ -29,6 +30,7 @@ class Encoder:
         self._template = ChatTemplate(templates.plain, tokenizer.marker_texts, tokenizer.special_tokens)
         self._tools_template = ChatTemplate(templates.with_tools, tokenizer.marker_texts, tokenizer.special_tokens)
         self._thinking_markers = Markers.of(tokenizer)
+        self._harmony = Harmony.of(tokenizer)
         self._supports_tools = call_format(templates.with_tools) is not None
         self._context = context
 
@@ -77,6 +79,8 @@ class Encoder:
             continue_final_message=continue_final_message,
         )
         prompt = self.encode_text(text)
+        if self._harmony:  # Its templates have no switch. Beside tools, a grammar leaves the way to a call open.
+            close_thinking = variables.get("enable_thinking") is False and not tools
         if close_thinking and (closing := self._closing_of_thinking(prompt)):
             return self.encode_text(text + closing)
         return prompt
@@ -121,7 +125,12 @@ class Encoder:
             raise RequestError(str(error), code=error.code) from None
 
     def _closing_of_thinking(self, prompt: Tokens) -> str:
-        """Return the text that closes the thinking block which the prompt has just opened, if it has."""
+        """Return the text that closes a thinking block which the prompt has just opened, or opens the final channel."""
+        if self._harmony:
+            try:
+                return self._harmony.way_to_final(self._tokenizer, prompt)
+            except PromptError as error:
+                raise RequestError(str(error), code=error.code) from None
         markers = self._thinking_markers
         if markers and markers.after(self._tokenizer, prompt) is Thinking.OPEN:
             return markers.closing(self._tokenizer)

@@ -9,6 +9,7 @@ from prefixq.store.claims import ClaimedJob
 from prefixq.store.results import Result
 from prefixq_engine.request import Completion, Request
 from prefixq_engine.text.call_formats import CallFormat
+from prefixq_engine.text.chat.harmony import Harmony
 from prefixq_engine.text.chat.thinking import Markers
 from prefixq_engine.text.chat.tool_calls import parse_calls
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
@@ -65,6 +66,7 @@ class Decoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._markers = Markers.of(tokenizer)
+        self._harmony = Harmony.of(tokenizer)
 
     def spelling(self, token: int) -> bytes:
         return self._tokenizer.spelling(token)
@@ -84,9 +86,16 @@ class Decoder:
         ]
         return b"".join(pieces).decode(errors="replace")
 
-    def tool_calls(self, text: str, calling: Calling, *, whole: bool) -> tuple[str, list[tuple[str, str]]]:
+    def tool_calls(self, answer: Answer, text: str, calling: Calling) -> tuple[str, list[tuple[str, str]]]:
         style = CallFormat(calling.format)
-        around_calls, calls = parse_calls(text, style, calling.tools, whole=whole, enforced=calling.enforced)
+        whole = answer.finish_reason == "stop"
+        if self._harmony and style is CallFormat.HARMONY:  # Only its header makes a message a call.
+            lead = answer.tokens[: answer.reasoning_tokens]
+            written = self._harmony.written_call(self._tokenizer, lead, answer.tokens[answer.reasoning_tokens :])
+            _, calls = parse_calls(written, style, calling.tools, whole=whole)
+            around_calls = text.removesuffix(written).strip() if calls else text
+        else:
+            around_calls, calls = parse_calls(text, style, calling.tools, whole=whole, enforced=calling.enforced)
         return around_calls, [(call.name, call.arguments) for call in calls]
 
 

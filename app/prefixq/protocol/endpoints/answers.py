@@ -100,8 +100,8 @@ class AnswerDecoder(Protocol):
     def thinking_text(self, answer: Answer) -> str:
         """Return the answer's thinking with its end marker, as it would stand in raw text."""
 
-    def tool_calls(self, text: str, calling: Calling, *, whole: bool) -> tuple[str, list[tuple[str, str]]]:
-        """Return the text around the calls, and each call's name and JSON arguments. `whole` means not cut off."""
+    def tool_calls(self, answer: Answer, text: str, calling: Calling) -> tuple[str, list[tuple[str, str]]]:
+        """Return what the answer's `text` has around its calls, and each call's name and JSON arguments."""
 
 
 class CachedTokens(BaseModel):

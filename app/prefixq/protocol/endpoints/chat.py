@@ -127,8 +127,7 @@ def _choice(answer: Answer, options: Options, decoder: AnswerDecoder) -> Json:
     if options.calling is None:
         return choice
 
-    whole = answer.finish_reason == "stop"
-    around_calls, calls = decoder.tool_calls(content, options.calling, whole=whole)
+    around_calls, calls = decoder.tool_calls(answer, content, options.calling)
     if not calls:
         return choice
     if is_mid_text and around_calls:
@@ -138,7 +137,7 @@ def _choice(answer: Answer, options: Options, decoder: AnswerDecoder) -> Json:
     tool_calls = [_tool_call(name, arguments) for name, arguments in kept_calls]
     field = "function_call" if options.for_response.get("function_call") else "tool_calls"
     message[field] = tool_calls[0]["function"] if field == "function_call" else tool_calls
-    choice["finish_reason"] = field if whole else "length"
+    choice["finish_reason"] = field if answer.finish_reason == "stop" else "length"
     return choice
 
 

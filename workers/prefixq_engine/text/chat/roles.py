@@ -12,7 +12,10 @@ REMEMBERED_SHAPES = 4096
 
 
 def arrangements(messages: Messages) -> Iterator[Messages]:
-    """Yields the messages as they are, then with `developer` as `system`, then with neighbours of one role merged."""
+    """Yields the messages as they are, and then with one more change each time.
+
+    `developer` becomes `system`, neighbours of one role are merged, and the first system message becomes the user's.
+    """
     yield messages
     if any(message["role"] == "developer" for message in messages):
         messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
@@ -20,6 +23,8 @@ def arrangements(messages: Messages) -> Iterator[Messages]:
     merged = _merged(messages)
     if len(merged) < len(messages):
         yield merged
+    if merged and merged[0]["role"] == "system":
+        yield _merged([merged[0] | {"role": "user"}, *merged[1:]])
 
 
 def _merged(messages: Messages) -> Messages:

@@ -17,6 +17,7 @@ from prefixq_engine.errors import PromptError
 from prefixq_engine.text.call_formats import SYNTAXES, CallFormat
 from prefixq_engine.text.chat.call_history import with_short_ids, with_written_calls
 from prefixq_engine.text.chat.escaping import Escaper, TemplateText
+from prefixq_engine.text.chat.harmony_history import harmony_messages, harmony_variables
 from prefixq_engine.text.chat.roles import DroppedMessages, Messages, arrangements
 from prefixq_engine.text.chat.tool_calls import call_format
 from prefixq_engine.text.tokenizers.special_tokens import SpecialTokens
@@ -35,6 +36,7 @@ class ChatTemplate:
         style = call_format(self._source)
         self._wants_short_ids = style is not None and SYNTAXES[style].short_ids
         self._wants_written_calls = style is CallFormat.LFM and "tool_calls" not in self._source
+        self._is_harmony = "<|channel|>" in self._source
         self._dropped = DroppedMessages()
 
     def syntax_error(self) -> str | None:
@@ -67,6 +69,9 @@ class ChatTemplate:
             raise PromptError(f"This model file has no chat template. {fix}")
         try:
             adapted = [self._adapt(message) for message in messages]
+            if self._is_harmony:
+                adapted = harmony_messages(adapted)
+                variables = harmony_variables(variables)
             if not parse_special:
                 escaper = Escaper(self._special_tokens, self._own_text, most_escapes)
                 adapted = [escaper.message(message) for message in adapted]

@@ -22,6 +22,12 @@ class Thinking(StrEnum):
     """The prompt ends inside the block."""
     POSSIBLE = "possible"
     """The answer may begin with the block."""
+    HEADER = "header"
+    """In Harmony: the answer goes on with a header, and so chooses its channel."""
+    ANALYSIS = "analysis"
+    """In Harmony: the prompt ends inside the analysis channel."""
+    FINAL = "final"
+    """In Harmony: the prompt ends inside the final channel."""
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ EXACT_FUNCTION = re.compile(rf"\n<function=([^>\n]+)>\n((?>{EXACT_PARAMETER.patt
 """As the grammar writes it: a value may hold any tag, and ends only at a line with `</parameter>`."""
 HEADS = {
     Body.NAMED_JSON: re.compile(r"\s*([^\s\[]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*"),
+    Body.ADDRESSED: re.compile(r"to=functions\.(\S+)\s+"),
     Body.GEMMA: re.compile(r"\s*call:([^\s{<]+)(?=\{)"),
     Body.PYTHON: re.compile(r"\s*([^\s(<]+)(?=\()"),
 }
@@ -149,7 +150,7 @@ def _named_call(text: str, start: int, body: Body) -> _Parsed | None:
     head = HEADS[body].match(text, start)
     if head is None:
         return None
-    if body is Body.NAMED_JSON:
+    if body in (Body.NAMED_JSON, Body.ADDRESSED):
         return _Parsed(head[1], *_DECODER.raw_decode(text, head.end()))
     arguments, stop = as_json(text, head.end())
     return _Parsed(head[1], _DECODER.decode(arguments), stop)

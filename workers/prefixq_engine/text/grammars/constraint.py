@@ -84,9 +84,16 @@ class Constraints:
         self.check(grammar)
         return Constraint(partial(self._new_matcher, grammar), answer, self._tokenizer.end_tokens, self._line_breaks)
 
-    def follow(self, matcher: ChoiceMatcher, answer: AnswerText) -> "Constraint":
-        """The constraint of an answer that has no tokens yet, and must be one of some choices."""
-        return Constraint(lambda: matcher, answer, self._tokenizer.end_tokens, self._line_breaks)
+    def follow(self, matcher: ChoiceMatcher, answer: AnswerText, lead: str | None = None) -> "Constraint":
+        """The constraint of an answer that has no tokens yet, and must be one of some choices.
+
+        `lead` is a grammar for what comes before the choice. It is refused as by `check`.
+        """
+        if lead is None:
+            return Constraint(lambda: matcher, answer, self._tokenizer.end_tokens, self._line_breaks)
+        self.check(lead)
+        new_matcher = partial(self._new_matcher, lead)
+        return Constraint(new_matcher, answer, self._tokenizer.end_tokens, self._line_breaks, matcher)
 
     def fill_masks(self, constraints: Sequence["Constraint"], masks: NDArray[np.uint8]) -> None:
         """Gives each a line of `mask_bytes`, with a bit for each token that may come next.
@@ -161,7 +168,10 @@ class Constraint:
         answer: AnswerText,
         end_tokens: frozenset[int],
         line_breaks: list[int],
+        later_choices: ChoiceMatcher | None = None,
     ) -> None:
+        """`later_choices` take over where the first matcher ends."""
+        self._later_choices = later_choices
         self._new_matcher = new_matcher
         self._answer = answer
         self._end_tokens = end_tokens
@@ -178,6 +188,11 @@ class Constraint:
         """Whether the grammar decides the next token. In a thinking block, all but the end tokens are allowed."""
         return self._answer.thinking is not Thinking.OPEN
 
+    @property
+    def has_reached_answer(self) -> bool:
+        """Whether the thinking is over, and so is any grammar that leads to the choices."""
+        return self.binds and self._later_choices is None
+
     def also_allowed(self) -> Sequence[int]:
         """The tokens that may come next although the grammar does not know them."""
         answer = self._answer
@@ -193,7 +208,7 @@ class Constraint:
     def advance(self) -> bool:
         """Takes the answer's newest token. Returns whether nothing more can follow, or raises PromptError."""
         index = len(self._answer.tokens) - 1
-        if index < self._answer.reasoning_tokens:
+        if index < self._answer.block_tokens:
             return False
         token = self._answer.tokens[index]
         if token in self._line_breaks and self._may_break_line(index):
@@ -204,11 +219,14 @@ class Constraint:
         self.matcher.consume_token(token)
         if error := self.error():
             raise error
+        if self._later_choices and self.matcher.is_stopped():
+            self.matcher = self._later_choices
+            self._later_choices = None
         return self.matcher.is_stopped()
 
     def _may_break_line(self, index: int) -> bool:
         """Whether the answer's token at `index` may be a line break that the grammar does not see."""
-        block_end = self._answer.reasoning_tokens
+        block_end = self._answer.block_tokens
         if self._begun or block_end == 0:
             return False
         return block_end <= index < block_end + LINE_BREAKS_AFTER_THINKING

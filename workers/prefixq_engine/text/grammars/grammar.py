@@ -39,7 +39,7 @@ CROSS_PARAMETER_KEYWORDS = set(
 class Grammar:
     """Collects the rules of one grammar.
 
-    `choice`, `regex`, `json` and `calls` each return a Lark expression, and `text` makes the grammar out of those.
+    `choice`, `regex`, `json`, `arguments` and `calls` each return a Lark expression, and `text` joins those.
     They raise PromptError for a schema that cannot be enforced, and once the grammar is too large.
     """
 
@@ -71,6 +71,10 @@ class Grammar:
         name = f"rule{len(self._rules)}"
         self._rules.append(f"{name}: %lark {{\n{compiled.lark}\n}}")
         return name
+
+    def arguments(self, schema: Schema) -> str:
+        """A tool's arguments, as one JSON object."""
+        return self.json(_closed(schema))
 
     def calls(
         self, style: CallFormat, tools: Mapping[str, tuple[Schema, bool]], *, several: bool, optional: bool
@@ -104,7 +108,7 @@ class Grammar:
         elif syntax.body in (Body.GEMMA, Body.PYTHON):
             arguments = self._keyword_arguments(syntax.body, name, schema)
         else:
-            arguments = self.json(_closed(schema))
+            arguments = self.arguments(schema)
         return f"{literal(syntax.head.replace(NAME, spelt_name))} {arguments} {_optional_literal(syntax.tail)}"
 
     def _keyword_arguments(self, body: Body, name: str, schema: Schema) -> str:

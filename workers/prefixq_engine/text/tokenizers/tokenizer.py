@@ -11,7 +11,7 @@ from tokenizers import normalizers
 
 from prefixq_engine.errors import ModelError, PromptError
 from prefixq_engine.text.bounded_cache import BoundedCache
-from prefixq_engine.text.call_formats import CALL_MARKERS
+from prefixq_engine.text.call_formats import CALL_MARKERS, HARMONY_MARKERS
 from prefixq_engine.text.tokenizers.byte_pairs import BytePairs
 from prefixq_engine.text.tokenizers.character_pairs import CharacterPairs
 from prefixq_engine.text.tokenizers.end_tokens import declared_end_tokens, end_markers
@@ -195,6 +195,9 @@ def _read_types(fields: Mapping[str, Any], ids: dict[str, int]) -> list[int]:
             types[ids[text]] = TokenType.USER_DEFINED
     for text in ALWAYS_CONTROL:
         if text in ids:
+            types[ids[text]] = TokenType.CONTROL
+    if all(text in ids for text in HARMONY_MARKERS):  # As text, a format would let them into its strings.
+        for text in HARMONY_MARKERS:
             types[ids[text]] = TokenType.CONTROL
     return types
 
