@@ -31,6 +31,7 @@ FORMATS = {
     "LFM2.5-Instruct": "lfm",
     "NVIDIA-Nemotron-Nano-v2": "nemotron_list",
 }
+OTHERS = ["CohereForAI-c4ai-command-r7b-12-2024-tool_use", "openai-gpt-oss-120b", "google-gemma-2-2b-it"]
 ARGUMENTS = {"city": "Tromsø, x: y", "days": 2, "more": {"hours": [1, True, "noon"]}}
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Looks.", "parameters": PARAMETERS}}]
@@ -74,10 +75,8 @@ def test_other_formats_are_not_taken_for_a_known_one(name):
     assert call_format(source(name)) is None
 
 
-@pytest.mark.parametrize(
-    "name", [*FORMATS, "CohereForAI-c4ai-command-r7b-12-2024-tool_use", "openai-gpt-oss-120b", "google-gemma-2-2b-it"]
-)
+@pytest.mark.parametrize("name", [*FORMATS, *OTHERS])
 def test_every_message_reaches_the_prompt(name):
     roles = ["developer", "system", "user", "user"]
-    text = render(name, *(message(role, f"Text {index}.") for index, role in enumerate(roles)))
+    text = render(name, *(message(role, f"Text {index}.") for index, role in enumerate(roles)), tools=TOOLS)
     assert [text.count(f"Text {index}.") for index in range(4)] == [1] * 4

@@ -7,7 +7,7 @@ from prefixq.protocol.errors import RequestError
 from prefixq_engine.text.call_formats import CallFormat
 from prefixq_engine.text.chat.tool_calls import parse_calls
 from prefixq_engine.text.grammars.parameters import text_parameters
-from tests.support.bodies import Answering
+from tests.support.bodies import CHAT, Answering
 from tests.support.tiny_models import gguf_parts, hf_model, write_gguf, write_speaker
 
 # The prompt ends with the user's text, which starts a script.
@@ -94,6 +94,24 @@ def test_a_template_may_open_the_block_or_close_it(ask):
     closed = ask.chat("Hi", chat_template_kwargs={"enable_thinking": False}, **options)["choices"][0]["message"]
     assert (opened["reasoning_content"], opened["content"]) == ("", "A")
     assert closed == {"role": "assistant", "content": "A", "refusal": None}
+
+
+def test_a_block_that_the_template_opens_may_end_in_several_tokens(tmp_path):
+    scripts = [["\n\n\n", "Hm. STOP", "\n</th", "ink>\n\nYes", ". STOP now"]]
+    template = "{{ messages[-1].content }}<think>{{ '\n\n\n' }}"
+    ask = Answering(write_speaker(tmp_path / "model.gguf", scripts, template))
+
+    def said(**options):
+        message = ask.chat("Hi", **options)["choices"][0]["message"]
+        return message.get("reasoning_content"), message["content"]
+
+    assert said(stop="STOP") == ("Hm. STOP", "Yes. ")
+    assert said(structured_outputs={"choice": ["A"]}) == ("Hm. STOP", "A")
+    assert said(structured_outputs={"choice": ["A"]}, reasoning_effort="none") == (None, "A")
+    _, prompt = ask.prompter.read(
+        CHAT, {"messages": [{"role": "user", "content": "Hi"}], "reasoning_effort": "none"}, 0
+    )
+    assert ask.engine.tokenizer.decode(prompt.tolist()).split() == ["Hi<think>", "</think>"]
 
 
 def test_calls_are_parsed_with_the_schemas_types(ask):

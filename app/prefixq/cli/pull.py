@@ -78,7 +78,7 @@ def _chat(metadata: Mapping[str, Any], template_file: Path | None) -> Iterator[t
     from prefixq.store.models import EMBEDS_ONLY
     from prefixq_engine.text.chat.harmony import Harmony
     from prefixq_engine.text.chat.sources import TEMPLATE, TemplateSources
-    from prefixq_engine.text.chat.thinking import Markers
+    from prefixq_engine.text.chat.thinking import SPELT_END, SPELT_START, Markers
     from prefixq_engine.text.chat.tool_calls import call_format
     from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 
@@ -100,6 +100,8 @@ def _chat(metadata: Mapping[str, Any], template_file: Path | None) -> Iterator[t
     elif markers:
         start, end = (tokenizer.spelling(token).decode() for token in (markers.start, markers.end))
         yield "thinking", f"between {start} and {end}"
+    elif SPELT_START in templates.plain and SPELT_END in templates.plain:
+        yield "thinking", f"up to the text {SPELT_END}, where the template opens the block"
     else:
         yield "thinking", "none"
 

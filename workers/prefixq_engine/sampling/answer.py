@@ -14,8 +14,8 @@ from prefixq_engine.sampling.sampler import Sampler
 from prefixq_engine.sampling.weighing import Weighing
 from prefixq_engine.scheduling.sequence import Sequence
 from prefixq_engine.text.answer_text import FinishReason
+from prefixq_engine.text.answers.kinds import start_answer
 from prefixq_engine.text.grammars.choices import Branch, ChoiceMatcher, ChoiceWeights
-from prefixq_engine.text.harmony_text import start_answer
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 
 if TYPE_CHECKING:  # It needs llguidance, which a bare GPU host may lack.
@@ -39,7 +39,14 @@ class Answer:
         sampling = request.sampling
         self.sampler = Sampler(sampling if sampling.seed is None else replace(sampling, seed=sampling.seed + index))
         self.penalties = Penalties(sampling, request.prompt)
-        self._text = start_answer(tokenizer, request.max_tokens, request.stop, request.ignore_eos, request.thinking)
+        self._text = start_answer(
+            tokenizer,
+            request.max_tokens,
+            request.stop,
+            request.ignore_eos,
+            request.thinking,
+            is_constrained=request.is_constrained,
+        )
         self._choice = ChoiceMatcher(Branch(request.choices)) if request.choices else None
         self.constraint = self._start_constraint(constraints) if constraints else None
         self._weighing: Weighing | None = None

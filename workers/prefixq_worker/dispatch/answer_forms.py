@@ -14,7 +14,7 @@ from prefixq_engine.errors import PromptError
 from prefixq_engine.text.call_formats import SYNTAXES, CallFormat, Syntax
 from prefixq_engine.text.chat.harmony import Harmony
 from prefixq_engine.text.chat.sources import TemplateSources
-from prefixq_engine.text.chat.thinking import Markers, Thinking
+from prefixq_engine.text.chat.thinking import Markers, Thinking, opens_spelt_block
 from prefixq_engine.text.chat.tool_calls import call_format
 from prefixq_engine.text.grammars.constraint import Constraints, continuing
 from prefixq_engine.text.grammars.grammar import ANYTHING, Grammar
@@ -95,6 +95,8 @@ class AnswerForms:
         thinking = self._thinking_after(prompt)
         if continued_text and self._markers:
             thinking = self._markers.within_message(self._tokenizer, prompt)
+        if not (continued_text or self._markers) and opens_spelt_block(self._tokenizer, prompt):
+            thinking = Thinking.SPELT
         if thinking_forbidden and self._markers and thinking is not Thinking.OPEN:
             banned.append(self._markers.start)
             thinking = None

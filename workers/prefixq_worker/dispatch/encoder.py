@@ -13,7 +13,7 @@ from prefixq_engine.errors import PromptError
 from prefixq_engine.text.chat.harmony import Harmony
 from prefixq_engine.text.chat.sources import TemplateSources
 from prefixq_engine.text.chat.template import ChatTemplate
-from prefixq_engine.text.chat.thinking import Markers, Thinking
+from prefixq_engine.text.chat.thinking import SPELT_END, Markers, Thinking, opens_spelt_block
 from prefixq_engine.text.chat.tool_calls import call_format
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from prefixq_engine.tokens import Tokens, as_tokens
@@ -134,6 +134,8 @@ class Encoder:
         markers = self._thinking_markers
         if markers and markers.after(self._tokenizer, prompt) is Thinking.OPEN:
             return markers.closing(self._tokenizer)
+        if markers is None and opens_spelt_block(self._tokenizer, prompt):
+            return f"{SPELT_END}\n\n"
         return ""
 
     def _space_before_reply(self, tail: str) -> str:

@@ -13,6 +13,8 @@ SPELLINGS = (
     ("<|START_THINKING|>", "<|END_THINKING|>", b""),  # Cohere.
 )
 """The start marker, the end marker and the label."""
+SPELT_START, SPELT_END, _ = SPELLINGS[0]
+"""Some vocabularies have no tokens for these, and their models write them as ordinary text."""
 LONGEST_OPENING = 4
 """The most tokens that a template puts after a marker at the end of a prompt."""
 
@@ -22,12 +24,20 @@ class Thinking(StrEnum):
     """The prompt ends inside the block."""
     POSSIBLE = "possible"
     """The answer may begin with the block."""
+    SPELT = "spelt"
+    """The prompt ends inside a block whose markers are ordinary text."""
     HEADER = "header"
     """In Harmony: the answer goes on with a header, and so chooses its channel."""
     ANALYSIS = "analysis"
     """In Harmony: the prompt ends inside the analysis channel."""
     FINAL = "final"
     """In Harmony: the prompt ends inside the final channel."""
+
+
+def opens_spelt_block(tokenizer: Tokenizer, prompt: Tokens) -> bool:
+    """Whether the prompt ends with `SPELT_START`. Ask only for a vocabulary without `Markers`."""
+    tail = prompt[-(len(SPELT_START) + LONGEST_OPENING) :].tolist()
+    return b"".join(map(tokenizer.spelling, tail)).rstrip().endswith(SPELT_START.encode())
 
 
 @dataclass(frozen=True)

@@ -12,15 +12,6 @@ BEGUN_HEADERS = {Thinking.HEADER: None, Thinking.ANALYSIS: Header(ANALYSIS), Thi
 BETWEEN_MESSAGES = b"\n\n"
 
 
-def start_answer(
-    tokenizer: Tokenizer, max_tokens: int, stop: Sequence[str], ignore_eos: bool, thinking: Thinking | None
-) -> AnswerText:
-    """Returns an answer without tokens, of the kind that `thinking` calls for."""
-    if thinking and thinking in BEGUN_HEADERS and (harmony := Harmony.of(tokenizer)):
-        return HarmonyText(tokenizer, max_tokens, stop, ignore_eos, harmony, BEGUN_HEADERS[thinking])
-    return AnswerText(tokenizer, max_tokens, stop, ignore_eos, thinking)
-
-
 class HarmonyText(AnswerText):
     """Its text is the final channel, or else the commentary and the call. Stop strings see only the final channel.
 
