@@ -28,6 +28,12 @@ class Progress:
         """From 0 to 1."""
         return max(self.estimated_share, self.ended_requests / max(1, int(self.batch["request_counts"]["total"])))
 
+    @property
+    def stage(self) -> str:
+        if not self.model_loaded:
+            return "Loading the model"
+        return "Finishing" if self.share_done >= 1 else "Running"
+
     def figures(self) -> str:
         """Returns what stands beside a bar, such as "3/40, 1,200 tokens, 85% cached"."""
         figures = [f"{self.ended_requests:,}/{self.batch['request_counts']['total']:,}"]

@@ -60,7 +60,7 @@ class ProgressBar:
         now = time.monotonic()
         if progress.model_loaded and self._start is None:
             self._start = _Start(now, progress.ended_requests / max(1, progress.batch["request_counts"]["total"]))
-        stage = "Running" if progress.model_loaded else "Loading the model"
+        stage = progress.stage
         figures = f"{progress.figures()}, {self._estimate(progress, now)}"
         if not self._bar.disable:
             self._bar.update(self._task, description=stage, completed=progress.share_done, figures=figures)

@@ -24,7 +24,7 @@ class Bar:
         self._bar = tqdm(total=STEPS, desc="Starting", bar_format=LAYOUT, smoothing=0, disable=not shown)
 
     def show(self, progress: Progress) -> None:
-        self._bar.set_description_str("Running" if progress.model_loaded else "Loading the model", refresh=False)
+        self._bar.set_description_str(progress.stage, refresh=False)
         self._bar.set_postfix_str(progress.figures(), refresh=False)
         self._bar.n = round(STEPS * progress.share_done)
         self._bar.refresh()
