@@ -21,7 +21,7 @@ from benchmarks.gpu_check.weights import deepened, every_type, q4_k_m, write_mod
 from benchmarks.workloads import WORKLOADS
 from prefixq_engine.backends.cpu.backend import CpuBackend
 from prefixq_engine.models.registry import ARCHITECTURES
-from prefixq_engine.weights.matrix import KEPT_TYPES
+from prefixq_engine.weights.matrix import CODEBOOK_TYPES, KEPT_TYPES
 
 ON_CPU = ["--device", "cpu", "--small"]
 BARE = """
@@ -163,12 +163,12 @@ def test_a_device_that_cannot_be_used_is_refused_in_one_line(capsys):
     assert re.fullmatch("--device cuda cannot be used: .*\n", capsys.readouterr().err)
 
 
-def test_the_small_models_hold_every_kept_type_with_weights_of_a_sane_size(tmp_path):
+def test_the_small_models_hold_every_kept_type_without_a_codebook_with_weights_of_a_sane_size(tmp_path):
     files = [
         write_model(tmp_path / name, shape_of(SMALL[name]), every_type) for name in ("qwen3", "gemma4", "qwen3next")
     ]
     matrices = {tensor.type: tensor for file in files for tensor in file.tensors.values() if len(tensor.shape) > 1}
-    assert set(matrices) == KEPT_TYPES
+    assert set(matrices) == KEPT_TYPES - CODEBOOK_TYPES
     for tensor in matrices.values():
         weights = torch.from_numpy(tensor.dequantize()) * tensor.shape[-1] ** 0.5
         assert abs(weights.mean()) < 0.1

@@ -12,7 +12,7 @@ from prefixq_engine.backends.cuda import checks as gpu_checks
 from prefixq_engine.backends.cuda.backend import CudaBackend
 from prefixq_engine.backends.reference import checks
 from prefixq_engine.state.kinds import KeyValues, Recurrent
-from prefixq_engine.weights.matrix import KEPT_TYPES
+from prefixq_engine.weights.matrix import CODEBOOK_TYPES, KEPT_TYPES
 from tests.support.compiling import NotingGpu, run_compiling
 from tests.support.quantised import random_matrix
 
@@ -51,7 +51,9 @@ def compile_all(target):
         CudaBackend(gpu, dtype, expands=dtype == torch.float32) for dtype in (torch.bfloat16, torch.float32)
     )
     with tempfile.TemporaryDirectory() as folder:
-        for name, inputs in [*((kind.name, 2048) for kind in KEPT_TYPES if kind.name[0] not in "FB"), ("Q5_0", 96)]:
+        names = [kind.name for kind in KEPT_TYPES - CODEBOOK_TYPES if kind.name[0] not in "FB"]
+        names.append("IQ2_XS")  # The other types with a codebook differ from it, or from MXFP4, in constants only.
+        for name, inputs in [*((name, 2048) for name in names), ("Q5_0", 96)]:
             gpu_checks.check_product(usual, usual.linear(random_matrix(Path(folder), name, 64, inputs)))
         matrix = random_matrix(Path(folder), "Q4_K", 128, 2048)
         gpu_checks.check_gated_product(usual, usual.linear(matrix))

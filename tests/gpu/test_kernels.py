@@ -9,19 +9,19 @@ from prefixq_engine.backends.cuda import planes
 from prefixq_engine.backends.operations import DeltaWeights
 from prefixq_engine.backends.reference import checks
 from prefixq_engine.backends.reference.backend import ReferenceBackend
-from prefixq_engine.weights.matrix import KEPT_TYPES, Matrix
+from prefixq_engine.weights.matrix import CODEBOOK_TYPES, KEPT_TYPES, Matrix
 from tests.support.gpus import ROUNDING
 from tests.support.quantised import random_matrix
 
 
 @pytest.mark.parametrize("name", sorted(kind.name for kind in KEPT_TYPES))
 def test_products_and_embeddings_equal_those_of_the_dequantised_weights(usual, name, tmp_path):
-    inputs = 512 if name.endswith(("K", "XS")) else 301 if name.endswith(("16", "32")) else 160
+    inputs = 512 if name.endswith(("K", "S", "M")) else 301 if name.endswith(("16", "32")) else 160
     matrix, bias = random_matrix(tmp_path, name, 37, inputs), torch.linspace(-1, 1, 37).bfloat16().float()
     weight, linear = torch.from_numpy(matrix.dequantize()), usual.linear(matrix, bias)
     checks.agree(usual.embedding(matrix)(torch.arange(37).flip(0)), weight.flip(0), 0.003)
     checks.agree(planes.expanded(matrix, usual.device, usual.dtype).low, weight, 0.003)
-    for rows in (0, 1, 16, 17, 65, 257):
+    for rows in (17,) if matrix.type in CODEBOOK_TYPES else (0, 1, 16, 17, 65, 257):
         exact = checks.made_up(rows, inputs)
         x = usual.place(exact)
         assert linear(x).shape == (rows, 37)
@@ -30,7 +30,7 @@ def test_products_and_embeddings_equal_those_of_the_dequantised_weights(usual, n
     checks.check_linear(usual, linear, weight, 5, bias)
 
 
-@pytest.mark.parametrize(("name", "inputs"), [("Q5_1", 160), ("MXFP4", 96), ("Q3_K", 256), ("F32", 7)])
+@pytest.mark.parametrize(("name", "inputs"), [("Q5_1", 160), ("MXFP4", 96), ("Q3_K", 256), ("IQ1_M", 256), ("F32", 7)])
 def test_the_memory_that_a_matrix_will_take_is_known_before_it_is_read(usual, name, inputs, tmp_path):
     matrix = random_matrix(tmp_path, name, 5, inputs)
     held = planes.quantised(matrix, usual.device)
@@ -44,7 +44,7 @@ def test_a_long_matrix_is_checked_on_its_first_rows(usual, tmp_path):
 
 
 def test_rows_of_several_types_and_a_rare_one_make_one_product(usual, tmp_path):
-    parts = [random_matrix(tmp_path, name, 24, 256) for name in ("Q4_K", "Q4_K", "Q8_0", "F16", "IQ3_S")]
+    parts = [random_matrix(tmp_path, name, 24, 256) for name in ("Q4_K", "Q4_K", "Q8_0", "F16", "TQ2_0")]
     matrix = Matrix.joined([parts[0][np.arange(24)[::-1]], *parts[1:]])
     for rows in (7, 300):
         checks.check_linear(usual, usual.linear(matrix), torch.from_numpy(matrix.dequantize()), rows)

@@ -16,6 +16,8 @@ class Numerics:
     """The type of keys and values: float16 on the CPU's kernels, bfloat16 on a GPU, or float32."""
     instructions: str = ""
     """The instruction set of the CPU's kernels."""
+    codebooks: bool = False
+    """Whether those kernels multiply by IQ1, IQ2 or IQ3 weights. Without this, such weights were rounded to Q8_0."""
 
     @property
     def repeatable(self) -> bool:
@@ -25,7 +27,8 @@ class Numerics:
     @property
     def variant(self) -> str:
         """All but the version."""
-        return f"{self.precision}-{self.instructions}" if self.instructions else self.precision
+        parts = (self.precision, self.instructions, "iq" if self.codebooks else "")
+        return "-".join(filter(None, parts))
 
     def name(self, *, inexact: bool = False) -> str:
         """An answer is `inexact` if it descends from a checkpoint of other numerics."""
@@ -39,5 +42,6 @@ KNOWN = (
     BFLOAT16,
     Numerics(1, "float16"),
     *(Numerics(CPU_KERNELS_VERSION, "float16", instructions) for instructions in CPU_INSTRUCTION_SETS),
+    *(Numerics(CPU_KERNELS_VERSION, "float16", instructions, codebooks=True) for instructions in CPU_INSTRUCTION_SETS),
 )
 """Those under which a store may hold checkpoints."""

@@ -1,6 +1,7 @@
 """GGUF's quantised types, taken apart into one form that every kernel's own layout is made from.
 
-A weight is `factor * scale * (code - zero) - offset_factor * offset`. All of it runs on the device of the raw bytes.
+A weight is `unit * factor * scale * (code - zero) - offset_factor * offset`. All of it runs on the device of the raw
+bytes.
 """
 
 from collections.abc import Callable
@@ -10,6 +11,8 @@ import torch
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
+
+from prefixq_engine.weights.codebooks import EIGHTHS, code_table, look_up, with_eighth_sign
 
 NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 """What the codes of IQ4_NL and IQ4_XS stand for."""
@@ -46,6 +49,10 @@ class Format:
     has_offsets: bool = False
     table: tuple[int, ...] = ()
     """If there is one, it gives `code - zero` for each stored code."""
+    unit: float = 1
+    """A power of two. It is not part of the factors, whose 16 bits would underflow."""
+    high_run: int = 1
+    """So many neighbouring weights have the same high bits."""
 
 
 def take_apart(raw: Tensor, kind: Type) -> Blocks:
@@ -155,6 +162,84 @@ def _mxfp4(raw: Tensor) -> Blocks:
     return Blocks(_unpack(raw[:, 1:], bits=4, run=16), factors)
 
 
+def _integers(raw: Tensor, dtype: torch.dtype) -> Tensor:
+    """Each block's bytes as wider, signed integers, wherever they begin."""
+    return raw.flatten().clone().view(dtype).view(len(raw), -1)
+
+
+def _fields(integers: Tensor, *, bits: int, count: int) -> Tensor:
+    """The lowest fields of each integer, one integer after the other."""
+    mask = (1 << bits) - 1
+    fields = [(integers >> (index * bits)) & mask for index in range(count)]
+    return torch.stack(fields, 2).flatten(1)
+
+
+def _odd(nibbles: Tensor) -> Tensor:
+    """The scales of the types with a codebook are the odd numbers up to 31."""
+    return (2 * nibbles + 1).to(torch.int8)
+
+
+def _iq1_s(raw: Tensor) -> Blocks:
+    words = _integers(raw[:, 34:], torch.int16)  # For each group: its indices' high bits, its scale and its sign.
+    indices = raw[:, 2:34] | (_fields(words, bits=3, count=4) << 8)
+    signs = ((words >> 15) & 255).repeat_interleave(4, 1)
+    return Blocks(look_up(Type.IQ1_S, indices, signs), _half(raw, 0), _odd((words >> 12) & 7))
+
+
+def _iq1_m(raw: Tensor) -> Blocks:
+    nibbles = _unpack(raw[:, 32:48], bits=4, run=1)  # For each entry: its index's high bits and its sign.
+    indices = raw[:, :32] | ((nibbles & 7).int() << 8)
+    signs = (nibbles >> 3) * 255
+    scales = _fields(_integers(raw[:, 48:], torch.int16), bits=3, count=4)
+    factor_nibbles = raw[:, 49::2] >> 4  # They lie above each four scales.
+    factor_bytes = factor_nibbles[:, ::2] | (factor_nibbles[:, 1::2] << 4)
+    return Blocks(look_up(Type.IQ1_M, indices, signs), _half(factor_bytes, 0), _odd(scales))
+
+
+def _with_signs_and_scale(raw: Tensor, kind: Type, indices: Tensor, word_bytes: Tensor) -> Blocks:
+    """IQ2_XXS and IQ3_XXS have a 32-bit word for each group, with four times seven signs and then its scale."""
+    words = _integers(word_bytes, torch.int32)
+    signs = with_eighth_sign(_fields(words, bits=7, count=4))
+    return Blocks(look_up(kind, indices, signs), _half(raw, 0), _odd((words >> 28) & 15))
+
+
+def _iq2_xxs(raw: Tensor) -> Blocks:
+    groups = raw[:, 2:].reshape(len(raw), -1, 8)
+    return _with_signs_and_scale(raw, Type.IQ2_XXS, groups[..., :4], groups[..., 4:])
+
+
+def _iq2_xs(raw: Tensor) -> Blocks:
+    words = _integers(raw[:, 2:66], torch.int16)
+    signs = with_eighth_sign((words >> 9) & 127)
+    scales = _unpack(raw[:, 66:], bits=4, run=1)
+    return Blocks(look_up(Type.IQ2_XS, words & 511, signs), _half(raw, 0), _odd(scales))
+
+
+def _iq2_s(raw: Tensor) -> Blocks:
+    indices = raw[:, 2:34] | (_unpack(raw[:, 66:74], bits=2, run=1).int() << 8)
+    scales = _unpack(raw[:, 74:], bits=4, run=1)
+    return Blocks(look_up(Type.IQ2_S, indices, raw[:, 34:66]), _half(raw, 0), _odd(scales))
+
+
+def _iq3_xxs(raw: Tensor) -> Blocks:
+    return _with_signs_and_scale(raw, Type.IQ3_XXS, raw[:, 2:66], raw[:, 66:])
+
+
+def _iq3_s(raw: Tensor) -> Blocks:
+    indices = raw[:, 2:66] | (_unpack(raw[:, 66:74], bits=1, run=1).int() << 8)
+    scales = _unpack(raw[:, 106:], bits=4, run=1)
+    return Blocks(look_up(Type.IQ3_S, indices, raw[:, 74:106]), _half(raw, 0), _odd(scales))
+
+
+def _with_codebook(
+    kind: Type, split: Callable[[Tensor], Blocks], *, bits: int, group: int, unit: float, high_run: int = 1
+) -> Format:
+    """`bits` are those of a code: 3 or 4."""
+    table = code_table(kind)
+    low_bits, high_bits = (2, 1) if bits == 3 else (4, 0)
+    return Format(split, low_bits, high_bits, group, zero=max(table), table=table, unit=unit, high_run=high_run)
+
+
 FORMATS = {
     Type.Q8_0: Format(_q8_0, low_bits=8, zero=128),
     Type.Q4_0: Format(_q4_0, low_bits=4, zero=8),
@@ -169,4 +254,11 @@ FORMATS = {
     Type.IQ4_NL: Format(_q4_0, low_bits=4, zero=128, table=NON_LINEAR),  # Laid out as Q4_0 is.
     Type.IQ4_XS: Format(_iq4_xs, low_bits=4, zero=128, table=NON_LINEAR),
     Type.MXFP4: Format(_mxfp4, low_bits=4, zero=12, table=DOUBLED_E2M1),
+    Type.IQ1_S: _with_codebook(Type.IQ1_S, _iq1_s, bits=3, group=32, unit=1 / EIGHTHS, high_run=8),
+    Type.IQ1_M: _with_codebook(Type.IQ1_M, _iq1_m, bits=3, group=16, unit=1 / EIGHTHS, high_run=8),
+    Type.IQ2_XXS: _with_codebook(Type.IQ2_XXS, _iq2_xxs, bits=3, group=32, unit=1 / 8),
+    Type.IQ2_XS: _with_codebook(Type.IQ2_XS, _iq2_xs, bits=3, group=16, unit=1 / 8),
+    Type.IQ2_S: _with_codebook(Type.IQ2_S, _iq2_s, bits=3, group=16, unit=1 / 8),
+    Type.IQ3_XXS: _with_codebook(Type.IQ3_XXS, _iq3_xxs, bits=4, group=32, unit=1 / 4),
+    Type.IQ3_S: _with_codebook(Type.IQ3_S, _iq3_s, bits=4, group=32, unit=1),
 }

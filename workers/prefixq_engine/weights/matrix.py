@@ -13,7 +13,9 @@ from prefixq_engine.weights.gguf_file import StoredTensor
 
 Indices = NDArray[np.int64]
 
-KEPT_TYPES = frozenset(
+CODEBOOK_TYPES = frozenset(Type[name] for name in "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S".split())
+"""A file has their weights as indices into a codebook. The kernels get a code for each weight: see `codebooks.py`."""
+KEPT_TYPES = CODEBOOK_TYPES | frozenset(
     Type[name] for name in "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4".split()
 )
 """The kernels read these. Others are converted as they are loaded."""

@@ -2,8 +2,11 @@
 
 from dataclasses import replace
 
-from prefixq_engine.weights.gguf_file import GGUFFile
-from prefixq_engine.weights.matrix import kept_type
+from gguf import GGML_QUANT_SIZES
+
+from prefixq_engine.weights.blocks import FORMATS
+from prefixq_engine.weights.gguf_file import GGUFFile, StoredTensor
+from prefixq_engine.weights.matrix import CODEBOOK_TYPES, kept_type
 
 
 def float32_bytes(file: GGUFFile) -> int:
@@ -15,5 +18,16 @@ def float32_bytes(file: GGUFFile) -> int:
 
 
 def quantised_bytes(file: GGUFFile) -> int:
-    """In the layouts of the CPU's kernels, which take up to a thirtieth more than the file's."""
-    return sum(replace(tensor, type=kept_type(tensor)).size for tensor in file.tensors.values()) * 31 // 30
+    """In the layouts of the CPU's kernels."""
+    return sum(map(_packed_bytes, file.tensors.values()))
+
+
+def _packed_bytes(tensor: StoredTensor) -> int:
+    """A type without a codebook takes up to a thirtieth more than in a file."""
+    if tensor.type not in CODEBOOK_TYPES:
+        return replace(tensor, type=kept_type(tensor)).size * 31 // 30
+    form = FORMATS[tensor.type]
+    span, _ = GGML_QUANT_SIZES[tensor.type]
+    code_bits = span * form.low_bits + span // form.high_run * form.high_bits
+    scale_bits = 16 + span // form.group * 4
+    return tensor.elements // span * (code_bits + scale_bits) // 8

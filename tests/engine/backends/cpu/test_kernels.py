@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from gguf import quants
 
 from prefixq_engine.backends.cpu import build, invariance, library, loading
 from prefixq_engine.backends.cpu.backend import CpuBackend
@@ -18,7 +19,8 @@ from prefixq_engine.scheduling.sequence import Sequence
 from prefixq_engine.state.kinds import KeyValues, Recurrent
 from prefixq_engine.state.pools import KeyValuePool
 from prefixq_engine.tokens import as_tokens
-from prefixq_engine.weights.matrix import KEPT_TYPES, Matrix
+from prefixq_engine.weights import codebooks
+from prefixq_engine.weights.matrix import CODEBOOK_TYPES, KEPT_TYPES, Matrix
 from tests.support.engines import assert_same_answer, complete, load, random_prompts, request
 from tests.support.planning import Simulation, sampled
 from tests.support.quantised import random_matrix
@@ -58,7 +60,7 @@ def on_the_grid(rows, inputs):
 
 @pytest.mark.parametrize("name", sorted(kind.name for kind in KEPT_TYPES))
 def test_products_and_embeddings_equal_those_of_the_dequantised_weights(backend, name, tmp_path):
-    inputs = 512 if name.endswith(("K", "XS")) else 301 if name.endswith(("16", "32")) else 352
+    inputs = 512 if name.endswith(("K", "S", "M")) else 301 if name.endswith(("16", "32")) else 352
     matrix, bias = random_matrix(tmp_path, name, 37, inputs), torch.linspace(-1, 1, 37)
     weight, linear = torch.from_numpy(matrix.dequantize()), backend.linear(matrix, bias)
     torch.testing.assert_close(linear.rows(torch.arange(37)), weight)
@@ -76,8 +78,20 @@ def test_the_largest_codes_and_activations_overflow_nothing(backend, name, tmp_p
     checks.agree(backend.linear(matrix)(x), x @ torch.from_numpy(matrix.dequantize()).T, 0.01)
 
 
+@pytest.mark.parametrize("kind", sorted(CODEBOOK_TYPES), ids=lambda kind: kind.name)
+def test_the_largest_codes_of_a_codebook_overflow_nothing(backend, kind, tmp_path, monkeypatch):
+    """No entry has only the largest level, so the codebook gets entries that do."""
+    described = getattr(quants, kind.name)
+    described.init_grid()
+    monkeypatch.setattr(described, "grid", np.full_like(described.grid, described.grid.max()))
+    monkeypatch.setattr(codebooks, "_entries", codebooks._entries.__wrapped__)
+    matrix = random_matrix(tmp_path, kind.name, 16, 256, byte=0)
+    x = torch.tensor([[1.0, 1.0], [-1.0, -1.0], [1.0, 0.0]]).repeat(1, 128)
+    checks.agree(backend.linear(matrix)(x), x @ torch.from_numpy(matrix.dequantize()).T, 0.01)
+
+
 def test_rows_of_several_types_and_a_rare_one_make_one_product(backend, tmp_path):
-    parts = [random_matrix(tmp_path, name, 24, 256) for name in ("Q4_K", "Q4_K", "Q8_0", "F16", "IQ3_S")]
+    parts = [random_matrix(tmp_path, name, 24, 256) for name in ("Q4_K", "Q4_K", "Q8_0", "F16", "IQ3_S", "TQ2_0")]
     matrix = Matrix.joined([parts[0][np.arange(24)[::-1]], *parts[1:]])
     checks.check_linear(backend, backend.linear(matrix), torch.from_numpy(matrix.dequantize()), 7)
 
@@ -144,6 +158,7 @@ def test_logprobs_of_a_large_vocabulary_are_right_and_equal_ones_rank_by_token(b
 def test_every_path_is_invariant_and_gives_the_bits_on_record(backend):
     """If the bits have changed on purpose, raise CPU_KERNELS_VERSION together with the record."""
     assert invariance.kernel_digest(backend._library) == invariance.DIGESTS[backend.numerics.instructions]
+    assert invariance.codebook_digest(backend._library) == invariance.CODEBOOK_DIGESTS[backend.numerics.instructions]
 
 
 def attend_in_steps(backend, kind, rows, step_tokens):

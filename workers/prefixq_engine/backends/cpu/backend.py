@@ -36,13 +36,13 @@ from prefixq_engine.weights.matrix import Matrix
 
 
 class CpuBackend(Backend):
-    def __init__(self, library: Library, instructions: str, weight_bytes: int = 0) -> None:
-        """`instructions` names the library's arithmetic in `numerics`."""
+    def __init__(self, library: Library, instructions: str, weight_bytes: int = 0, codebooks: bool = False) -> None:
+        """`instructions` and `codebooks` name the library's arithmetic in `numerics`."""
         super().__init__(Memory(torch.float16), Staging(), weight_bytes)
         self._library = library
         self._kernels = library.kernels
         self.name = f"the CPU, with {instructions} kernels"
-        self.numerics = Numerics(CPU_KERNELS_VERSION, "float16", instructions)
+        self.numerics = Numerics(CPU_KERNELS_VERSION, "float16", instructions, codebooks)
 
     def linear(self, matrix: Matrix, bias: Tensor | None = None) -> CpuLinear:
         return CpuLinear(self._library, matrix, bias)

@@ -24,7 +24,7 @@ from prefixq_engine.scheduling.dry_run import DryRun
 from prefixq_engine.state.kinds import KeyValues, Recurrent, StateKind, total_needs
 from prefixq_engine.state.pools import ModelState
 from prefixq_engine.weights.gguf_file import StoredTensor
-from prefixq_engine.weights.matrix import KEPT_TYPES, Matrix
+from prefixq_engine.weights.matrix import CODEBOOK_TYPES, KEPT_TYPES, Matrix
 
 DIGESTS = {
     "avx512_vnni": "8e9e5121",
@@ -35,6 +35,15 @@ DIGESTS = {
     "portable_aarch64": "8dc0834d",
 }
 """What `kernel_digest` gives for this version of the kernels. Change them only together with that version."""
+CODEBOOK_DIGESTS = {
+    "avx512_vnni": "9c6658bd",
+    "avx_vnni": "9c6658bd",
+    "avx512": "b43755f4",
+    "avx2": "b43755f4",
+    "portable_x86_64": "4c0444fe",
+    "portable_aarch64": "b5eb212b",
+}
+"""The same for `codebook_digest`."""
 
 ROWS = 9
 WIDTH = 256
@@ -71,6 +80,24 @@ def kernel_digest(library: Library) -> str:
     return digest.hexdigest()[:8]
 
 
+def codebook_digest(library: Library) -> str:
+    """A hash of products with the types that have a codebook, on which only the numerics of their files depend.
+
+    Raises Disagreement if a row's result changes with its neighbours.
+    """
+    backend = CpuBackend(library, "checked")
+    digest = hashlib.sha256()
+    x = _numbers(ROWS, WIDTH) * 4
+    for kind in sorted(CODEBOOK_TYPES):
+        linear = backend.linear(_matrix(kind), _numbers(21))
+        together = linear(x)
+        apart = torch.cat([linear(row) for row in torch.split(x, 1)])
+        if not torch.equal(together, apart):
+            raise Disagreement(f"its {kind.name} product depends on how the work is divided")
+        digest.update(together.numpy().tobytes())
+    return digest.hexdigest()[:8]
+
+
 def _row_operations(backend: CpuBackend, library: Library) -> Iterator[tuple[str, Callable[[Tensor], Tensor]]]:
     """Each takes [rows, WIDTH]. Most use an odd part of it, so that rows end in the middle of a vector."""
 
@@ -96,7 +123,7 @@ def _row_operations(backend: CpuBackend, library: Library) -> Iterator[tuple[str
         draws = [[sampler.draw(backend, row) for _ in range(2)] for sampler, row in zip(samplers, x, strict=True)]
         return torch.tensor(draws)
 
-    for kind in sorted(KEPT_TYPES):
+    for kind in sorted(KEPT_TYPES - CODEBOOK_TYPES):
         yield f"{kind.name} product", backend.linear(_matrix(kind), _numbers(21))
     gate = backend.linear(_matrix(Type.Q8_0))
     up = backend.linear(_matrix(Type.Q4_0))

@@ -9,12 +9,12 @@ import torch
 
 from prefixq_engine.backends.cpu.backend import CpuBackend
 from prefixq_engine.backends.cpu.build import BuildError
-from prefixq_engine.backends.cpu.invariance import DIGESTS, kernel_digest
+from prefixq_engine.backends.cpu.invariance import CODEBOOK_DIGESTS, DIGESTS, codebook_digest, kernel_digest
 from prefixq_engine.backends.cpu.library import Library, find_library, supported_instructions
 from prefixq_engine.backends.reference import checks
 from prefixq_engine.state.kinds import KeyValues, Recurrent
 from prefixq_engine.weights.gguf_file import GGUFFile
-from prefixq_engine.weights.matrix import Matrix, kept_type
+from prefixq_engine.weights.matrix import CODEBOOK_TYPES, Matrix, kept_type
 from prefixq_engine.weights.sizes import quantised_bytes
 
 log = logging.getLogger(__name__)
@@ -23,10 +23,14 @@ log = logging.getLogger(__name__)
 def load_cpu_backend(file: GGUFFile) -> tuple[CpuBackend | None, dict[str, str]]:
     """Returns the backend, if any kernels work, and the reason for each instruction set that was passed over."""
     failures = {}
+    codebooks = any(tensor.type in CODEBOOK_TYPES for tensor in file.tensors.values())
     for instructions in supported_instructions():
         try:
             path = find_library(instructions)
-            backend = CpuBackend(Library(path), _check_library(path, instructions), quantised_bytes(file))
+            name = _check_library(path, instructions)
+            if codebooks:
+                name += _check_codebooks(path, instructions)
+            backend = CpuBackend(Library(path), name, quantised_bytes(file), codebooks)
             _check_products(backend, file)
         except (BuildError, OSError, checks.Disagreement) as error:
             failures[instructions] = str(error)
@@ -61,6 +65,16 @@ def _check_library(path: Path, instructions: str) -> str:
         return name
     log.warning("this build of the %s kernels gives other bits than prefixq's own, so it has its own numerics", name)
     return f"{name}_{digest}"
+
+
+def _check_codebooks(path: Path, instructions: str) -> str:
+    """As `_check_library`, for the types with a codebook. Returns what to add to the name: nothing, as a rule."""
+    name = arithmetic_name(instructions)
+    digest = codebook_digest(Library(path))
+    if digest == CODEBOOK_DIGESTS.get(name):
+        return ""
+    log.warning("the %s kernels give other bits for IQ weights than prefixq's own, so they get other numerics", name)
+    return f"_{digest}"
 
 
 def _check_products(backend: CpuBackend, file: GGUFFile) -> None:

@@ -1,4 +1,4 @@
-"""Lays a matrix out in panels of 16 rows, with as many bits as its file has. `kernels/panels.h` reads that layout."""
+"""Lays a matrix out in panels of 16 rows, with about as many bits as its file has. `kernels/panels.h` reads that."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from prefixq_engine.backends.cpu.library import pointer
 from prefixq_engine.state.memory import unwritten
 from prefixq_engine.weights.blocks import FLOATS, FORMATS, take_apart
-from prefixq_engine.weights.matrix import Matrix
+from prefixq_engine.weights.matrix import CODEBOOK_TYPES, Matrix
 
 PANEL = 16
 BLOCK = 32
@@ -62,6 +62,9 @@ def _type_fields(kind: Type, inputs: int, panel_bytes: int) -> dict[str, Any]:
         "has_table": bool(table),
         "largest_code": max(table, default=2 ** (form.low_bits + form.high_bits) - 1),
         "table": table,
+        "has_codebook": kind in CODEBOOK_TYPES,
+        "high_run": form.high_run,
+        "unit": form.unit,
     }
 
 
@@ -81,12 +84,24 @@ def _pack(raw: Tensor, kind: Type) -> Tensor:
     quads = across(blocks.codes.contiguous().view(torch.int32))
     codes = torch.unflatten(quads, 2, (-1, BLOCK * PANEL))  # [panels, spans, blocks, codes]
     planes = [_plane(codes & (2**form.low_bits - 1), form.low_bits)]
-    if form.high_bits:
+    scales = blocks.scales
+    if scales is not None and kind in CODEBOOK_TYPES:
+        scales = _words(scales.view(torch.uint8) >> 1, 4)  # They are odd.
+    shared_bits = None
+    if form.high_run > 1:
+        shared_bits = _words(blocks.codes[:, :: form.high_run] >> form.low_bits, form.high_bits)
+    elif form.high_bits:
         planes.append(_plane(codes >> form.low_bits, form.high_bits))
-    scaling = (blocks.factors, blocks.offset_factors, blocks.scales, blocks.offsets)
-    span_parts = [across(each) for each in scaling if each is not None]
+    before_codes = (blocks.factors, blocks.offset_factors, scales, blocks.offsets, shared_bits)
+    span_parts = [across(each) for each in before_codes if each is not None]
     span_parts.append(torch.cat(planes, 3).flatten(2))
     return torch.cat(span_parts, 2).flatten(1)
+
+
+def _words(fields: Tensor, width: int) -> Tensor:
+    """Packs each row's neighbouring fields of `width` bits into words of 32, from the lowest bit on."""
+    by_byte = fields.reshape(len(fields), -1, 8 // width)
+    return _plane(by_byte, width).flatten().view(torch.int32).view(len(fields), -1)
 
 
 def _plane(codes: Tensor, width: int) -> Tensor:

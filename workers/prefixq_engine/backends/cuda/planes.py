@@ -125,7 +125,8 @@ def _planes(raw: Tensor, kind: Type) -> dict[str, Tensor]:
     planes = {"low": _words(codes & ((1 << form.low_bits) - 1), form.low_bits)}
     if form.high_bits:
         planes["high"] = _words(codes >> form.low_bits, form.high_bits)
-    pairs = {"scales": (blocks.factors, blocks.scales), "offsets": (blocks.offset_factors, blocks.offsets)}
+    scales = None if blocks.scales is None else blocks.scales.half() * form.unit  # This rounds nothing.
+    pairs = {"scales": (blocks.factors, scales), "offsets": (blocks.offset_factors, blocks.offsets)}
     for name, (factors, steps) in pairs.items():
         if factors is not None:
             by_group = (factors if steps is None else factors * steps).reshape(len(raw), -1)

@@ -28,6 +28,9 @@ typedef struct {
     int64_t has_table;    // Whether a stored code is an index into `table`.
     int64_t largest_code;
     uint8_t table[16];
+    int64_t has_codebook; // Whether its type has one in a file. Only then do the next two count.
+    int64_t high_run;     // The neighbouring inputs that share a high bit: 1 or 8.
+    float unit;           // A further factor of every scale.
 } Matrix;
 
 // Neighbouring rows, and keys of consecutive positions that they may attend to.

@@ -120,8 +120,11 @@ INLINE void subtract_offsets(const int rows, int group, int blocks, const ByteBl
 }
 
 static void multiply_bytes(const Matrix *m, int rows, int blocks, const ByteBlock *a, const Chunk *chunk, float *c) {
-    if (m->group == 16) WITH_HEIGHT(rows, byte_tile, 16, NARROW_SUMS, blocks, a, chunk, c)
-    else if (NARROW_SUMS && m->largest_code < 32) WITH_HEIGHT(rows, byte_tile, 32, 1, blocks, a, chunk, c)
+    // A narrow sum takes group / 4 pairs of inputs, and each pair adds at most 128 times the largest code.
+    const int narrow = NARROW_SUMS && m->group / 4 * 128 * m->largest_code <= INT16_MAX;
+    if (m->group == 16 && narrow) WITH_HEIGHT(rows, byte_tile, 16, 1, blocks, a, chunk, c)
+    else if (m->group == 16) WITH_HEIGHT(rows, byte_tile, 16, 0, blocks, a, chunk, c)
+    else if (narrow) WITH_HEIGHT(rows, byte_tile, 32, 1, blocks, a, chunk, c)
     else WITH_HEIGHT(rows, byte_tile, 32, 0, blocks, a, chunk, c)
     WITH_HEIGHT(rows, subtract_offsets, m->group, blocks, a, chunk, c)
 }

@@ -36,9 +36,54 @@ INLINE void unpack_planes(const Matrix *m, const uint8_t *source, uint8_t *codes
     }
 }
 
-// A span is: its factor for scales, that for offsets, a byte for each scale, one for each offset, and the blocks.
-// A span of one group has no such bytes.
+// A block of codes of three bits, through the table. If `shared` is not null, the block has no plane of high bits.
+// Each row then has a word in `shared`, with a bit for each eight codes from bit `first` on.
+INLINE void unpack_three_bits(const Matrix *m, const uint8_t *source, const uint32_t *shared, int first,
+                              uint8_t *codes) {
+#pragma GCC unroll 32
+    for (int at = 0; at < CODES; at += 4 * LANES) {
+        bits high;
+        if (shared) high = -(AT(bits, shared + at / 4 % PANEL) >> (first + at / (8 * PANEL)) & 1) & 0x04040404;
+        else high = (bits)plane(source + CODES / 4, 1, at) << 2;
+        AT(bytes, codes + at) = look_up(m->table, plane(source, 2, at) | (bytes)high);
+    }
+}
+
+// A span of a type with a codebook is a whole chunk: its factor, a nibble for each scale, any high bits that codes
+// share, and the blocks. The nibbles and those bits are in words of 32 bits, one for each row.
+static void unpack_codebook_span(const Matrix *m, const uint8_t *source, Chunk *chunk) {
+    const int groups = CHUNK / m->group;
+    const uint16_t *factors = (const uint16_t *)source;
+    const uint32_t *nibbles = (const uint32_t *)(factors + PANEL);
+    const uint32_t *shared = nibbles + groups / 8 * PANEL;
+    EACH(v, WIDE) {
+        const floats factor = from_half(factors + v * LANES) * m->unit;
+        for (int g = 0; g < groups; g++) {
+            const ints nibble = AT(ints, nibbles + g / 8 * PANEL + v * LANES) >> g % 8 * 4 & 15;
+            const floats scale = factor * AS(floats, 2 * nibble + 1);
+            AT(floats, chunk->scales[g] + v * LANES) = scale;
+            AT(floats, chunk->offsets[g] + v * LANES) = scale * (float)m->zero;
+        }
+    }
+    const int shares = m->high_run > 1;
+    source = (const uint8_t *)(shared + shares * PANEL);
+    for (int block = 0; block < CHUNK / BLOCK; block++) {
+        uint8_t *codes = chunk->unpacked[block];
+        chunk->codes[block] = codes;
+        if (shares) unpack_three_bits(m, source, shared, block * BLOCK / 8, codes);
+        else if (m->high_bits) unpack_three_bits(m, source, 0, 0, codes);
+        else unpack_planes(m, source, codes, 4, 0);
+        source += CODES * (m->low_bits + (shares ? 0 : m->high_bits)) / 8;
+    }
+}
+
+// Any other span is: its factor for scales, that for offsets, a byte for each scale, one for each offset, and the
+// blocks. A span of one group has no such bytes.
 static void unpack(const Matrix *m, const uint8_t *source, int64_t inputs, Chunk *chunk) {
+    if (m->has_codebook) {
+        unpack_codebook_span(m, source, chunk);
+        return;
+    }
     const int groups = m->span / m->group;
     const int has_bytes = groups > 1;
     for (int block = 0, group = 0; block * BLOCK < inputs; group += groups) {
