@@ -45,6 +45,8 @@ _SPECIAL = [
     Sizes("qwen2", 6, 2, 64),
     _QWEN3,
     replace(_QWEN3, architecture="qwen3moe"),
+    replace(_QWEN3, architecture="qwen3vl"),
+    replace(_QWEN3, architecture="qwen3vlmoe"),
     Sizes("cohere2", 4, 2, 128),
     Sizes("gemma4", layers=4),
 ]

@@ -5,6 +5,8 @@ import numpy as np
 
 ARCHITECTURES = {
     "qwen3_moe": "qwen3moe",
+    "qwen3_vl_text": "qwen3vl",
+    "qwen3_vl_moe_text": "qwen3vlmoe",
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
     "qwen3_next": "qwen3next",
@@ -87,6 +89,8 @@ def _rope(parameters, head_size):
         "rope.freq_base_swa": local and float(local["rope_theta"]),
         "rope.dimension_count": int(head_size * parameters.get("partial_rotary_factor", 1)),
     }
+    if "mrope_section" in parameters:
+        keys["rope.dimension_sections"] = [*parameters["mrope_section"], 0]
     if parameters["rope_type"] in ("linear", "yarn"):
         keys |= {"rope.scaling.type": parameters["rope_type"], "rope.scaling.factor": parameters["factor"]}
         keys |= {f"rope.scaling.{ours}": parameters.get(theirs) for theirs, ours in YARN_KEYS.items()}

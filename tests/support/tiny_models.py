@@ -36,9 +36,15 @@ _HYBRID = {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 16,
 }
+_THREE_AXES = {
+    "head_dim": 32,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [6, 5, 5]},
+}
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 SHAPES = {
     "qwen3_moe": _EXPERTS | {"norm_topk_prob": True},
+    "qwen3_vl_text": _THREE_AXES,
+    "qwen3_vl_moe_text": _THREE_AXES | _EXPERTS,
     "cohere2": {"num_hidden_layers": 4, "sliding_window": WINDOW, "logit_scale": 0.7},
     "gemma3_text": {"num_hidden_layers": 6, "sliding_window": WINDOW, "head_dim": 32, "query_pre_attn_scalar": 32},
     "gemma4_text": {
@@ -102,7 +108,7 @@ def hf_model(model_type, seed=0, **changes):
     """Weights are large enough, and norms and biases uneven enough, that any slip changes the logits."""
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(model_type, **SHAPE | SHAPES.get(model_type, {}) | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").float().eval()
+    model = _with_output_layer(config).float().eval()
     scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
     for name, parameter in [*model.named_parameters(), *scalars]:
         if name.endswith("A_log"):  # From heads that remember for hundreds of tokens to heads that forget at once.
@@ -111,6 +117,16 @@ def hf_model(model_type, seed=0, **changes):
             parameter.data += torch.randn_like(parameter) * 0.2
         else:
             parameter.data = torch.randn_like(parameter) * 1.5 / parameter.shape[-1] ** 0.5
+    return model
+
+
+def _with_output_layer(config):
+    """In transformers, Qwen3-VL's text model has one only together with its vision tower, so it borrows Qwen3's."""
+    if "_vl_" not in config.model_type:
+        return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**SHAPE))
+    model.model = transformers.AutoModel.from_config(config, attn_implementation="eager")
+    model.config = config
     return model
 
 

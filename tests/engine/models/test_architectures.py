@@ -59,6 +59,8 @@ VARIANTS = {
     "llama with experts": ("mixtral", {"num_local_experts": 4}),
     "qwen3moe": ("qwen3_moe", {}),
     "qwen3moe, experts apart": ("qwen3_moe", {}, experts_apart),
+    "qwen3vl": ("qwen3_vl_text", {}),
+    "qwen3vlmoe": ("qwen3_vl_moe_text", {}, experts_apart),
     "qwen2, fused QKV": ("qwen2", {}, fused_qkv),
     "cohere2": ("cohere2", {}),
     "cohere2, wide window": ("cohere2", {"sliding_window": 450}),

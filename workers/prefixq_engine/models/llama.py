@@ -1,4 +1,7 @@
-"""Llama, Qwen2 (which adds biases) and Qwen3 (which norms queries and keys, and may have experts)."""
+"""Llama, Qwen2 (which adds biases) and Qwen3 (which norms queries and keys, and may have experts).
+
+For text, Qwen3-VL is Qwen3: the three axes of its RoPE all have the token's position.
+"""
 
 from prefixq_engine.layers.attention import Attention, read_key_values
 from prefixq_engine.layers.experts import read_dense_or_experts

@@ -11,6 +11,8 @@ ARCHITECTURES = {
     "qwen2": "llama",
     "qwen3": "llama",
     "qwen3moe": "llama",
+    "qwen3vl": "llama",
+    "qwen3vlmoe": "llama",
     "cohere2": "cohere",
     "gemma3": "gemma",
     "gemma4": "gemma",
