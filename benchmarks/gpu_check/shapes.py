@@ -42,6 +42,7 @@ class Sizes:
 _QWEN3 = Sizes("qwen3", 4, 2, 128, tied=False)
 _SPECIAL = [
     Sizes("llama", 6, 2, 64),
+    Sizes("mistral3", 6, 2, 64),
     Sizes("qwen2", 6, 2, 64),
     _QWEN3,
     replace(_QWEN3, architecture="qwen3moe"),
@@ -87,6 +88,8 @@ def shape_of(sizes: Sizes) -> Shape:
             "ssm.inner_size": 2 * sizes.key_heads * DELTA_SIZE,
             "full_attention_interval": sizes.period,
         }
+    if name == "mistral3":
+        metadata |= {"attention.temperature_scale": 0.1, "rope.scaling.original_context_length": WINDOW}
     if name == "cohere2":
         metadata["logit_scale"] = 1.0
     if name == "gemma4":
@@ -120,7 +123,7 @@ def _attention(sizes: Sizes, full: bool) -> Tensors:
     tensors: Tensors = {f"attn_{part}": (heads * size, width) for part, heads in rows.items()}
     if name == "qwen2":
         tensors |= {f"attn_{part}.bias": (heads * size,) for part, heads in rows.items()}
-    if name not in ("llama", "qwen2", "cohere2"):
+    if name not in ("llama", "mistral3", "qwen2", "cohere2"):
         tensors |= {"attn_q_norm": (size,), "attn_k_norm": (size,)}
     return tensors | {"attn_output": (width, sizes.heads * size)}
 

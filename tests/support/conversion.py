@@ -5,6 +5,7 @@ import numpy as np
 
 ARCHITECTURES = {
     "qwen3_moe": "qwen3moe",
+    "ministral3": "mistral3",
     "qwen3_vl_text": "qwen3vl",
     "qwen3_vl_moe_text": "qwen3vlmoe",
     "gemma3_text": "gemma3",
@@ -27,6 +28,7 @@ YARN_KEYS = {
     "original_max_position_embeddings": "original_context_length",
     "beta_fast": "yarn_beta_fast",
     "attention_factor": "yarn_attn_factor",
+    "mscale_all_dim": "yarn_log_multiplier",
 }
 
 
@@ -86,6 +88,7 @@ def _rope(parameters, head_size):
     local, parameters = parameters.get("sliding_attention"), parameters.get("full_attention", parameters)
     keys = {
         "rope.freq_base": float(parameters["rope_theta"]),
+        "attention.temperature_scale": parameters.get("llama_4_scaling_beta"),
         "rope.freq_base_swa": local and float(local["rope_theta"]),
         "rope.dimension_count": int(head_size * parameters.get("partial_rotary_factor", 1)),
     }
@@ -108,7 +111,7 @@ def _tensors(model, architecture, head_size):
         renamed = [f"blk.{source.split('.')[2]}.{name}" for end, name in RENAMED.items() if source.endswith(end)]
         source = source.replace("mlp.gate.", "block_sparse_moe.gate.") if config.model_type == "mixtral" else source
         name = renamed[0] if renamed else names.get_name(source, try_suffixes=(".weight", ".bias"))
-        if architecture == "llama" and (".attn_q." in name or ".attn_k." in name):
+        if architecture in ("llama", "mistral3") and (".attn_q." in name or ".attn_k." in name):
             value = value.reshape(-1, 2, head_size // 2, *value.shape[1:]).swapaxes(1, 2).reshape(value.shape)
         if architecture in ("gemma3", "qwen3next", "qwen35", "qwen35moe") and "norm" in name and "ssm" not in name:
             value = value + 1

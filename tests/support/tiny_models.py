@@ -40,9 +40,19 @@ _THREE_AXES = {
     "head_dim": 32,
     "rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [6, 5, 5]},
 }
+MISTRAL_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 2048.0,
+    "original_max_position_embeddings": 16,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.1,
+}
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 SHAPES = {
     "qwen3_moe": _EXPERTS | {"norm_topk_prob": True},
+    "ministral3": {"head_dim": 32, "rope_parameters": MISTRAL_YARN},
     "qwen3_vl_text": _THREE_AXES,
     "qwen3_vl_moe_text": _THREE_AXES | _EXPERTS,
     "cohere2": {"num_hidden_layers": 4, "sliding_window": WINDOW, "logit_scale": 0.7},
@@ -65,7 +75,7 @@ SHAPES = {
 }
 EXPERTS_OF_32 = {"moe_intermediate_size": 32}
 EVERY_ARCHITECTURE = {
-    **{name: {} for name in ("llama", "qwen2", "qwen3", "cohere2", "gemma3_text", "qwen3_5_text")},
+    **{name: {} for name in ("llama", "ministral3", "qwen2", "qwen3", "cohere2", "gemma3_text", "qwen3_5_text")},
     **dict.fromkeys(("qwen3_moe", "qwen3_next", "qwen3_5_moe_text"), EXPERTS_OF_32),
     "gemma4_text": EXPERTS_OF_32 | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2},
 }

@@ -6,7 +6,7 @@ import pytest
 
 from prefixq_engine.errors import ModelError
 from tests.support.engines import SHARED, complete, load, logprobs, needs_shared, request
-from tests.support.tiny_models import VOCABULARY, gguf_parts, hf_logprobs, hf_model, write_gguf
+from tests.support.tiny_models import MISTRAL_YARN, VOCABULARY, gguf_parts, hf_logprobs, hf_model, write_gguf
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4, "original_max_position_embeddings": 8192}
 GEMMA_LINEAR = {
@@ -21,6 +21,7 @@ GEMMA_LARGE = {
 }
 GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 24}
 SHARED_MODELS = "llama qwen2 qwen3 qwen3moe cohere2 gemma3 gemma4 gemma4-moe qwen3next qwen35 qwen35moe".split()
+MORE_MODELS = ["mistral3"]
 
 
 def experts_apart(metadata, tensors):
@@ -52,6 +53,8 @@ VARIANTS = {
     "llama with biases, tied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
     "llama without grouping": ("llama", {"num_key_value_heads": 4}),
     "llama, linear RoPE": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}}),
+    "mistral3": ("ministral3", {}),
+    "mistral3, YaRN's magnitude halved": ("ministral3", {"rope_parameters": MISTRAL_YARN | {"mscale_all_dim": 0.5}}),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "qwen3, YaRN": ("qwen3", {"head_dim": 32, "rope_parameters": YARN}),
@@ -99,11 +102,12 @@ def test_answers_agree_with_transformers(variant, tmp_path):
 
 
 @needs_shared
-@pytest.mark.parametrize("name", SHARED_MODELS)
+@pytest.mark.parametrize("name", SHARED_MODELS + MORE_MODELS)
 def test_files_from_llama_cpps_converter_give_their_expected_tokens(name):
-    cases = [json.loads(line) for line in (SHARED / "models" / f"{name}.expected.jsonl").read_text().splitlines()]
+    folder = SHARED / ("more-models" if name in MORE_MODELS else "models")
+    cases = [json.loads(line) for line in (folder / f"{name}.expected.jsonl").read_text().splitlines()]
     requests = [request(key, case["prompt"], len(case["greedy"])) for key, case in enumerate(cases)]
-    for case, answer in zip(cases, complete(load(SHARED / "models" / f"{name}.gguf"), requests), strict=True):
+    for case, answer in zip(cases, complete(load(folder / f"{name}.gguf"), requests), strict=True):
         assert answer.tokens == case["greedy"]
         assert logprobs(answer) == pytest.approx(case["logprobs"], abs=2e-3)
 
@@ -114,6 +118,7 @@ def test_files_from_llama_cpps_converter_give_their_expected_tokens(name):
         (lambda metadata, tensors: metadata.update({"general.architecture": "mamba"}), "'mamba'.*llama"),
         (lambda metadata, tensors: metadata.update({"llama.rope.scaling.type": "longrope"}), "longrope"),
         (lambda metadata, tensors: metadata.update({"llama.attention.clamp_kqv": 8.0}), "clamp_kqv"),
+        (lambda metadata, tensors: metadata.update({"llama.attention.temperature_scale": 0.1}), "temperature_scale"),
         (lambda metadata, tensors: metadata.update({"llama.attention.causal": False}), "causal"),
         (lambda metadata, tensors: metadata.update({"llama.attention.sliding_window": 64}), "sliding_window"),
         (lambda metadata, tensors: metadata.update({"llama.attn_logit_softcapping": 50.0}), "attn_logit_softcapping"),

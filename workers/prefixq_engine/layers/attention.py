@@ -9,6 +9,7 @@ from prefixq_engine.backends.step import Step
 from prefixq_engine.errors import ModelError
 from prefixq_engine.layers.norm import rms_epsilon
 from prefixq_engine.layers.rope import Rope
+from prefixq_engine.layers.temperature import Temperature
 from prefixq_engine.layers.weights import Weights
 from prefixq_engine.state.kinds import KeyValues
 from prefixq_engine.weights.gguf_file import GGUFFile
@@ -57,6 +58,7 @@ class Attention:
         rope: Rope | None,
         *,
         scale: float | None = None,
+        temperature: Temperature | None = None,
         gated: bool = False,
         normed_values: bool = False,
         shares_kv_of: int | None = None,
@@ -72,6 +74,7 @@ class Attention:
         size = kind.head_size
         self._kind = kind
         self._rope = rope.on(backend) if rope else None
+        self._temperature = temperature
         self._gate = backend.gating("sigmoid", kind.heads * size) if gated else None
         self._scale = scale or weights.file.get("attention.scale") or size**-0.5
         self._writes_kv = shares_kv_of is None
@@ -116,6 +119,8 @@ class Attention:
             qk = self._qk_norm(qk)
         if self._rope:
             self._rope.rotate_(qk, step)
+        if self._temperature:
+            self._temperature.scale_(qk[:, :heads], step)
         if self._writes_kv:
             if self._value_norm:
                 values = self._value_norm(values)

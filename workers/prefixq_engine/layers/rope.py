@@ -83,6 +83,16 @@ def read_local_rope(file: GGUFFile, head_size: int) -> Rope:
     return Rope(_frequencies(size, base), halves=True)
 
 
+def read_original_context(file: GGUFFile) -> int:
+    """The context that the model had before its RoPE was scaled."""
+    context = int(file.require("rope.scaling.original_context_length"))
+    if context < 1:
+        raise ModelError(
+            f"{file.paths[0]} has a rope.scaling.original_context_length of {context}; convert the model again"
+        )
+    return context
+
+
 def _frequencies(size: int, base: float) -> Tensor:
     """In float32, as in training. The powers are taken in doubles, as torch's own differ between processors."""
     exponents = torch.arange(0, size, 2).float() / size
@@ -93,9 +103,10 @@ def _yarn_magnitude(file: GGUFFile, factor: float) -> float:
     """YaRN's own. Raises ModelError if the file names another, since it does not say how that is meant.
 
     The converter writes both `attention_factor`, which replaces YaRN's own, and `attn_factor`, which multiplies it,
-    under one key.
+    under one key. `yarn_log_multiplier` is transformers' `mscale_all_dim`: at 1, it cancels YaRN's magnitude.
     """
-    magnitude = 1 + 0.1 * math.log(max(factor, 1))
+    growth = 0.1 * math.log(max(factor, 1))
+    magnitude = (1 + growth) / (1 + growth * file.get("rope.scaling.yarn_log_multiplier", 0.0))
     named = file.get("rope.scaling.yarn_attn_factor", magnitude)
     if not math.isclose(named, magnitude, rel_tol=1e-4):
         raise ModelError(
@@ -108,7 +119,7 @@ def _yarn_magnitude(file: GGUFFile, factor: float) -> float:
 
 def _yarn_ramp(file: GGUFFile, size: int, base: float) -> Tensor:
     """How far YaRN slows each pair: 0 if it rotates many times within the trained context, and 1 if not once."""
-    context = file.require("rope.scaling.original_context_length")
+    context = read_original_context(file)
 
     def pair_that_rotates(times: float) -> float:
         return size * math.log(context / (times * 2 * math.pi)) / (2 * math.log(base))

@@ -8,6 +8,7 @@ from prefixq_engine.weights.gguf_file import NO_OUTPUT_LAYER, GGUFFile
 
 ARCHITECTURES = {
     "llama": "llama",
+    "mistral3": "llama",
     "qwen2": "llama",
     "qwen3": "llama",
     "qwen3moe": "llama",
@@ -59,6 +60,8 @@ UNSUPPORTED_METADATA: dict[str, tuple[object, ...]] = {
     "router_logit_softcapping": (0,),
 }
 """Each of these changes the arithmetic, unless it has one of the values given."""
+IMPLEMENTED_METADATA = {"mistral3": ("attention.temperature_scale", "rope.scaling.yarn_log_multiplier")}
+"""The keys of `UNSUPPORTED_METADATA` that an architecture does follow."""
 KNOWN_ROPE_KEYS = (
     "rope.dimension_count",
     "rope.dimension_count_swa",
@@ -96,8 +99,9 @@ def check_supported(file: GGUFFile) -> None:
     _check_embedding_parts(file)
     _check_types(file)
     _check_rope_keys(file)
+    implemented = IMPLEMENTED_METADATA.get(file.architecture, ())
     for key, neutral in UNSUPPORTED_METADATA.items():
-        if file.get(key) not in (None, *neutral):
+        if key not in implemented and file.get(key) not in (None, *neutral):
             raise ModelError(f"{path} sets {file.architecture}.{key}, which is not supported; use another model")
     window = file.get("attention.sliding_window")
     if window and ARCHITECTURES[file.architecture] not in WINDOWED and window < file.require("context_length"):
