@@ -32,7 +32,7 @@ class Sizes:
 
     @property
     def routed(self) -> bool:
-        return self.architecture.endswith(("moe", "next", "gemma4"))
+        return self.architecture.endswith(("moe", "next", "gemma4", "gpt-oss"))
 
     @property
     def hybrid(self) -> bool:
@@ -50,6 +50,7 @@ _SPECIAL = [
     replace(_QWEN3, architecture="qwen3vlmoe"),
     Sizes("cohere2", 4, 2, 128),
     Sizes("gemma4", layers=4),
+    Sizes("gpt-oss", 6, 2, 64, tied=False),
 ]
 SMALL = {name: Sizes(name) for name in ARCHITECTURES} | {sizes.architecture: sizes for sizes in _SPECIAL}
 REAL = {
@@ -90,6 +91,12 @@ def shape_of(sizes: Sizes) -> Shape:
         }
     if name == "mistral3":
         metadata |= {"attention.temperature_scale": 0.1, "rope.scaling.original_context_length": WINDOW}
+    if name == "gpt-oss":
+        metadata |= {
+            "rope.scaling.type": "yarn",
+            "rope.scaling.factor": 8.0,
+            "rope.scaling.original_context_length": 4096,
+        }
     if name == "cohere2":
         metadata["logit_scale"] = 1.0
     if name == "gemma4":
@@ -121,9 +128,11 @@ def _attention(sizes: Sizes, full: bool) -> Tensors:
     size = sizes.head_size * (1 + wide)
     rows = {"q": sizes.heads * (1 + sizes.hybrid), "k": sizes.kv_heads} | ({} if wide else {"v": sizes.kv_heads})
     tensors: Tensors = {f"attn_{part}": (heads * size, width) for part, heads in rows.items()}
-    if name == "qwen2":
+    if name == "gpt-oss":
+        tensors |= {"attn_sinks": (sizes.heads,), "attn_output.bias": (width,)}
+    if name in ("qwen2", "gpt-oss"):
         tensors |= {f"attn_{part}.bias": (heads * size,) for part, heads in rows.items()}
-    if name not in ("llama", "mistral3", "qwen2", "cohere2"):
+    if name not in ("llama", "mistral3", "qwen2", "cohere2", "gpt-oss"):
         tensors |= {"attn_q_norm": (size,), "attn_k_norm": (size,)}
     return tensors | {"attn_output": (width, sizes.heads * size)}
 
@@ -151,10 +160,14 @@ def _rest(sizes: Sizes) -> Tensors:
         return {f"ffn_{part}{suffix}": (*stack, *shape) for part, shape in parts.items()}
 
     norms = {"llama": "ffn", "cohere": "", "gemma": "post_attention ffn post_ffw", "qwen_hybrid": "post_attention"}
+    norms["gpt_oss"] = "post_attention"
     tensors: Tensors = {f"{norm}_norm": (width,) for norm in ["attn", *norms[ARCHITECTURES[name]].split()]}
     if not sizes.routed:
         return tensors | network()
     tensors["ffn_gate_inp"] = (sizes.experts, width)
+    if name == "gpt-oss":
+        tensors["ffn_gate_inp.bias"] = (sizes.experts,)
+        tensors |= {f"{matrix}.bias": shape[:2] for matrix, shape in network("_exps", sizes.experts).items()}
     if name != "gemma4":
         shared = network("_shexp") | {"ffn_gate_inp_shexp": (width,)} if sizes.hybrid else {}
         return tensors | network("_exps", sizes.experts) | shared

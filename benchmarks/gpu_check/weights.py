@@ -42,6 +42,8 @@ ROLES = {
 
 def every_type(model: Shape, name: str) -> Type:
     """A matrix has the same type in all models, which therefore share their compilations."""
+    if name.endswith(".bias"):  # The experts' biases, which have a row for each.
+        return Type.F32
     return next(kind for kind, roles in ROLES.items() if name.split(".")[-2] in roles.split())
 
 

@@ -122,7 +122,9 @@ def test_reuse_equals_cold_for_any_tree_step_size_memory_and_threads(quantised, 
         assert_no_leak(engine.cache)
 
 
-@pytest.mark.parametrize("model_type", slow_except(EVERY_ARCHITECTURE, ["llama", "gemma4_text", "qwen3_next"]))
+@pytest.mark.parametrize(
+    "model_type", slow_except(EVERY_ARCHITECTURE, ["llama", "gemma4_text", "qwen3_next", "gpt_oss"])
+)
 def test_forks_at_edges_preemption_restoring_and_scoring_all_happen_and_change_no_bit(quantised, model_type, tmp_path):
     path, prompt = quantised(model_type), text(0, 300)
     site = Site(path, tmp_path, least_tokens=250)
@@ -146,6 +148,12 @@ def test_forks_at_edges_preemption_restoring_and_scoring_all_happen_and_change_n
 
     (scored,) = complete(engine, [request(0, [*growing[1].prompt, *answers[1].tokens], 0, score_prompt=True)])
     assert scored.prompt_logprobs[4:] == answers[1].logprobs
+
+
+def test_attention_temperature_changes_no_bit_with_the_step(tiny):
+    path = tiny("ministral3")
+    requests = with_endings(text(0, 70), 0, 1, 2)
+    assert_as_cold(path, requests, complete(load(path, dtype="auto", prefill_tokens=13), requests))
 
 
 def test_a_model_whose_bits_depend_on_the_step_is_not_healthy(llama, monkeypatch, caplog):

@@ -10,6 +10,7 @@ import torch
 from prefixq_engine.backends import selection
 from prefixq_engine.backends.cuda import checks as gpu_checks
 from prefixq_engine.backends.cuda.backend import CudaBackend
+from prefixq_engine.backends.operations import ExpertBiases
 from prefixq_engine.backends.reference import checks
 from prefixq_engine.state.kinds import KeyValues, Recurrent
 from prefixq_engine.weights.matrix import CODEBOOK_TYPES, KEPT_TYPES
@@ -64,6 +65,11 @@ def compile_all(target):
         for backend, name in ((usual, "Q4_K"), (usual, "BF16"), (exact, "F32")):
             experts = [random_matrix(Path(folder), name, 512, 512)] * 2
             gpu_checks.check_experts(backend, backend.experts(experts, experts, experts, "silu"))
+        gates, ups = ([random_matrix(Path(folder), name, 320, 320)] * 2 for name in ("MXFP4", "Q8_0"))
+        biases = ExpertBiases(*torch.zeros(3, 2, 320))
+        for own_ups in (gates, ups):
+            experts = usual.experts(gates, own_ups, gates, "clamped_swiglu", biases)
+            experts(usual.place(torch.zeros(1, 320)), torch.tensor([[0, 1]]), torch.ones(1, 2))
     for backend in (usual, exact):
         for kind in (KeyValues(9, 3, 64), KeyValues(32, 8, 128), KeyValues(16, 2, 256), KeyValues(16, 1, 512)):
             checks.check_attention(backend, kind)

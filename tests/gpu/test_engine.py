@@ -63,6 +63,16 @@ def test_a_quantised_model_passes_its_checks_and_stays_close_to_float32(gpu, mod
     assert rounding_error(path, requests, answers) < BFLOAT16
 
 
+def test_attention_temperature_follows_the_positions_of_replayed_steps(trusted, tiny):
+    """The answer passes position 16, where the temperature first changes."""
+    path, requests = tiny("ministral3"), [request(0, text(0, 15), 4)]
+    with torch.device("meta"):
+        engine = load(path, sequences=1)
+        (answer,) = complete(engine, requests)
+    assert engine.graph_steps == engine.steps
+    assert_same_answer(answer, cold(path, requests)[0])
+
+
 def test_rows_go_to_their_own_experts(trusted, tmp_path):
     path = write_quantised(tmp_path / "q.gguf", hf_model("qwen3_5_moe_text", **EXPERTS_OF_32))
     requests = with_endings(text(0, 20), 0, 1, 2)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from prefixq_engine.backends.cuda import routing
-from prefixq_engine.backends.operations import SharedExpert
+from prefixq_engine.backends.operations import ExpertBiases, SharedExpert
 from prefixq_engine.backends.reference import checks
 from prefixq_engine.backends.reference.backend import ReferenceBackend
 from tests.support.gpus import ROUNDING
@@ -62,3 +62,23 @@ def test_grouped_experts(backend, rows, crowded, up_type, tmp_path):
         checks.agree(mixture(backend.place(x), chosen, shares), expected, 2 * ROUNDING[backend.dtype])
         result = mixture(backend.place(x), chosen, shares, SharedExpert(shared, backend.place(gate)), residual)
         checks.agree(result, expected + shared * gate.sigmoid() + residual, 2 * ROUNDING[backend.dtype])
+
+
+@pytest.mark.parametrize(
+    ("up_type", "activation"), [("MXFP4", "clamped_swiglu"), ("Q8_0", "clamped_swiglu"), ("Q8_0", "silu")]
+)
+def test_experts_with_biases(backend, up_type, activation, tmp_path):
+    """The biases take gates and ups beyond the clamps. As in gpt-oss, no size is a multiple of a tile's."""
+    shapes = [("MXFP4", 96, 32), (up_type, 96, 32), ("MXFP4", 32, 96)]
+    matrices = [
+        [random_matrix(tmp_path, *shape, seed=3 * part + expert) for expert in range(3)]
+        for part, shape in enumerate(shapes)
+    ]
+    biases = ExpertBiases(*(8 * checks.made_up(3, shape[1], seed=part) for part, shape in enumerate(shapes)))
+    x = checks.made_up(9, 32) * 8
+    shares, chosen = checks.made_up(9, 3).sigmoid().topk(2)
+    expected = ReferenceBackend().experts(*matrices, activation, biases)(x, chosen, shares)
+
+    experts = backend.experts(*matrices, activation, biases)
+    for mixture in (experts, experts.twin):
+        checks.agree(mixture(backend.place(x), chosen, shares), expected, 2 * ROUNDING[backend.dtype])

@@ -13,6 +13,7 @@ ARCHITECTURES = {
     "qwen3_next": "qwen3next",
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",
+    "gpt_oss": "gpt-oss",
     "mixtral": "llama",
 }
 RENAMED = {
@@ -40,7 +41,7 @@ def convert(model):
         config.per_layer_config[n] if architecture == "gemma4" else config for n in range(config.num_hidden_layers)
     ]
     head_size = getattr(layers[-1], "head_dim", None) or config.hidden_size // config.num_attention_heads
-    tensors = _tensors(model, architecture, head_size)
+    tensors = _gpt_oss_tensors(model) if architecture == "gpt-oss" else _tensors(model, architecture, head_size)
     shape = {
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
@@ -59,7 +60,7 @@ def convert(model):
     if routers := [value for name, value in tensors.items() if name.endswith("ffn_gate_inp.weight")]:
         used = config.top_k_experts if architecture == "gemma4" else config.num_experts_per_tok
         shape |= {"expert_count": len(routers[0]), "expert_used_count": used}
-    if architecture in ("cohere2", "gemma3", "gemma4"):
+    if architecture in ("cohere2", "gemma3", "gemma4", "gpt-oss"):
         shape["attention.sliding_window"] = config.sliding_window
     if architecture == "gemma4":
         shape |= {
@@ -117,6 +118,22 @@ def _tensors(model, architecture, head_size):
             value = value + 1
         value = -np.exp(value) if name.endswith("ssm_a") else value[:, 0] if "conv1d" in name else value
         tensors[name] = _tile_value_heads(config, name, value) if architecture.startswith("qwen35") else value
+    return tensors
+
+
+def _gpt_oss_tensors(model):
+    """In transformers, its experts are transposed, and each gate is followed by its up."""
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GPT_OSS, model.config.num_hidden_layers)
+    tensors = {}
+    for source, parameter in model.named_parameters():
+        value = parameter.detach().numpy()
+        if ".experts." in source:
+            value, end = (value, "bias") if source.endswith("bias") else (value.swapaxes(1, 2), "weight")
+            parts = {"down": value} if "down" in source else {"gate": value[:, ::2], "up": value[:, 1::2]}
+            tensors |= {f"blk.{source.split('.')[2]}.ffn_{part}_exps.{end}": own for part, own in parts.items()}
+        else:
+            source = source.replace("sinks", "sinks.weight")
+            tensors[names.get_name(source, try_suffixes=(".weight", ".bias"))] = value
     return tensors
 
 

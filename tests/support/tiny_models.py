@@ -69,14 +69,22 @@ SHAPES = {
         "hidden_size_per_layer_input": 8,
         "final_logit_softcapping": 5.0,
     },
+    "gpt_oss": {
+        "max_position_embeddings": 131072,
+        "head_dim": 32,
+        "sliding_window": WINDOW,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+    },
     "qwen3_next": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 40},
     "qwen3_5_text": _HYBRID,
     "qwen3_5_moe_text": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 40},
 }
 EXPERTS_OF_32 = {"moe_intermediate_size": 32}
 EVERY_ARCHITECTURE = {
-    **{name: {} for name in ("llama", "ministral3", "qwen2", "qwen3", "cohere2", "gemma3_text", "qwen3_5_text")},
+    **{name: {} for name in ("llama", "qwen2", "qwen3", "cohere2", "gemma3_text", "qwen3_5_text")},
     **dict.fromkeys(("qwen3_moe", "qwen3_next", "qwen3_5_moe_text"), EXPERTS_OF_32),
+    "gpt_oss": {"intermediate_size": 32},
     "gemma4_text": EXPERTS_OF_32 | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2},
 }
 STATE_KINDS = {"full": "llama", "window": "cohere2", "recurrent": "qwen3_5_text"}
@@ -123,6 +131,12 @@ def hf_model(model_type, seed=0, **changes):
     for name, parameter in [*model.named_parameters(), *scalars]:
         if name.endswith("A_log"):  # From heads that remember for hundreds of tokens to heads that forget at once.
             parameter.data = torch.linspace(-6, 2, len(parameter))
+        elif name.endswith("sinks"):  # From heads that ignore their sink to heads that see little else.
+            parameter.data = torch.linspace(-2, 8, len(parameter))
+        elif name.endswith("gate_up_proj_bias"):  # Some of gpt-oss's gates and ups are then clamped.
+            parameter.data = torch.randn_like(parameter) * 4
+        elif name.endswith("experts.down_proj") and model_type == "gpt_oss":  # Its inputs are that much larger.
+            parameter.data = torch.randn_like(parameter) * 0.1 / parameter.shape[1] ** 0.5
         elif parameter.dim() == 1:
             parameter.data += torch.randn_like(parameter) * 0.2
         else:
@@ -178,7 +192,11 @@ def write_gguf(path, metadata, tensors, **writer_options):
 def write_quantised(path, model):
     """In Q8_0, where a matrix's size allows. As in llama.cpp's files, routers stay as they are."""
     (metadata, tensors), q8_0 = gguf_parts(model), gguf.GGMLQuantizationType.Q8_0
-    fitting = {n: v for n, v in tensors.items() if v.ndim > 1 and v.shape[-1] % 32 == 0 and "gate_inp" not in n}
+    fitting = {
+        n: v
+        for n, v in tensors.items()
+        if v.ndim > 1 and "bias" not in n and v.shape[-1] % 32 == 0 and "gate_inp" not in n
+    }
     return write_gguf(path, metadata, tensors | {n: (gguf.quants.quantize(v, q8_0), q8_0) for n, v in fitting.items()})
 
 

@@ -21,7 +21,7 @@ GEMMA_LARGE = {
 }
 GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 24}
 SHARED_MODELS = "llama qwen2 qwen3 qwen3moe cohere2 gemma3 gemma4 gemma4-moe qwen3next qwen35 qwen35moe".split()
-MORE_MODELS = ["mistral3"]
+MORE_MODELS = ["mistral3", "gpt-oss"]
 
 
 def experts_apart(metadata, tensors):
@@ -74,6 +74,7 @@ VARIANTS = {
     "gemma4, shared KV and per-layer embeddings": ("gemma4_text", {}),
     "gemma4, dense, V from K": ("gemma4_text", GEMMA_LARGE),
     "gemma4, experts": ("gemma4_text", GEMMA_LARGE | GEMMA_EXPERTS),
+    "gpt-oss": ("gpt_oss", {}),
     "qwen3next, ssm_in": ("qwen3_next", {}),
     "qwen3next": ("qwen3_next", {}, qkv_and_gate_apart, experts_apart),
     "qwen35": ("qwen3_5_text", {}),

@@ -1,11 +1,20 @@
 """Operations that are composed of a backend's simpler ones. A backend may have one kernel for each instead."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from prefixq_engine.backends.operations import DeltaInputs, DeltaWeights, Function, Linear, Norm
+from prefixq_engine.backends.operations import (
+    CLAMP_LIMIT,
+    CLAMPED_SLOPE,
+    DeltaInputs,
+    DeltaWeights,
+    Function,
+    Linear,
+    Norm,
+)
 
 
 class Primitives(Protocol):
@@ -25,6 +34,13 @@ class Primitives(Protocol):
 def gate(backend: Primitives, function: Function, x: Tensor, gates: Tensor) -> Tensor:
     """A `Gating`."""
     return x * backend.activate(gates, function)
+
+
+def clamped_swiglu(sigmoid: Callable[[Tensor], Tensor], gates: Tensor, ups: Tensor) -> Tensor:
+    """gpt-oss's activation: a steeper SiLU of the gates, times the ups plus one. Both are clamped first."""
+    gates = gates.clamp(max=CLAMP_LIMIT)
+    ups = ups.clamp(-CLAMP_LIMIT, CLAMP_LIMIT).add_(1)
+    return sigmoid(gates * CLAMPED_SLOPE).mul_(gates).mul_(ups)
 
 
 def gated_norm(norm: Norm, gates: Linear, heads: Tensor, x: Tensor) -> Tensor:

@@ -16,6 +16,8 @@ from prefixq_engine.backends.operations import (
     Activation,
     AttentionStep,
     DeltaWeights,
+    ExpertActivation,
+    ExpertBiases,
     FeedForward,
     Function,
     GatedNorm,
@@ -138,7 +140,12 @@ class Backend(ABC):
 
     @abstractmethod
     def experts(
-        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], activation: Activation
+        self,
+        gates: Sequence[Matrix],
+        ups: Sequence[Matrix],
+        downs: Sequence[Matrix],
+        activation: ExpertActivation,
+        biases: ExpertBiases | None = None,
     ) -> Mixture:
         """Takes a matrix of each kind for each expert."""
 

@@ -11,6 +11,10 @@ from prefixq_engine.state.pools import KeyValuePool, RecurrentPool
 
 Activation = Literal["silu", "gelu"]
 """GELU is the approximation by tanh."""
+ExpertActivation = Activation | Literal["clamped_swiglu"]
+"""The last changes both gate and up, as `composed.clamped_swiglu` defines."""
+CLAMP_LIMIT = 7.0
+CLAMPED_SLOPE = 1.702
 GateFunction = Literal["silu", "gelu", "sigmoid"]
 Function = Literal["silu", "gelu", "sigmoid", "softplus", "tanh", "exp"]
 
@@ -52,6 +56,14 @@ class FeedForward:
 
     def plus(self, x: Tensor, residual: Tensor) -> Tensor:
         return self.down.plus(self.inner(x), residual)
+
+
+class ExpertBiases(NamedTuple):
+    """Each is [experts, outputs]."""
+
+    gates: Tensor
+    ups: Tensor
+    downs: Tensor
 
 
 class SharedExpert(NamedTuple):
@@ -122,8 +134,11 @@ class AttentionStep(Protocol):
     def write(self, pool: KeyValuePool, keys: Tensor, values: Tensor) -> None:
         """Stores the rows' keys and values, both [rows, kv heads, size]."""
 
-    def attend(self, pool: KeyValuePool, queries: Tensor, scale: float) -> Tensor:
-        """Each of [rows, heads, size] attends to its sequence's keys, up to its own. The result has that shape."""
+    def attend(self, pool: KeyValuePool, queries: Tensor, scale: float, sinks: Tensor | None = None) -> Tensor:
+        """Each of [rows, heads, size] attends to its sequence's keys, up to its own. The result has that shape.
+
+        `sinks` is [heads], in float32. Each is the score of one more key, whose value is zero. It is not scaled.
+        """
 
 
 class RecurrentStep(Protocol):

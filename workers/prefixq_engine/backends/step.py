@@ -90,9 +90,9 @@ class Step:
         """Both are [rows, kv heads, size]. All pieces write before any reads, so they share a prefix within a step."""
         self._attention[self._state.kinds[layer]].write(self._state.key_values[layer], keys, values)
 
-    def attend(self, layer: int, queries: Tensor, scale: float) -> Tensor:
-        """Each of the [rows, heads, size] attends to its past, as `layer` has stored it."""
-        return self._attention[self._state.kinds[layer]].attend(self._state.key_values[layer], queries, scale)
+    def attend(self, layer: int, queries: Tensor, scale: float, sinks: Tensor | None = None) -> Tensor:
+        """Each of the [rows, heads, size] attends to its past, as `layer` has stored it. See `AttentionStep`."""
+        return self._attention[self._state.kinds[layer]].attend(self._state.key_values[layer], queries, scale, sinks)
 
     def convolve(self, layer: int, x: Tensor, taps: Tensor) -> Tensor:
         """See `RecurrentStep`."""

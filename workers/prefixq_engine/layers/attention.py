@@ -59,12 +59,14 @@ class Attention:
         *,
         scale: float | None = None,
         temperature: Temperature | None = None,
+        has_sinks: bool = False,
         gated: bool = False,
         normed_values: bool = False,
         shares_kv_of: int | None = None,
     ) -> None:
         """Reads the layer's weights.
 
+        `has_sinks`: each head has a learnt score that takes part in its softmax, and has no value.
         `gated`: in the file, each head's query is followed by a gate for that head's result.
         `normed_values`: values get an RMS norm without weights, and are the keys if the file has none.
         `shares_kv_of`: the layer whose keys and values this one reads. It then computes none of its own.
@@ -75,6 +77,9 @@ class Attention:
         self._kind = kind
         self._rope = rope.on(backend) if rope else None
         self._temperature = temperature
+        self._sinks = None
+        if has_sinks:
+            self._sinks = weights.tensor(f"{block}.attn_sinks.weight", kind.heads).to(backend.device)
         self._gate = backend.gating("sigmoid", kind.heads * size) if gated else None
         self._scale = scale or weights.file.get("attention.scale") or size**-0.5
         self._writes_kv = shares_kv_of is None
@@ -125,7 +130,7 @@ class Attention:
             if self._value_norm:
                 values = self._value_norm(values)
             step.store_kv(self._kv_layer, qk[:, heads:], values)
-        attended = step.attend(self._kv_layer, qk[:, :heads], self._scale)  # [rows, heads, size]
+        attended = step.attend(self._kv_layer, qk[:, :heads], self._scale, self._sinks)  # [rows, heads, size]
         if self._gate:
             attended = self._gate(attended, projected[:, -heads:])
         return attended.flatten(1)

@@ -2,7 +2,14 @@
 
 from torch import Tensor
 
-from prefixq_engine.backends.operations import Activation, FeedForward, Linear, SharedExpert
+from prefixq_engine.backends.operations import (
+    Activation,
+    ExpertActivation,
+    ExpertBiases,
+    FeedForward,
+    Linear,
+    SharedExpert,
+)
 from prefixq_engine.layers.feed_forward import read_feed_forward
 from prefixq_engine.layers.weights import Weights
 from prefixq_engine.weights.matrix import Matrix
@@ -11,15 +18,19 @@ from prefixq_engine.weights.matrix import Matrix
 class Experts:
     """Each row takes the experts that the router ranks highest, weighted by a softmax over those alone."""
 
-    def __init__(self, weights: Weights, layer: int, activation: Activation = "silu") -> None:
+    def __init__(
+        self, weights: Weights, layer: int, activation: ExpertActivation = "silu", *, biased: bool = False
+    ) -> None:
+        """`biased`: each of an expert's matrices has a bias."""
         block = f"blk.{layer}"
         count = weights.file.require("expert_count")
         used = weights.file.require("expert_used_count")
         self._router = weights.linear(f"{block}.ffn_gate_inp", count, weights.width)
         self._route = weights.backend.routing(count, used, weights.optional(f"{block}.ffn_down_exps.scale", count))
         gates, ups, downs = _read_matrices(weights, block, count)
-        self._mixture = weights.backend.experts(gates, ups, downs, activation)
-        self._shared = _read_shared_expert(weights, layer, activation)
+        biases = _read_biases(weights, block, count, downs[0].inputs) if biased else None
+        self._mixture = weights.backend.experts(gates, ups, downs, activation, biases)
+        self._shared = None if activation == "clamped_swiglu" else _read_shared_expert(weights, layer, activation)
 
     def __call__(self, x: Tensor, routed_by: Tensor, residual: Tensor | None = None) -> Tensor:
         """The experts get `x`, and the router gets `routed_by`. These, and the result, are [rows, width]."""
@@ -56,6 +67,14 @@ def _read_matrices(weights: Weights, block: str, count: int) -> tuple[list[Matri
         gates = unstack("gate", inner, weights.width)
         ups = unstack("up", inner, weights.width)
     return gates, ups, downs
+
+
+def _read_biases(weights: Weights, block: str, count: int, inner: int) -> ExpertBiases:
+    return ExpertBiases(
+        gates=weights.tensor(f"{block}.ffn_gate_exps.bias", count, inner),
+        ups=weights.tensor(f"{block}.ffn_up_exps.bias", count, inner),
+        downs=weights.tensor(f"{block}.ffn_down_exps.bias", count, weights.width),
+    )
 
 
 def _read_shared_expert(weights: Weights, layer: int, activation: Activation) -> tuple[FeedForward, Linear] | None:

@@ -49,8 +49,11 @@ class PlacedRope:
         return self._backend.cos_sin(angles).mul_(self._magnitude)  # [rows, pairs, 2]
 
 
-def read_rope(weights: Weights, head_size: int, *, halves: bool) -> Rope:
-    """With the file's scaling applied. Raises ModelError for a scaling other than linear or YaRN."""
+def read_rope(weights: Weights, head_size: int, *, halves: bool, rounded_ramp: bool = True) -> Rope:
+    """With the file's scaling applied. Raises ModelError for a scaling other than linear or YaRN.
+
+    `rounded_ramp` is whether YaRN's ramp begins and ends at whole pairs, which files do not record.
+    """
     file = weights.file
     size = file.get("rope.dimension_count", head_size)
     # Only Llama has files from before there was a key for the base, which was then always the same.
@@ -67,7 +70,7 @@ def read_rope(weights: Weights, head_size: int, *, halves: bool) -> Rope:
         frequencies /= factor
     elif scaling == "yarn":
         factor = file.require("rope.scaling.factor")
-        ramp = _yarn_ramp(file, size, base)
+        ramp = _yarn_ramp(file, size, base, rounded=rounded_ramp)
         frequencies = frequencies * (1 - ramp) + frequencies / factor * ramp
         magnitude = _yarn_magnitude(file, factor)
     elif scaling != "none":
@@ -81,6 +84,14 @@ def read_local_rope(file: GGUFFile, head_size: int) -> Rope:
     size = file.get("rope.dimension_count_swa", head_size)
     base = file.get("rope.freq_base_swa", 10000.0)
     return Rope(_frequencies(size, base), halves=True)
+
+
+def refuse_local_base(file: GGUFFile) -> None:
+    """For a model that has one RoPE. Raises ModelError if the file gives its window layers another base."""
+    if file.get("rope.freq_base_swa") not in (None, file.get("rope.freq_base")):
+        raise ModelError(
+            f"{file.paths[0]} sets {file.architecture}.rope.freq_base_swa, which is not supported; use another model"
+        )
 
 
 def read_original_context(file: GGUFFile) -> int:
@@ -117,13 +128,15 @@ def _yarn_magnitude(file: GGUFFile, factor: float) -> float:
     return magnitude
 
 
-def _yarn_ramp(file: GGUFFile, size: int, base: float) -> Tensor:
+def _yarn_ramp(file: GGUFFile, size: int, base: float, *, rounded: bool) -> Tensor:
     """How far YaRN slows each pair: 0 if it rotates many times within the trained context, and 1 if not once."""
     context = read_original_context(file)
 
     def pair_that_rotates(times: float) -> float:
         return size * math.log(context / (times * 2 * math.pi)) / (2 * math.log(base))
 
-    low = max(0, math.floor(pair_that_rotates(file.get("rope.scaling.yarn_beta_fast", 32.0))))
-    high = min(size - 1, math.ceil(pair_that_rotates(file.get("rope.scaling.yarn_beta_slow", 1.0))))
+    low = max(0, pair_that_rotates(file.get("rope.scaling.yarn_beta_fast", 32.0)))
+    high = min(size - 1, pair_that_rotates(file.get("rope.scaling.yarn_beta_slow", 1.0)))
+    if rounded:
+        low, high = math.floor(low), math.ceil(high)
     return ((torch.arange(size // 2) - low) / max(high - low, 0.001)).clamp(0, 1)

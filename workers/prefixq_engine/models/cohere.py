@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from prefixq_engine.backends.operations import FeedForward, Norm
-from prefixq_engine.errors import ModelError
 from prefixq_engine.layers.attention import Attention, read_key_values, read_window
 from prefixq_engine.layers.feed_forward import read_feed_forward
 from prefixq_engine.layers.norm import read_layer_norm
-from prefixq_engine.layers.rope import read_rope
+from prefixq_engine.layers.rope import read_rope, refuse_local_base
 from prefixq_engine.layers.weights import Weights
 from prefixq_engine.models.decoder import Decoder
 
@@ -31,8 +30,7 @@ class _ParallelBlock:
 def build(weights: Weights) -> Decoder:
     file = weights.file
     file.require("logit_scale")  # The decoder would take a missing one for 1.
-    if file.get("rope.freq_base_swa") not in (None, file.get("rope.freq_base")):
-        raise ModelError(f"{file.paths[0]} sets cohere2.rope.freq_base_swa, which is not supported; use another model")
+    refuse_local_base(file)
     layers = range(file.require("block_count"))
     kinds = {layer: read_key_values(file, layer, read_window(file, layer, period=4)) for layer in layers}
     rope = read_rope(weights, kinds[0].head_size, halves=False)

@@ -7,7 +7,17 @@ import torch
 from torch import Tensor
 
 from prefixq_engine.backends.interface import Backend
-from prefixq_engine.backends.operations import Activation, FeedForward, Linear, Lookup, Mixture, Norm, OutputLayer
+from prefixq_engine.backends.operations import (
+    Activation,
+    ExpertActivation,
+    ExpertBiases,
+    FeedForward,
+    Linear,
+    Lookup,
+    Mixture,
+    Norm,
+    OutputLayer,
+)
 from prefixq_engine.backends.staging import Staging
 from prefixq_engine.layers.weights import Weights
 from prefixq_engine.models.loading import build_model
@@ -66,7 +76,12 @@ class _Outline(Backend):
         return FeedForward(_cannot_run, _UnreadLinear())
 
     def experts(
-        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], activation: Activation
+        self,
+        gates: Sequence[Matrix],
+        ups: Sequence[Matrix],
+        downs: Sequence[Matrix],
+        activation: ExpertActivation,
+        biases: ExpertBiases | None = None,
     ) -> Mixture:
         return _cannot_run
 

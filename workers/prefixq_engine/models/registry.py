@@ -17,12 +17,13 @@ ARCHITECTURES = {
     "cohere2": "cohere",
     "gemma3": "gemma",
     "gemma4": "gemma",
+    "gpt-oss": "gpt_oss",
     "qwen3next": "qwen_hybrid",
     "qwen35": "qwen_hybrid",
     "qwen35moe": "qwen_hybrid",
 }
 """The module whose `build` composes each."""
-WINDOWED = ("cohere", "gemma")
+WINDOWED = ("cohere", "gemma", "gpt_oss")
 ENCODERS = (
     "bert",
     "eurobert",

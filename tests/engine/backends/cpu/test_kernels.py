@@ -114,14 +114,15 @@ def test_attention_on_random_trees(backend, heads, kv_heads, size, window):
     scheduler.add([Sequence(key, as_tokens(prompt), 50) for key, prompt in enumerate(prompts)])
     pool, by_position = KeyValuePool(kind, slots, backend.memory), torch.randn(slots, 2, kv_heads, size)
     pool.keys.fill_(torch.nan)
-    for _ in range(5):
+    uneven_sinks = torch.tensor([3.0, -200, 200, -torch.inf, 0, 30, -30, 5]).repeat(4)[:heads]
+    for sinks in (None, uneven_sinks, None, uneven_sinks, None):
         layout = Layout(scheduler.plan())
         pieces = layout.pieces
         new = torch.cat([by_position[p.start : p.stop] + by_position[p.tokens] for p in pieces])
         step, queries = backend.attention_step(kind, slots, layout, backend.staging), torch.randn(len(new), heads, size)
         step.write(pool, *new.unbind(1))
-        expected = PlainAttention(pieces, window)(queries, pool.keys.float(), pool.values.float(), 0.2)
-        torch.testing.assert_close(step.attend(pool, queries, 0.2), expected, atol=1e-4, rtol=1e-4)
+        expected = PlainAttention(pieces, window)(queries, pool.keys.float(), pool.values.float(), 0.2, sinks)
+        torch.testing.assert_close(step.attend(pool, queries, 0.2, sinks), expected, atol=1e-4, rtol=1e-4)
         for sequence in sampled(scheduler, pieces):
             sequence.append(rng.randrange(100))
 

@@ -35,15 +35,16 @@ class CpuAttention:
         self._store(keys, pool.keys, nan_to_zero=False)
         self._store(values, pool.values, nan_to_zero=True)
 
-    def attend(self, pool: KeyValuePool, queries: Tensor, scale: float) -> Tensor:
+    def attend(self, pool: KeyValuePool, queries: Tensor, scale: float, sinks: Tensor | None = None) -> Tensor:
         queries = dense_rows(queries)
         rows, heads, size = queries.shape
         kv_heads, pool_slots, _ = pool.keys.shape
         assert rows == len(self._positions)
+        assert sinks is None or (sinks.shape == (heads,) and sinks.is_contiguous())
         out = torch.empty(rows, heads, size)
         status = self._library.kernels.attend(
             self._plan,
-            *(pointer(queries), queries.stride(0), heads, size, scale),
+            *(pointer(queries), queries.stride(0), heads, size, scale, pointer(sinks)),
             *(pointer(pool.keys), pointer(pool.values), kv_heads, pool_slots),
             *(pointer(out), self._library.threads),
         )

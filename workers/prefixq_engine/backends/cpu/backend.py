@@ -18,6 +18,8 @@ from prefixq_engine.backends.interface import Backend
 from prefixq_engine.backends.operations import (
     Activation,
     AttentionStep,
+    ExpertActivation,
+    ExpertBiases,
     FeedForward,
     Function,
     Lookup,
@@ -26,6 +28,7 @@ from prefixq_engine.backends.operations import (
     OutputLayer,
     RecurrentStep,
 )
+from prefixq_engine.backends.reference.experts import expert_networks
 from prefixq_engine.backends.staging import Staging
 from prefixq_engine.numerics import CPU_KERNELS_VERSION, Numerics
 from prefixq_engine.scheduling.layout import Layout
@@ -61,10 +64,14 @@ class CpuBackend(Backend):
         return FeedForward(partial(gate.gating, activation=activation, up=up), down)
 
     def experts(
-        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], activation: Activation
+        self,
+        gates: Sequence[Matrix],
+        ups: Sequence[Matrix],
+        downs: Sequence[Matrix],
+        activation: ExpertActivation,
+        biases: ExpertBiases | None = None,
     ) -> Mixture:
-        each = zip(gates, ups, downs, strict=True)
-        networks = [self.feed_forward(matrices, [None] * 3, activation) for matrices in each]
+        networks = expert_networks(self, zip(gates, ups, downs, strict=True), activation, biases)
         return CpuExperts(self._library, networks, partial(self.activate, function="sigmoid"))
 
     def rms_norm(self, weight: Tensor, epsilon: float) -> Norm:

@@ -28,6 +28,7 @@ MOST_KEYS = 1 << 22
 """Of a padded step. One with more takes so long that a graph would save nothing."""
 NO_WINDOW = 1 << 30
 NOTHING = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class GpuAttention:
             *(heads, size, padded(size), lines),
         )
 
-    def attend(self, pool: KeyValuePool, queries: Tensor, scale: float) -> Tensor:
+    def attend(self, pool: KeyValuePool, queries: Tensor, scale: float, sinks: Tensor | None = None) -> Tensor:
         queries = rows_of(queries)
         rows, heads, size = queries.shape
         parts = queries.new_empty(self._part_room, heads, size, dtype=torch.float32)
@@ -116,6 +117,7 @@ class GpuAttention:
             _merge,
             (cover(rows * heads, lines),),
             *(parts, totals, self._parts, self._spans, rows * heads, out),
+            *(int(sinks is not None), totals if sinks is None else sinks),  # Both cases run the same compiled code.
             *(heads, size, padded(size), lines),
         )
         return out
@@ -193,12 +195,13 @@ def _attend(
         tl.store(parts + part[:, None] * SIZE + d, mixed / total[:, None], member[:, None] & (d < SIZE))
 
 
-@triton.jit(do_not_specialize=["lines"])
+@triton.jit(do_not_specialize=["lines", "has_sinks"])
 def _merge(
     parts: tl.tensor, totals: tl.tensor, order: tl.tensor, spans: tl.tensor, lines: tl.tensor, out: tl.tensor,
+    has_sinks: tl.tensor, sinks: tl.tensor,
     HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, LINES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Weighs each row's parts by their totals. A row of padding has none, and gets zeros."""
+    """Weighs each row's parts by their totals, beside its sink. A row of padding has none, and gets zeros."""
     line = (tl.program_id(0) * LINES + tl.arange(0, LINES)).to(tl.int64)
     d = tl.arange(0, PADDED)[None, :]
     span = spans + 2 * (line // HEADS)
@@ -207,6 +210,9 @@ def _merge(
     most = tl.full((LINES,), NOTHING, tl.float32)
     total = tl.zeros((LINES,), tl.float32)
     mixed = tl.zeros((LINES, PADDED), tl.float32)
+    if has_sinks != 0:
+        most = tl.load(sinks + line % HEADS) * LOG2_E
+        total += 1.0
     for index in range(tl.max(count, 0)):
         part = tl.load(order + first + index, index < count, 0) * HEADS + line % HEADS
         own = tl.load(totals + part, index < count, -float("inf"))

@@ -23,6 +23,8 @@ from prefixq_engine.backends.operations import (
     Activation,
     AttentionStep,
     DeltaWeights,
+    ExpertActivation,
+    ExpertBiases,
     FeedForward,
     GatedNorm,
     GateFunction,
@@ -176,11 +178,17 @@ class CudaBackend(ReferenceBackend):
         return FeedForward(inner, self.linear(down, down_bias))
 
     def experts(
-        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], activation: Activation
+        self,
+        gates: Sequence[Matrix],
+        ups: Sequence[Matrix],
+        downs: Sequence[Matrix],
+        activation: ExpertActivation,
+        biases: ExpertBiases | None = None,
     ) -> GroupedExperts:
         gates_and_ups = [self._planes(run) for run in Matrix.joined([*gates, *ups]).by_type()]
         all_downs = self._planes(Matrix.joined(downs))
-        experts = GroupedExperts(self.gpu, self.fallbacks, len(gates), gates_and_ups, all_downs, activation)
+        placed = None if biases is None else ExpertBiases(*(part.to(self.device) for part in biases))
+        experts = GroupedExperts(self.gpu, self.fallbacks, len(gates), gates_and_ups, all_downs, activation, placed)
         self._checks["experts", experts.variant] = partial(gpu_checks.check_experts, self, experts)
         return experts
 

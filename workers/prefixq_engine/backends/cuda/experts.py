@@ -9,12 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from prefixq_engine.backends.composed import clamped_swiglu
 from prefixq_engine.backends.cuda import matmul, routing
 from prefixq_engine.backends.cuda.gating import sigmoid
 from prefixq_engine.backends.cuda.gpu import Gpu
 from prefixq_engine.backends.cuda.planes import Planes
 from prefixq_engine.backends.cuda.tiles import TILE, cover, padded, rounded, rows_of
-from prefixq_engine.backends.operations import Activation, SharedExpert
+from prefixq_engine.backends.operations import ExpertActivation, ExpertBiases, SharedExpert
 from prefixq_engine.backends.reference.experts import GroupedByExpert
 from prefixq_engine.backends.reference.rows import FUNCTIONS
 
@@ -29,7 +30,8 @@ class GroupedExperts:
         count: int,
         gates_and_ups: Sequence[Planes],
         downs: Planes,
-        activation: Activation,
+        activation: ExpertActivation,
+        biases: ExpertBiases | None = None,
     ) -> None:
         """`gates_and_ups` are all gates and then all ups: in one part, or in two if their types differ."""
         self._gpu = gpu
@@ -37,9 +39,13 @@ class GroupedExperts:
         self.count = count
         self._gates_and_ups = gates_and_ups
         self._downs = downs
-        self._activation = activation
+        self._activation = None if activation == "clamped_swiglu" else activation
+        """None stands for the clamped SwiGLU, which is no function of the gates alone."""
+        self._gate_bias, self._up_bias, self._down_bias = biases or (None, None, None)
+        self._joined_bias = None if biases is None else torch.cat([biases.gates, biases.ups])
         self.width = gates_and_ups[0].inputs
-        self.variant = (count, *((part.inputs, part.form) for part in (*gates_and_ups, downs)))
+        forms = ((part.inputs, part.form) for part in (*gates_and_ups, downs))
+        self.variant = (count, self._activation is None, biases is None, *forms)
         """Those that are alike in this run the same compiled code."""
 
     def __call__(
@@ -56,7 +62,7 @@ class GroupedExperts:
         routes = routing.group(self._gpu, experts, self.count, height)
         inner = self._inner(rows_of(x), routes)
         results = x.new_empty(len(inner), self.width)
-        matmul.multiply(self._gpu, self._downs, inner, results, routes=routes)
+        matmul.multiply(self._gpu, self._downs, inner, results, self._down_bias, routes=routes)
         return _mixed(self._gpu, results, shares, shared, residual)
 
     def twin(
@@ -74,25 +80,33 @@ class GroupedExperts:
         """activation(gate(x)) * up(x), with a row for each pair of a row and an expert."""
         inner = x.new_empty(len(routes.pairs), self._downs.inputs)
         multiply = partial(matmul.multiply, self._gpu, x=x, routes=routes)
+        clamped = self._activation is None
         if len(self._gates_and_ups) == 1:
-            multiply(self._gates_and_ups[0], out=inner, activation=self._activation, gated=True)
+            (both,) = self._gates_and_ups
+            multiply(both, out=inner, bias=self._joined_bias, activation=self._activation, gated=True, clamped=clamped)
             return inner
         gates, ups = self._gates_and_ups
         opening = torch.empty_like(inner)
-        multiply(gates, out=opening, activation=self._activation)
-        multiply(ups, out=inner, combine=matmul.TIMES, other=opening)
+        multiply(gates, out=opening, bias=self._gate_bias, activation=self._activation)
+        combine = 0 if clamped else matmul.TIMES
+        multiply(ups, out=inner, bias=self._up_bias, combine=combine, other=opening, clamped=clamped)
         return inner
 
     def _one(self, expert: int, x: Tensor) -> Tensor:
-        def product(stacked: Planes, first: int, outputs: int, inputs: Tensor) -> Tensor:
-            return F.linear(inputs, stacked.expand(slice(first, first + outputs), inputs.dtype))
+        def product(stacked: Planes, first: int, outputs: int, inputs: Tensor, biases: Tensor | None) -> Tensor:
+            bias = None if biases is None else biases[expert].to(inputs.dtype)
+            return F.linear(inputs, stacked.expand(slice(first, first + outputs), inputs.dtype), bias)
 
         inner = self._downs.inputs
         gates = self._gates_and_ups[0]
         ups = self._gates_and_ups[-1]
-        gate = product(gates, expert * inner, inner, x)
-        up = product(ups, len(ups) - (self.count - expert) * inner, inner, x)
-        return product(self._downs, expert * self.width, self.width, FUNCTIONS[self._activation](gate) * up)
+        gate = product(gates, expert * inner, inner, x, self._gate_bias)
+        up = product(ups, len(ups) - (self.count - expert) * inner, inner, x, self._up_bias)
+        if self._activation is None:
+            activated = clamped_swiglu(torch.sigmoid, gate, up)
+        else:
+            activated = FUNCTIONS[self._activation](gate) * up
+        return product(self._downs, expert * self.width, self.width, activated, self._down_bias)
 
 
 def _mixed(gpu: Gpu, results: Tensor, shares: Tensor, shared: SharedExpert | None, residual: Tensor | None) -> Tensor:

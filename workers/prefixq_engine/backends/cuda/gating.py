@@ -4,12 +4,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from prefixq_engine.backends import operations
 from prefixq_engine.backends.cuda.gpu import Gpu
 from prefixq_engine.backends.cuda.tiles import TILE, cover, padded, rounded, rows_of
 from prefixq_engine.backends.operations import GateFunction
 
 FUNCTIONS: dict[GateFunction | None, int] = {None: 0, "silu": 1, "gelu": 2, "sigmoid": 3}
 """As kernels number them."""
+CLAMP_LIMIT = tl.constexpr(operations.CLAMP_LIMIT)
+CLAMPED_SLOPE = tl.constexpr(operations.CLAMPED_SLOPE)
 
 
 def gate(gpu: Gpu, function: GateFunction, x: Tensor, gates: Tensor) -> Tensor:
@@ -41,6 +44,15 @@ def activate(x: tl.tensor, function: tl.tensor) -> tl.tensor:
     """By one of `FUNCTIONS`, other than None. SiLU and GELU are both x * sigmoid of something."""
     inner = tl.where(function == 2, x * (1.5957691 + 0.07135482 * x * x), x)
     return tl.where(function == 3, 1.0, x) * sigmoid(inner)
+
+
+@triton.jit
+def clamped_swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    """As `composed.clamped_swiglu`. These comparisons keep a NaN, which a minimum would hide."""
+    gate = tl.where(gate > CLAMP_LIMIT, CLAMP_LIMIT, gate)
+    up = tl.where(up > CLAMP_LIMIT, CLAMP_LIMIT, up)
+    up = tl.where(up < -CLAMP_LIMIT, -CLAMP_LIMIT, up)
+    return gate * sigmoid(gate * CLAMPED_SLOPE) * (up + 1)
 
 
 @triton.jit(do_not_specialize=["rows", "function"])

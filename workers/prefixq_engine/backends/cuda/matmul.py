@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from prefixq_engine.backends.cuda import unpacking
-from prefixq_engine.backends.cuda.gating import FUNCTIONS, activate
+from prefixq_engine.backends.cuda.gating import FUNCTIONS, activate, clamped_swiglu
 from prefixq_engine.backends.cuda.gpu import Gpu
 from prefixq_engine.backends.cuda.planes import Planes
 from prefixq_engine.backends.cuda.routing import Routes
@@ -37,10 +37,12 @@ def multiply(
     other: Tensor | None = None,
     routes: Routes | None = None,
     gated: bool = False,
+    clamped: bool = False,
 ) -> None:
     """out = activation(x planes + bias), then TIMES or PLUS `other`, which is laid out as `out` is.
 
     If `gated`, the planes' first half are gates and the second half ups, and out = activation(gate(x)) * up(x).
+    If `clamped`, out is the clamped SwiGLU of gates and ups instead. Unless `gated`, the gates are then `other`.
     With `routes`, the planes are those of all experts, `out` has a row for each pair, and `x` one for each row or pair.
     """
     outputs = out.shape[1]
@@ -60,6 +62,7 @@ def multiply(
         *(FUNCTIONS[activation], combine, out if other is None else other),
         *unpacking.tensors(planes),
         **unpacking.constants(planes),
+        CLAMPED=clamped,
         HEIGHT=height,
         WIDTH=WIDTH,
         num_stages=STAGES[height],
@@ -86,7 +89,7 @@ def _multiply(
     activation: tl.tensor, combine: tl.tensor, other: tl.tensor,
     low: tl.tensor, high: tl.tensor, scales: tl.tensor, offsets: tl.tensor, table: tl.tensor, ramp: tl.tensor,
     INPUTS: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr, GROUP: tl.constexpr, ZERO: tl.constexpr,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    CLAMPED: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program computes WIDTH outputs of HEIGHT rows. The weights are on the left, where registers may hold them."""
     column = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
@@ -128,11 +131,13 @@ def _multiply(
         total += tl.load(bias + matrix_row).to(tl.float32)[:, None]
     if first_up is not None:
         gate, up = tl.split(tl.permute(tl.reshape(total, (WIDTH // 2, 2, HEIGHT)), 0, 2, 1))
-        total = activate(gate, activation) * up
+        total = clamped_swiglu(gate, up) if CLAMPED else activate(gate, activation) * up
     elif activation != 0:
         total = activate(total, activation)
     at = row[None, :] * out_stride + column[:, None]
     mask = member[None, :] & (column < outputs)[:, None]
+    if CLAMPED and first_up is None:
+        total = clamped_swiglu(tl.load(other + at, mask, 0.0).to(tl.float32), total)
     if combine != 0:
         beside = tl.load(other + at, mask, 0.0).to(tl.float32)
         total = tl.where(combine == 1, total * beside, total + beside)

@@ -34,8 +34,8 @@ class TorchAttentionStep:
         pool.keys[:, self._targets] = keys.transpose(0, 1)
         pool.values[:, self._targets] = values.transpose(0, 1)
 
-    def attend(self, pool: KeyValuePool, queries: Tensor, scale: float) -> Tensor:
-        return self._attention(queries, pool.keys, pool.values, scale)
+    def attend(self, pool: KeyValuePool, queries: Tensor, scale: float, sinks: Tensor | None = None) -> Tensor:
+        return self._attention(queries, pool.keys, pool.values, scale, sinks)
 
 
 class PlainAttention:
@@ -45,15 +45,19 @@ class PlainAttention:
         self._pieces = pieces
         self._window = window
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    def __call__(
+        self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, sinks: Tensor | None = None
+    ) -> Tensor:
         by_piece = torch.split(queries.float(), [piece.rows for piece in self._pieces])
         outputs: list[Tensor] = []
         for piece, own in zip(self._pieces, by_piece, strict=True):
             slots = torch.from_numpy(piece.window_slots() if self._window else piece.slots).to(queries.device)
-            outputs += self._attend(own, keys[:, slots].float(), values[:, slots].float(), scale)
+            outputs += self._attend(own, keys[:, slots].float(), values[:, slots].float(), scale, sinks)
         return torch.cat(outputs).to(queries.dtype)
 
-    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Iterator[Tensor]:
+    def _attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, sinks: Tensor | None
+    ) -> Iterator[Tensor]:
         """The queries are those of the last keys. They go a few at a time, which bounds the scores' memory."""
         kv_heads, count, _ = keys.shape
         grouped = torch.unflatten(queries, 1, (kv_heads, -1))  # [rows, kv heads, group, size]
@@ -64,7 +68,10 @@ class PlainAttention:
             scores = torch.einsum("qhgd,hkd->hgqk", grouped[some], keys) * scale
             age = query_positions[some, None] - key_positions
             unseen = (age < 0) | (age >= (self._window or count))
-            weights = scores.masked_fill(unseen, -torch.inf).softmax(-1)
+            scores = scores.masked_fill(unseen, -torch.inf)
+            if sinks is not None:
+                scores = torch.cat([scores, sinks.view(kv_heads, -1, 1, 1).expand(*scores.shape[:3], 1)], -1)
+            weights = scores.softmax(-1)[..., :count]
             yield torch.einsum("hgqk,hkd->qhgd", weights, values).flatten(1, 2)
 
 
@@ -88,17 +95,22 @@ class SharedPrefixAttention:
         origins[sources] = np.arange(len(sources))
         self._origins = torch.from_numpy(origins)
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    def __call__(
+        self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, sinks: Tensor | None = None
+    ) -> Tensor:
         rows, heads, size = queries.shape
         kv_heads = heads // self._group
         folded = queries.view(rows, kv_heads, -1).transpose(0, 1).reshape(1, kv_heads, -1, size).contiguous()
 
         outputs, totals = zip(*(bundle(folded, keys, values, scale) for bundle in self._bundles), strict=True)
         output = _join(outputs).index_select(0, self._origins).view(folded.shape)
-        if self._spans:
+        if self._spans or sinks is not None:
             total = _join(totals).index_select(0, self._origins).view(1, kv_heads, -1)
             for span in self._spans:
                 span.merge_into(output, total, folded, keys, values, scale)
+            if sinks is not None:
+                above_sinks = total.view(kv_heads, rows, -1) - sinks.view(kv_heads, 1, -1)  # [kv heads, rows, group]
+                output *= above_sinks.sigmoid_().view(1, kv_heads, -1, 1)
         return output.view(kv_heads, rows, -1).transpose(0, 1).reshape(rows, heads, size)
 
 

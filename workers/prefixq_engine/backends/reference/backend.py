@@ -10,6 +10,8 @@ from prefixq_engine.backends.interface import Backend
 from prefixq_engine.backends.operations import (
     Activation,
     AttentionStep,
+    ExpertActivation,
+    ExpertBiases,
     FeedForward,
     Function,
     Linear,
@@ -20,7 +22,7 @@ from prefixq_engine.backends.operations import (
     RecurrentStep,
 )
 from prefixq_engine.backends.reference.attention import SharedPrefixAttention, TorchAttentionStep
-from prefixq_engine.backends.reference.experts import GroupedByExpert
+from prefixq_engine.backends.reference.experts import GroupedByExpert, expert_networks
 from prefixq_engine.backends.reference.linear import fastest_linear
 from prefixq_engine.backends.reference.recurrence import TorchRecurrentStep
 from prefixq_engine.backends.reference.rows import FUNCTIONS, RMSNorm, rotate_
@@ -57,10 +59,14 @@ class ReferenceBackend(Backend):
         return FeedForward(lambda x: up.times(x, gate.activated(x, activation)), down)
 
     def experts(
-        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], activation: Activation
+        self,
+        gates: Sequence[Matrix],
+        ups: Sequence[Matrix],
+        downs: Sequence[Matrix],
+        activation: ExpertActivation,
+        biases: ExpertBiases | None = None,
     ) -> Mixture:
-        each = zip(gates, ups, downs, strict=True)
-        return GroupedByExpert([self.feed_forward(matrices, [None] * 3, activation) for matrices in each])
+        return GroupedByExpert(expert_networks(self, zip(gates, ups, downs, strict=True), activation, biases))
 
     def rms_norm(self, weight: Tensor, epsilon: float) -> Norm:
         return RMSNorm(weight, epsilon)

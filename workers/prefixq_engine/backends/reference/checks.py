@@ -146,16 +146,18 @@ def check_attention(backend: Backend, kind: KeyValues, tolerance: float = TOLERA
     scale = 2 * kind.head_size**-0.5
     for seed, layout in enumerate(plans):
         heads = made_up(layout.rows, sum(head_counts), kind.head_size, seed=seed)
+        # One step has sinks, which weigh about as much as its keys.
+        sinks = 7 + made_up(kind.heads) if seed == 1 else None
 
         step = backend.attention_step(kind, slots, layout, backend.staging)
         queries, keys, values = torch.split(backend.place(heads), head_counts, 1)
         step.write(pool, keys, values)
-        result = step.attend(pool, queries, scale)
+        result = step.attend(pool, queries, scale, None if sinks is None else sinks.to(backend.device))
 
         twin = TorchAttentionStep(kind, slots, layout, PlainAttention(layout.pieces, kind.window))
         queries, keys, values = torch.split(heads, head_counts, 1)
         twin.write(twin_pool, keys, values)
-        agree(result, twin.attend(twin_pool, queries, scale), tolerance)
+        agree(result, twin.attend(twin_pool, queries, scale, sinks), tolerance)
 
 
 def check_recurrence(backend: Backend, kind: Recurrent, tolerance: float = TOLERANCE) -> None:

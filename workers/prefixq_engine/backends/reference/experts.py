@@ -1,11 +1,35 @@
 """Rows through the experts that were chosen for them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from prefixq_engine.backends.operations import SharedExpert
+from prefixq_engine.backends.composed import clamped_swiglu
+from prefixq_engine.backends.interface import Backend
+from prefixq_engine.backends.operations import ExpertActivation, ExpertBiases, FeedForward, SharedExpert
+from prefixq_engine.weights.matrix import Matrix
+
+
+def expert_networks(
+    backend: Backend, experts: Iterable[Sequence[Matrix]], activation: ExpertActivation, biases: ExpertBiases | None
+) -> list[FeedForward]:
+    """Takes the matrices of gate, up and down of each expert."""
+    networks = []
+    for expert, matrices in enumerate(experts):
+        own_biases = [None] * 3 if biases is None else [part[expert] for part in biases]
+        if activation == "clamped_swiglu":
+            networks.append(_clamped_network(backend, matrices, own_biases))
+        else:
+            networks.append(backend.feed_forward(matrices, own_biases, activation))
+    return networks
+
+
+def _clamped_network(backend: Backend, matrices: Sequence[Matrix], biases: Sequence[Tensor | None]) -> FeedForward:
+    gate, up, down = map(backend.linear, matrices, biases)
+    sigmoid = partial(backend.activate, function="sigmoid")
+    return FeedForward(lambda x: clamped_swiglu(sigmoid, gate(x), up(x)), down)
 
 
 class GroupedByExpert:

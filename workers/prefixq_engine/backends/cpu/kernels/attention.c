@@ -8,7 +8,7 @@
 //
 // The maximum is a whole number, so a rescale is by a power of two and rounds nothing, and a weight's fraction comes
 // from its score alone. The headroom makes rescales rare, so that long runs of keys go through a matrix product.
-// A key that a query does not see has the weight 0, which changes no sum.
+// A key that a query does not see has the weight 0, which changes no sum. A sink is a first key, with the value 0.
 //
 // A task is one KV head for a band of rows. It has two ways through a block of keys, which give the same bits.
 #include <float.h>
@@ -98,6 +98,14 @@ INLINE floats raise_maximum(floats score, floats *maximum) {
 
 INLINE floats weight_of(floats score, floats maximum) {
     return exp2_parts(nearest(score) - maximum, score - nearest(score));
+}
+
+// Starts a query's fold with its sink.
+static void fold_sink(const Band *band, int64_t query, float score) {
+    floats maximum = splat(band->maxima[query]);
+    raise_maximum(splat(score), &maximum);
+    band->maxima[query] = maximum[0];
+    band->totals[query] = weight_of(splat(score), maximum)[0];
 }
 
 // The way for many queries. They lie along the lanes, so keys are used as they are stored, and all rows under a
@@ -345,8 +353,8 @@ static int64_t band_height(int64_t rows, int64_t group, int64_t kv_heads, int th
 }
 
 int attend(const AttentionPlan *plan, const float *queries, int64_t stride, int64_t heads, int64_t size, float scale,
-           const uint16_t *keys, const uint16_t *values, int64_t kv_heads, int64_t pool_slots, float *out,
-           int threads) {
+           const float *sinks, const uint16_t *keys, const uint16_t *values, int64_t kv_heads, int64_t pool_slots,
+           float *out, int threads) {
     const int64_t group = heads / kv_heads;
     const int64_t height = band_height(plan->rows, group, kv_heads, threads);
     const int64_t bands = CEIL_DIV(plan->rows, height);
@@ -376,6 +384,7 @@ int attend(const AttentionPlan *plan, const float *queries, int64_t stride, int6
             const float *source = queries + row * stride + head * size;
             float *target = band.queries + offset_of(&band, query);
             for (int64_t d = 0; d < size; d++) target[d * PANEL] = source[d] * to_bits;
+            if (sinks) fold_sink(&band, query, sinks[head] * LOG2_E);
         }
         for (const Segment *segment = plan->segments; segment < plan->segments + plan->segment_count; segment++) {
             const int64_t start = segment->first_row - first_row;

@@ -76,8 +76,10 @@ void store(const float *source, int64_t rows, int64_t stride, int64_t kv_heads, 
            int64_t pool_slots, const int64_t *targets, int nan_to_zero, int threads);
 
 // Causal attention of queries, [rows][heads][size], to the pools that `store` has filled.
+// `sinks` is null, or for each head the score of one more key, whose value is 0.
 int attend(const AttentionPlan *plan, const float *queries, int64_t stride, int64_t heads, int64_t size, float scale,
-           const uint16_t *keys, const uint16_t *values, int64_t kv_heads, int64_t pool_slots, float *out, int threads);
+           const float *sinks, const uint16_t *keys, const uint16_t *values, int64_t kv_heads, int64_t pool_slots,
+           float *out, int threads);
 
 // recurrence.c. Both run the stages in their order.
 
