@@ -117,7 +117,8 @@ def _yarn_magnitude(file: GGUFFile, factor: float) -> float:
     under one key. `yarn_log_multiplier` is transformers' `mscale_all_dim`: at 1, it cancels YaRN's magnitude.
     """
     growth = 0.1 * math.log(max(factor, 1))
-    magnitude = (1 + growth) / (1 + growth * file.get("rope.scaling.yarn_log_multiplier", 0.0))
+    multiplier: float = file.get("rope.scaling.yarn_log_multiplier", 0.0)
+    magnitude = (1 + growth) / (1 + growth * multiplier)
     named = file.get("rope.scaling.yarn_attn_factor", magnitude)
     if not math.isclose(named, magnitude, rel_tol=1e-4):
         raise ModelError(

@@ -41,7 +41,9 @@ class GroupedExperts:
         self._downs = downs
         self._activation = None if activation == "clamped_swiglu" else activation
         """None stands for the clamped SwiGLU, which is no function of the gates alone."""
-        self._gate_bias, self._up_bias, self._down_bias = biases or (None, None, None)
+        self._gate_bias = None if biases is None else biases.gates
+        self._up_bias = None if biases is None else biases.ups
+        self._down_bias = None if biases is None else biases.downs
         self._joined_bias = None if biases is None else torch.cat([biases.gates, biases.ups])
         self.width = gates_and_ups[0].inputs
         forms = ((part.inputs, part.form) for part in (*gates_and_ups, downs))
