@@ -48,6 +48,8 @@ _SPECIAL = [
     replace(_QWEN3, architecture="qwen3moe"),
     replace(_QWEN3, architecture="qwen3vl"),
     replace(_QWEN3, architecture="qwen3vlmoe"),
+    Sizes("granite", 6, 2, 64, tied=False),
+    Sizes("granitemoe", 6, 2, 64, tied=False),
     Sizes("cohere2", 4, 2, 128),
     Sizes("gemma4", layers=4),
     Sizes("gpt-oss", 6, 2, 64, tied=False),
@@ -97,6 +99,8 @@ def shape_of(sizes: Sizes) -> Shape:
             "rope.scaling.factor": 8.0,
             "rope.scaling.original_context_length": 4096,
         }
+    if ARCHITECTURES[name] == "granite":
+        metadata |= {"embedding_scale": 6.0, "residual_scale": 0.5, "attention.scale": 0.05, "logit_scale": 2.0}
     if name == "cohere2":
         metadata["logit_scale"] = 1.0
     if name == "gemma4":
@@ -132,7 +136,7 @@ def _attention(sizes: Sizes, full: bool) -> Tensors:
         tensors |= {"attn_sinks": (sizes.heads,), "attn_output.bias": (width,)}
     if name in ("qwen2", "gpt-oss"):
         tensors |= {f"attn_{part}.bias": (heads * size,) for part, heads in rows.items()}
-    if name not in ("llama", "mistral3", "qwen2", "cohere2", "gpt-oss"):
+    if ARCHITECTURES[name] != "granite" and name not in ("llama", "mistral3", "qwen2", "cohere2", "gpt-oss"):
         tensors |= {"attn_q_norm": (size,), "attn_k_norm": (size,)}
     return tensors | {"attn_output": (width, sizes.heads * size)}
 
@@ -159,9 +163,9 @@ def _rest(sizes: Sizes) -> Tensors:
         parts = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
         return {f"ffn_{part}{suffix}": (*stack, *shape) for part, shape in parts.items()}
 
-    norms = {"llama": "ffn", "cohere": "", "gemma": "post_attention ffn post_ffw", "qwen_hybrid": "post_attention"}
+    norms = {"cohere": "", "gemma": "post_attention ffn post_ffw", "qwen_hybrid": "post_attention"}
     norms["gpt_oss"] = "post_attention"
-    tensors: Tensors = {f"{norm}_norm": (width,) for norm in ["attn", *norms[ARCHITECTURES[name]].split()]}
+    tensors: Tensors = {f"{norm}_norm": (width,) for norm in ["attn", *norms.get(ARCHITECTURES[name], "ffn").split()]}
     if not sizes.routed:
         return tensors | network()
     tensors["ffn_gate_inp"] = (sizes.experts, width)

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from benchmarks.random_model import CHATML
 from benchmarks.workloads import batch
+from tests.support import hybrid_models
 from tests.support.conversion import convert
 
 END_OF_TEXT, IM_START, IM_END, THINK = range(4)
@@ -55,6 +56,7 @@ SHAPES = {
     "ministral3": {"head_dim": 32, "rope_parameters": MISTRAL_YARN},
     "qwen3_vl_text": _THREE_AXES,
     "qwen3_vl_moe_text": _THREE_AXES | _EXPERTS,
+    **hybrid_models.SHAPES,
     "cohere2": {"num_hidden_layers": 4, "sliding_window": WINDOW, "logit_scale": 0.7},
     "gemma3_text": {"num_hidden_layers": 6, "sliding_window": WINDOW, "head_dim": 32, "query_pre_attn_scalar": 32},
     "gemma4_text": {
@@ -168,7 +170,8 @@ def hf_logprobs(model, prompt, answer):
 
 
 def gguf_parts(model):
-    metadata, tensors = convert(model)
+    is_hybrid = model.config.model_type in hybrid_models.SHAPES
+    metadata, tensors = hybrid_models.convert(model) if is_hybrid else convert(model)
     return metadata | tokenizer_metadata(), tensors
 
 

@@ -19,9 +19,15 @@ class Experts:
     """Each row takes the experts that the router ranks highest, weighted by a softmax over those alone."""
 
     def __init__(
-        self, weights: Weights, layer: int, activation: ExpertActivation = "silu", *, biased: bool = False
+        self,
+        weights: Weights,
+        layer: int,
+        activation: ExpertActivation = "silu",
+        *,
+        biased: bool = False,
+        shared: bool = True,
     ) -> None:
-        """`biased`: each of an expert's matrices has a bias."""
+        """`biased`: each of an expert's matrices has a bias. Without `shared`, the caller reads any shared expert."""
         block = f"blk.{layer}"
         count = weights.file.require("expert_count")
         used = weights.file.require("expert_used_count")
@@ -30,7 +36,9 @@ class Experts:
         gates, ups, downs = _read_matrices(weights, block, count)
         biases = _read_biases(weights, block, count, downs[0].inputs) if biased else None
         self._mixture = weights.backend.experts(gates, ups, downs, activation, biases)
-        self._shared = None if activation == "clamped_swiglu" else _read_shared_expert(weights, layer, activation)
+        self._shared = None
+        if shared and activation != "clamped_swiglu":
+            self._shared = _read_shared_expert(weights, layer, activation)
 
     def __call__(self, x: Tensor, routed_by: Tensor, residual: Tensor | None = None) -> Tensor:
         """The experts get `x`, and the router gets `routed_by`. These, and the result, are [rows, width]."""

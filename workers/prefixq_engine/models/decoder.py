@@ -59,9 +59,13 @@ class Decoder:
         output_norm: Norm,
         *,
         input_scale: float = 1.0,
+        logit_scale: float | None = None,
         extras: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> None:
-        """From the tokens and their embeddings, `extras` gives each block another input: [rows, blocks, size]."""
+        """From the tokens and their embeddings, `extras` gives each block another input: [rows, blocks, size].
+
+        `logit_scale` multiplies the logits, in place of the file's value of that name.
+        """
         self.state_kinds = state_kinds
         """For each layer that remembers anything."""
         self.backend = weights.backend
@@ -79,7 +83,7 @@ class Decoder:
         self._input_scale = input_scale
         self._extras = extras
         self._embedding, self._output = _read_ends(weights)
-        self._logit_scale = weights.file.get("logit_scale")
+        self._logit_scale = logit_scale or weights.file.get("logit_scale")
         self._logit_cap = weights.file.get("final_logit_softcapping")
 
     def __call__(self, step: Step) -> Tensor:

@@ -14,6 +14,8 @@ ARCHITECTURES = {
     "qwen3moe": "llama",
     "qwen3vl": "llama",
     "qwen3vlmoe": "llama",
+    "granite": "granite",
+    "granitemoe": "granite",
     "cohere2": "cohere",
     "gemma3": "gemma",
     "gemma4": "gemma",
@@ -61,7 +63,10 @@ UNSUPPORTED_METADATA: dict[str, tuple[object, ...]] = {
     "router_logit_softcapping": (0,),
 }
 """Each of these changes the arithmetic, unless it has one of the values given."""
-IMPLEMENTED_METADATA = {"mistral3": ("attention.temperature_scale", "rope.scaling.yarn_log_multiplier")}
+IMPLEMENTED_METADATA = {
+    "mistral3": ("attention.temperature_scale", "rope.scaling.yarn_log_multiplier"),
+    **dict.fromkeys(("granite", "granitemoe"), ("embedding_scale", "residual_scale")),
+}
 """The keys of `UNSUPPORTED_METADATA` that an architecture does follow."""
 KNOWN_ROPE_KEYS = (
     "rope.dimension_count",

@@ -1,0 +1,86 @@
+"""Small models of the families whose layers differ from block to block, and their files as llama.cpp writes them."""
+
+import re
+
+import numpy as np
+
+_MULTIPLIERS = {
+    "embedding_multiplier": 6.0,
+    "residual_multiplier": 0.5,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 0.75,
+}
+_GRANITE_EXPERTS = _MULTIPLIERS | {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 32}
+SHAPES = {
+    "granite": _MULTIPLIERS,
+    "granitemoe": _GRANITE_EXPERTS,
+    "granitemoeshared": _GRANITE_EXPERTS | {"shared_intermediate_size": 64},
+}
+ARCHITECTURES = {
+    "granitemoeshared": "granitemoe",
+}
+KEYS = {
+    "block_count": "num_hidden_layers",
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps norm_eps layer_norm_epsilon",
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+}
+"""For each key of the file, the names that it may have in a configuration."""
+NAMES = {
+    "embed_tokens|embeddings": "token_embd",
+    "lm_head": "output",
+    "model.norm|norm_f": "output_norm",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    r"([qkv])_proj": r"attn_\1",
+    "o_proj": "attn_output",
+    "router": "ffn_gate_inp",
+    r"\.experts.(\w+)_proj": r"ffn_\1_exps",
+    "shared_mlp.input_linear": "ffn_gate_up_shexp",
+    "shared_mlp.output_linear": "ffn_down_shexp",
+    r"(gate|up|down)_proj": r"ffn_\1",
+}
+"""The first pattern that is found in a parameter's name gives its tensor's."""
+
+
+def convert(model):
+    config = model.config
+    architecture = ARCHITECTURES.get(config.model_type, config.model_type)
+    tensors = _tensors(model)
+    keys = {key: getattr(config, name) for key in KEYS for name in KEYS[key].split() if hasattr(config, name)}
+    if hasattr(config, "rope_parameters"):
+        keys["rope.freq_base"] = float(config.rope_parameters["rope_theta"])
+    if routers := [value for name, value in tensors.items() if "ffn_gate_inp" in name]:
+        keys |= {"expert_count": len(routers[0]), "expert_used_count": config.num_experts_per_tok}
+    own = {f"{architecture}.{key}": value for key, value in keys.items()}
+    return {"general.architecture": architecture} | own, tensors
+
+
+def _tensors(model):
+    config = model.config
+    head_size = config.hidden_size // config.num_attention_heads
+    has_experts = any(".experts." in source for source in model.state_dict())
+    tensors = {}
+    for source, parameter in model.state_dict().items():
+        name = _name(source) if has_experts else _name(source).replace("_shexp", "")
+        value = parameter.numpy()
+        if config.model_type.startswith("granite") and re.search(r"attn_[qk]\.", name):
+            value = value.reshape(-1, 2, head_size // 2, *value.shape[1:]).swapaxes(1, 2).reshape(value.shape)
+        if "gate_up" in name:
+            tensors[name.replace("_up", "")], tensors[name.replace("gate_", "")] = np.split(value, 2, axis=-2)
+        elif name != "output.weight" or not config.tie_word_embeddings:
+            tensors[name] = value
+    return tensors
+
+
+def _name(source):
+    layer = re.search(r"layers\.(\d+)", source)
+    name = next(found.expand(NAMES[pattern]) for pattern in NAMES if (found := re.search(pattern, source)))
+    suffix = ".bias" if source.endswith("bias") else ".weight"
+    return (f"blk.{layer[1]}." if layer else "") + name + suffix

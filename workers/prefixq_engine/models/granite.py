@@ -1,0 +1,68 @@
+"""Granite: Llama with multipliers for embeddings, residuals, scores and logits, and maybe experts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from prefixq_engine.backends.operations import Norm
+from prefixq_engine.layers.attention import Attention, read_key_values
+from prefixq_engine.layers.experts import Experts
+from prefixq_engine.layers.feed_forward import read_feed_forward
+from prefixq_engine.layers.norm import read_rms_norm
+from prefixq_engine.layers.rope import read_rope
+from prefixq_engine.layers.weights import Weights
+from prefixq_engine.models.decoder import Decoder, Mixer
+
+
+@dataclass(frozen=True)
+class _ScaledBlock:
+    """A `Block` that multiplies each part's result by `scale` before it adds it."""
+
+    norm: Norm
+    mixer: Mixer
+    feed_forward_norm: Norm
+    feed_forward: Callable[[Tensor], Tensor]
+    scale: float
+
+    def finish(self, x: Tensor, mixed: Tensor, extra: Tensor) -> Tensor:
+        x = self.mixer.output(mixed).mul_(self.scale).add_(x)
+        return self.feed_forward(self.feed_forward_norm(x)).mul_(self.scale).add_(x)
+
+
+def build(weights: Weights) -> Decoder:
+    file = weights.file
+    kinds = {layer: read_key_values(file, layer) for layer in range(file.require("block_count"))}
+    has_positions = file.get("rope.scaling.finetuned", True)  # The converter uses this key as a switch.
+    rope = read_rope(weights, kinds[0].head_size, halves=False) if has_positions else None
+    blocks = []
+    for layer, kind in kinds.items():
+        own = weights.of_layer(layer)
+        block = _ScaledBlock(
+            norm=read_rms_norm(own, f"blk.{layer}.attn_norm"),
+            mixer=Attention(own, layer, kind, rope),
+            feed_forward_norm=read_rms_norm(own, f"blk.{layer}.ffn_norm"),
+            feed_forward=_read_network(own, layer),
+            scale=file.get("residual_scale") or 1.0,
+        )
+        blocks.append(block)
+    divisor = file.require("logit_scale")
+    return Decoder(
+        weights,
+        blocks,
+        kinds,
+        read_rms_norm(weights, "output_norm"),
+        input_scale=file.get("embedding_scale") or 1.0,
+        logit_scale=1 / (divisor or 1.0),
+    )
+
+
+def _read_network(weights: Weights, layer: int) -> Callable[[Tensor], Tensor]:
+    """A dense network, or experts. A shared expert has no gate here."""
+    if f"blk.{layer}.ffn_gate_inp.weight" not in weights:
+        return read_feed_forward(weights, layer)
+    experts = Experts(weights, layer, shared=False)
+    if f"blk.{layer}.ffn_up_shexp.weight" not in weights:
+        return lambda x: experts(x, routed_by=x)
+    shared = read_feed_forward(weights, layer, suffix="_shexp")
+    return lambda x: experts(x, routed_by=x, residual=shared(x))
