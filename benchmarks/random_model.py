@@ -78,12 +78,13 @@ class Shape:
     blocks: list[Mapping[str, tuple[int, ...]]]
     others: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """Further tensors outside the blocks. Without an `output.weight`, the output head is tied to the embeddings."""
+    output_norm: str = "output_norm"
 
     @property
     def tensors(self) -> dict[str, tuple[int, ...]]:
         shapes = {
             "token_embd.weight": (self.vocabulary, self.width),
-            "output_norm.weight": (self.width,),
+            f"{self.output_norm}.weight": (self.width,),
             **self.others,
         }
         for layer, block in enumerate(self.blocks):

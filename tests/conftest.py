@@ -66,7 +66,7 @@ def quantised(tmp_path_factory):
 
     @cache
     def written(model_type):
-        model = tiny_models.hf_model(model_type, **tiny_models.EVERY_ARCHITECTURE[model_type])
+        model = tiny_models.hf_model(model_type, **tiny_models.EVERY_ARCHITECTURE.get(model_type, {}))
         return tiny_models.write_quantised(tmp_path_factory.mktemp("models") / "tiny.gguf", model)
 
     return written

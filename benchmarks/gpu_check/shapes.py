@@ -50,6 +50,8 @@ _SPECIAL = [
     replace(_QWEN3, architecture="qwen3vlmoe"),
     Sizes("granite", 6, 2, 64, tied=False),
     Sizes("granitemoe", 6, 2, 64, tied=False),
+    Sizes("lfm2", 4, 2, 128, tied=False),
+    Sizes("lfm2moe", 4, 2, 128, tied=False),
     Sizes("cohere2", 4, 2, 128),
     Sizes("gemma4", layers=4),
     Sizes("gpt-oss", 6, 2, 64, tied=False),
@@ -118,6 +120,12 @@ def shape_of(sizes: Sizes) -> Shape:
             "rope_freqs.weight": (sizes.head_size,),
         }
     full = [(layer + 1) % sizes.period == 0 for layer in range(sizes.layers)]
+    if ARCHITECTURES[name] == "lfm":
+        metadata |= {"attention.head_count_kv": [sizes.kv_heads * each for each in full], "shortconv.l_cache": TAPS}
+        biases: Tensors = {"exp_probs_b.bias": (sizes.experts,)} if sizes.routed else {}
+        mixers = [_attention(sizes, each) if each else _short_convolution(width) for each in full]
+        blocks = [_named(each | _rest(sizes) | biases) for each in mixers]
+        return Shape(name, metadata, sizes.vocabulary, width, blocks, others, output_norm="token_embd_norm")
     mixers = [_delta_net(sizes) if sizes.hybrid and not each else _attention(sizes, each) for each in full]
     return Shape(name, metadata, sizes.vocabulary, width, [_named(each | _rest(sizes)) for each in mixers], others)
 
@@ -153,6 +161,11 @@ def _delta_net(sizes: Sizes) -> Tensors:
         "ssm_norm": (DELTA_SIZE,),
         "ssm_out": (width, values),
     }
+
+
+def _short_convolution(width: int) -> Tensors:
+    parts = {"in_proj": (3 * width, width), "conv": (width, TAPS), "out_proj": (width, width)}
+    return {f"shortconv.{part}.weight": shape for part, shape in parts.items()}
 
 
 def _rest(sizes: Sizes) -> Tensors:

@@ -21,17 +21,17 @@ FACTORS_AT = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,)} | dict.fromkeys(
 )
 """Where a block has its scale, and that of its minimums. The other types have one scale, at the start."""
 ROLES = {
-    Type.F32: "ffn_gate_inp ssm_conv1d",
+    Type.F32: "ffn_gate_inp ssm_conv1d conv",
     Type.F16: "ssm_alpha ssm_beta ssm_ba",
     Type.BF16: "proj per_layer_model_proj",
     Type.Q8_0: "ffn_down per_layer_token_embd",
     Type.Q4_0: "ffn_gate ffn_up",
     Type.Q4_1: "ffn_down_shexp",
-    Type.Q5_0: "attn_output",
+    Type.Q5_0: "attn_output out_proj",
     Type.Q5_1: "inp_gate",
     Type.Q2_K: "ssm_out",
     Type.Q3_K: "attn_gate",
-    Type.Q4_K: "attn_q attn_k ffn_gate_exps ffn_up_exps",
+    Type.Q4_K: "attn_q attn_k in_proj ffn_gate_exps ffn_up_exps",
     Type.Q5_K: "output",
     Type.Q6_K: "token_embd attn_v ffn_down_exps",
     Type.IQ4_NL: "ffn_gate_shexp ffn_up_shexp",

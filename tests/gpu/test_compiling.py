@@ -81,6 +81,7 @@ def compile_all(target):
         checks.check_delta_preparation(backend, 16, 32, 128, 128)
         checks.check_routing(backend, 512, 10, scaled=False)
         checks.check_routing(backend, 128, 1, scaled=True)
+        checks.check_sigmoid_routing(backend, 128, 6, 1e-20)
         checks.check_rotation(backend, 40, 256, 32)
     for name, compiled in gpu.compiled():
         assert compiled.asm["cubin"]

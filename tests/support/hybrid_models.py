@@ -11,13 +11,17 @@ _MULTIPLIERS = {
     "logits_scaling": 0.75,
 }
 _GRANITE_EXPERTS = _MULTIPLIERS | {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 32}
+_LFM = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "tie_word_embeddings": False}
 SHAPES = {
     "granite": _MULTIPLIERS,
     "granitemoe": _GRANITE_EXPERTS,
     "granitemoeshared": _GRANITE_EXPERTS | {"shared_intermediate_size": 64},
+    "lfm2": _LFM | {"block_auto_adjust_ff_dim": False},
+    "lfm2_moe": _LFM | {"num_dense_layers": 1, "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
 }
 ARCHITECTURES = {
     "granitemoeshared": "granitemoe",
+    "lfm2_moe": "lfm2moe",
 }
 KEYS = {
     "block_count": "num_hidden_layers",
@@ -30,17 +34,25 @@ KEYS = {
     "embedding_scale": "embedding_multiplier",
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
+    "shortconv.l_cache": "conv_L_cache",
 }
 """For each key of the file, the names that it may have in a configuration."""
 NAMES = {
     "embed_tokens|embeddings": "token_embd",
     "lm_head": "output",
     "model.norm|norm_f": "output_norm",
-    "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "ffn_norm",
+    "embedding_norm": "token_embd_norm",
+    "input_layernorm|operator_norm": "attn_norm",
+    "post_attention_layernorm|ffn_norm": "ffn_norm",
+    r"([qk])_layernorm": r"attn_\1_norm",
+    r"\.conv\.(\w+)": r"shortconv.\1",
+    r"\.w1": "ffn_gate",
+    r"\.w2": "ffn_down",
+    r"\.w3": "ffn_up",
+    "expert_bias|correction_bias": "exp_probs_b",
     r"([qkv])_proj": r"attn_\1",
-    "o_proj": "attn_output",
-    "router": "ffn_gate_inp",
+    "o_proj|self_attn.out_proj": "attn_output",
+    r"router|\.gate\.": "ffn_gate_inp",
     r"\.experts.(\w+)_proj": r"ffn_\1_exps",
     "shared_mlp.input_linear": "ffn_gate_up_shexp",
     "shared_mlp.output_linear": "ffn_down_shexp",
@@ -58,6 +70,10 @@ def convert(model):
         keys["rope.freq_base"] = float(config.rope_parameters["rope_theta"])
     if routers := [value for name, value in tensors.items() if "ffn_gate_inp" in name]:
         keys |= {"expert_count": len(routers[0]), "expert_used_count": config.num_experts_per_tok}
+    if architecture == "lfm2moe":
+        keys["expert_gating_func"] = 2
+    if layer_types := getattr(config, "layer_types", None):
+        keys["attention.head_count_kv"] = [config.num_key_value_heads * (t == "full_attention") for t in layer_types]
     own = {f"{architecture}.{key}": value for key, value in keys.items()}
     return {"general.architecture": architecture} | own, tensors
 
@@ -72,6 +88,8 @@ def _tensors(model):
         value = parameter.numpy()
         if config.model_type.startswith("granite") and re.search(r"attn_[qk]\.", name):
             value = value.reshape(-1, 2, head_size // 2, *value.shape[1:]).swapaxes(1, 2).reshape(value.shape)
+        if "conv" in name and value.ndim == 3:
+            value = value[:, 0]
         if "gate_up" in name:
             tensors[name.replace("_up", "")], tensors[name.replace("gate_", "")] = np.split(value, 2, axis=-2)
         elif name != "output.weight" or not config.tie_word_embeddings:

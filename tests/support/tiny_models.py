@@ -129,7 +129,7 @@ def hf_model(model_type, seed=0, **changes):
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(model_type, **SHAPE | SHAPES.get(model_type, {}) | changes)
     model = _with_output_layer(config).float().eval()
-    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(("layer_scalar", "_bias"))]
     for name, parameter in [*model.named_parameters(), *scalars]:
         if name.endswith("A_log"):  # From heads that remember for hundreds of tokens to heads that forget at once.
             parameter.data = torch.linspace(-6, 2, len(parameter))

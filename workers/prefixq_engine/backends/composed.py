@@ -14,6 +14,7 @@ from prefixq_engine.backends.operations import (
     Function,
     Linear,
     Norm,
+    SigmoidScores,
 )
 
 
@@ -25,6 +26,8 @@ class Primitives(Protocol):
     def rms_norm(self, weight: Tensor, epsilon: float) -> Norm: ...
 
     def activate(self, x: Tensor, function: Function) -> Tensor: ...
+
+    def sum_rows(self, x: Tensor) -> Tensor: ...
 
     def softmax(self, x: Tensor) -> Tensor: ...
 
@@ -55,6 +58,18 @@ def route(backend: Primitives, used: int, scales: Tensor | None, scores: Tensor)
     if scales is not None:
         shares = shares * scales[experts]
     return experts, shares
+
+
+def route_by_sigmoid(
+    backend: Primitives, used: int, scales: Tensor, rule: SigmoidScores, scores: Tensor
+) -> tuple[Tensor, Tensor]:
+    """A `Routing`."""
+    sigmoids = backend.activate(scores.float(), "sigmoid")  # [rows, count]
+    _, experts = backend.top_k(sigmoids + rule.biases, used)
+    shares = sigmoids.gather(1, experts)  # [rows, used]
+    if rule.epsilon is not None:
+        shares = shares / (backend.sum_rows(shares) + rule.epsilon)[:, None]
+    return experts, shares * scales[experts]
 
 
 class DeltaPreparation:

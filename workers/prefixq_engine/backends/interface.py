@@ -31,6 +31,7 @@ from prefixq_engine.backends.operations import (
     PrepareDelta,
     RecurrentStep,
     Routing,
+    SigmoidScores,
 )
 from prefixq_engine.backends.staging import Staging
 from prefixq_engine.backends.step import LastTokens, Step
@@ -168,6 +169,10 @@ class Backend(ABC):
     def routing(self, count: int, used: int, scales: Tensor | None) -> Routing:
         """A row takes its `used` best of `count` experts. A share is a softmax over those, times the expert's scale."""
         return partial(composed.route, self, used, None if scales is None else scales.to(self.device))
+
+    def sigmoid_routing(self, used: int, scales: Tensor, rule: SigmoidScores) -> Routing:
+        """As `routing`, but with ranks and shares by that rule."""
+        return partial(composed.route_by_sigmoid, self, used, scales.to(self.device), rule.to(self.device))
 
     def delta_preparation(self, weights: DeltaWeights) -> PrepareDelta:
         return composed.DeltaPreparation(self, weights)

@@ -32,6 +32,19 @@ Routing = Callable[[Tensor], tuple[Tensor, Tensor]]
 """Takes each row's scores for all experts. Gives its experts and their shares in float32, both [rows, used]."""
 
 
+@dataclass(frozen=True)
+class SigmoidScores:
+    """A routing in which an expert's share is the sigmoid of its score."""
+
+    biases: Tensor
+    """Each is added to its expert's sigmoid for the ranking, but not for the share."""
+    epsilon: float | None
+    """A row's shares are divided by their sum plus this. With None, they stay as they are."""
+
+    def to(self, device: torch.device) -> "SigmoidScores":
+        return replace(self, biases=self.biases.to(device))
+
+
 class Linear(Protocol):
     """A matrix product with its bias, from [rows, inputs] to [rows, outputs]. The named methods fuse one more step."""
 

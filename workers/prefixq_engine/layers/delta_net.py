@@ -6,6 +6,7 @@ from torch import Tensor
 
 from prefixq_engine.backends.operations import DeltaWeights, Linear
 from prefixq_engine.backends.step import Step
+from prefixq_engine.layers.convolution import read_taps
 from prefixq_engine.layers.norm import rms_epsilon
 from prefixq_engine.layers.weights import Weights
 from prefixq_engine.state.kinds import Recurrent
@@ -31,8 +32,7 @@ class DeltaNet:
 
         self._qkv, gates = self._read_qkv_and_gate(weights, block)
         self._rates = self._read_rates(weights, block)
-        taps = weights.tensor(f"{block}.ssm_conv1d.weight", kind.channels, kind.taps)
-        self._taps = backend.place(taps.T.contiguous())  # [taps, channels]
+        self._taps = read_taps(weights, f"{block}.ssm_conv1d.weight", kind)
         self._prepare = backend.delta_preparation(self._read_delta_weights(weights, block, tiled=tiled))
         gains = weights.tensor(f"{block}.ssm_norm.weight", kind.value_size)
         self._gated_norm = backend.gated_rms_norm(gains, rms_epsilon(weights), gates)

@@ -8,6 +8,7 @@ from prefixq_engine.backends.operations import (
     ExpertBiases,
     FeedForward,
     Linear,
+    Routing,
     SharedExpert,
 )
 from prefixq_engine.layers.feed_forward import read_feed_forward
@@ -26,13 +27,21 @@ class Experts:
         *,
         biased: bool = False,
         shared: bool = True,
+        route: Routing | None = None,
     ) -> None:
-        """`biased`: each of an expert's matrices has a bias. Without `shared`, the caller reads any shared expert."""
+        """Reads the layer's weights.
+
+        `biased`: each of an expert's matrices has a bias.
+        `shared`: without it, a shared expert is left to the caller.
+        `route`: replaces the softmax.
+        """
         block = f"blk.{layer}"
         count = weights.file.require("expert_count")
         used = weights.file.require("expert_used_count")
         self._router = weights.linear(f"{block}.ffn_gate_inp", count, weights.width)
-        self._route = weights.backend.routing(count, used, weights.optional(f"{block}.ffn_down_exps.scale", count))
+        if route is None:
+            route = weights.backend.routing(count, used, weights.optional(f"{block}.ffn_down_exps.scale", count))
+        self._route = route
         gates, ups, downs = _read_matrices(weights, block, count)
         biases = _read_biases(weights, block, count, downs[0].inputs) if biased else None
         self._mixture = weights.backend.experts(gates, ups, downs, activation, biases)

@@ -16,6 +16,8 @@ ARCHITECTURES = {
     "qwen3vlmoe": "llama",
     "granite": "granite",
     "granitemoe": "granite",
+    "lfm2": "lfm",
+    "lfm2moe": "lfm",
     "cohere2": "cohere",
     "gemma3": "gemma",
     "gemma4": "gemma",
@@ -66,6 +68,7 @@ UNSUPPORTED_METADATA: dict[str, tuple[object, ...]] = {
 IMPLEMENTED_METADATA = {
     "mistral3": ("attention.temperature_scale", "rope.scaling.yarn_log_multiplier"),
     **dict.fromkeys(("granite", "granitemoe"), ("embedding_scale", "residual_scale")),
+    "lfm2moe": ("expert_gating_func",),
 }
 """The keys of `UNSUPPORTED_METADATA` that an architecture does follow."""
 KNOWN_ROPE_KEYS = (

@@ -35,9 +35,10 @@ class Recurrent:
 
     channels: int
     taps: int
-    heads: int
-    key_size: int
-    value_size: int
+    heads: int = 0
+    """With none, the convolution's inputs are the whole state."""
+    key_size: int = 0
+    value_size: int = 0
     rolls = True
     window = None
 

@@ -17,6 +17,8 @@ CACHE_LINE = 64
 def unwritten(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """Memory for a pool. NumPy asks the system for huge pages, which are several times faster to write first."""
     size = dtype.itemsize * math.prod(shape)
+    if not size:
+        return torch.empty(shape, dtype=dtype, device="cpu")
     memory = np.empty(size + CACHE_LINE, np.uint8)
     aligned = memory[-memory.ctypes.data % CACHE_LINE :][:size]
     return torch.from_numpy(aligned).view(dtype).view(shape)

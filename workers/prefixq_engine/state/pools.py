@@ -27,10 +27,9 @@ class RecurrentPool:
         self.matrices = memory.unwritten(slots + 1, kind.heads, kind.key_size, kind.value_size)
         self.tails[slots] = 0
         self.matrices[slots] = 0
-        self.views = {
-            "tails": memory.view(self.tails, slot_axis=0, rolls=True),
-            "matrices": memory.view(self.matrices, slot_axis=0, rolls=True),
-        }
+        self.views = {"tails": memory.view(self.tails, slot_axis=0, rolls=True)}
+        if kind.heads:
+            self.views["matrices"] = memory.view(self.matrices, slot_axis=0, rolls=True)
 
 
 class ModelState:

@@ -36,6 +36,7 @@ from prefixq_engine.backends.operations import (
     PrepareDelta,
     RecurrentStep,
     Routing,
+    SigmoidScores,
 )
 from prefixq_engine.backends.reference import checks
 from prefixq_engine.backends.reference.attention import PlainAttention, TorchAttentionStep
@@ -217,6 +218,12 @@ class CudaBackend(ReferenceBackend):
         self._checks["routing", (count, used, scaled)] = partial(checks.check_routing, self, count, used, scaled=scaled)
         kernel = partial(routing.route, self.gpu, used, None if scales is None else scales.to(self.device))
         return self._either("routing", kernel, super().routing(count, used, scales))
+
+    def sigmoid_routing(self, used: int, scales: Tensor, rule: SigmoidScores) -> Routing:
+        variant = (len(scales), used, rule.epsilon)
+        self._checks["routing", ("sigmoid", variant)] = partial(checks.check_sigmoid_routing, self, *variant)
+        kernel = partial(routing.route, self.gpu, used, scales.to(self.device), rule=rule.to(self.device))
+        return self._either("routing", kernel, super().sigmoid_routing(used, scales, rule))
 
     def delta_preparation(self, weights: DeltaWeights) -> PrepareDelta:
         shape = (weights.key_heads, weights.heads, weights.key_size, weights.value_size)

@@ -7,8 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from prefixq_engine.backends.cuda.gating import sigmoid
 from prefixq_engine.backends.cuda.gpu import Gpu
 from prefixq_engine.backends.cuda.tiles import cover, padded
+from prefixq_engine.backends.operations import SigmoidScores
 
 SCORES_TOGETHER = 512
 """Of one program. They are few, since it takes a turn over all of them for each chosen expert."""
@@ -28,7 +30,9 @@ class Routes:
     """[tiles, 3]: the expert, the tile's start in `pairs`, and the expert's stop. Spare tiles start at or after it."""
 
 
-def route(gpu: Gpu, used: int, scales: Tensor | None, scores: Tensor) -> tuple[Tensor, Tensor]:
+def route(
+    gpu: Gpu, used: int, scales: Tensor | None, scores: Tensor, rule: SigmoidScores | None = None
+) -> tuple[Tensor, Tensor]:
     """A `Routing`. Whatever the scores are, the experts exist. A row with a NaN gets NaN as its shares."""
     rows, count = scores.shape
     experts = scores.new_empty(rows, used, dtype=torch.int64)
@@ -38,6 +42,7 @@ def route(gpu: Gpu, used: int, scales: Tensor | None, scores: Tensor) -> tuple[T
         _route,
         (cover(rows, height),),
         *(scores.contiguous(), rows, scales, experts, shares),
+        *((rule.biases, rule.epsilon) if rule else (None, None)),
         COUNT=count,
         PADDED=padded(count),
         USED=used,
@@ -66,13 +71,16 @@ def group(gpu: Gpu, chosen: Tensor, experts: int, height: int) -> Routes:
 @triton.jit(do_not_specialize=["rows"])
 def _route(
     scores: tl.tensor, rows: tl.tensor, scales: tl.tensor, experts: tl.tensor, shares: tl.tensor,
+    biases: tl.tensor, epsilon: tl.tensor,
     COUNT: tl.constexpr, PADDED: tl.constexpr, USED: tl.constexpr, PLACES: tl.constexpr, HEIGHT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """PADDED and PLACES are COUNT and USED, padded to powers of two."""
+    """PADDED and PLACES are COUNT and USED, padded to powers of two. `biases` and `epsilon` are a `SigmoidScores`."""
     row = (tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT)).to(tl.int64)[:, None]
     expert = tl.arange(0, PADDED)[None, :]
     place = tl.arange(0, PLACES)[None, :]
     left = tl.load(scores + row * COUNT + expert, (row < rows) & (expert < COUNT), 0.0).to(tl.float32)
+    if biases is not None:
+        left = sigmoid(left) + tl.load(biases + expert, expert < COUNT, 0.0)
     left = tl.where(left != left, float("inf"), tl.maximum(left, -3e38))
     left = tl.where(expert < COUNT, left, -float("inf"))  # That now marks only what cannot be chosen.
 
@@ -85,11 +93,17 @@ def _route(
         best = tl.where(place == turn, highest, best)
         left = tl.where(expert == winner, -float("inf"), left)
 
-    share = tl.exp(best - tl.max(best, 1)[:, None])
-    share /= tl.sum(share, 1)[:, None]
+    mask = (row < rows) & (place < USED)
+    if biases is not None:
+        own = tl.load(scores + row * COUNT + chosen, mask, 0.0).to(tl.float32)
+        share = tl.where(mask, sigmoid(own), 0.0)
+        if epsilon is not None:
+            share /= tl.sum(share, 1)[:, None] + epsilon
+    else:
+        share = tl.exp(best - tl.max(best, 1)[:, None])
+        share /= tl.sum(share, 1)[:, None]
     if scales is not None:
         share *= tl.load(scales + chosen)
-    mask = (row < rows) & (place < USED)
     tl.store(experts + row * USED + place, chosen, mask)
     tl.store(shares + row * USED + place, share, mask)
 

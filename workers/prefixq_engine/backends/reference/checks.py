@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from prefixq_engine.backends.interface import Backend
-from prefixq_engine.backends.operations import DeltaWeights, GateFunction, Linear
+from prefixq_engine.backends.operations import DeltaWeights, GateFunction, Linear, SigmoidScores
 from prefixq_engine.backends.reference.attention import PlainAttention, TorchAttentionStep
 from prefixq_engine.backends.reference.backend import ReferenceBackend
 from prefixq_engine.backends.reference.linear import PlainLinear
@@ -97,6 +97,17 @@ def check_routing(backend: Backend, count: int, used: int, *, scaled: bool) -> N
     agree(shares, expected_shares, 1e-4)
 
 
+def check_sigmoid_routing(backend: Backend, count: int, used: int, epsilon: float | None) -> None:
+    """The scores have two values, and the biases lie too far apart for rounding to change a ranking."""
+    scores = made_up(37, count).sign()
+    rule = SigmoidScores(made_up(count).argsort() / 64, epsilon)
+    scales = made_up(count).exp()
+    experts, shares = backend.sigmoid_routing(used, scales, rule)(backend.place(scores))
+    expected_experts, expected_shares = ReferenceBackend().sigmoid_routing(used, scales, rule)(scores)
+    agree(experts, expected_experts, 0)
+    agree(shares, expected_shares, 1e-4)
+
+
 def check_delta_preparation(
     backend: Backend, key_heads: int, heads: int, key_size: int, value_size: int, tolerance: float = TOLERANCE
 ) -> None:
@@ -173,6 +184,8 @@ def check_recurrence(backend: Backend, kind: Recurrent, tolerance: float = TOLER
 
         x = made_up(rows, kind.channels, seed=seed)
         agree(step.convolve(pool, backend.place(x), backend.place(taps)), twin.convolve(twin_pool, x, taps), tolerance)
+        if not kind.heads:
+            continue
 
         unit_vectors = F.normalize(made_up(rows, 2, kind.heads, kind.key_size, seed=seed) + 1, dim=-1)
         queries, keys = backend.place(unit_vectors).unbind(1)
