@@ -1,7 +1,7 @@
 """Write a Q8_0 model with random weights and the shapes of a real one, to time it without a download."""
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -75,7 +75,7 @@ class Shape:
     metadata: Mapping[str, object]
     vocabulary: int
     width: int
-    blocks: list[Mapping[str, tuple[int, ...]]]
+    blocks: Sequence[Mapping[str, tuple[int, ...]]]
     others: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """Further tensors outside the blocks. Without an `output.weight`, the output head is tied to the embeddings."""
     output_norm: str = "output_norm"

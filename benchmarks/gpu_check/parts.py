@@ -30,7 +30,7 @@ from prefixq_engine.weights.gguf_file import GGUFFile
 TIMED = {"experts": "Qwen3.5-35B-A3B", "dense": "Qwen3-8B", "hybrid": "Qwen3.5-4B"}
 PARTS = ("models", "checkpoint", "gpus", *TIMED)
 """In the order in which they run: a wrong answer tells more than a slow one."""
-FIRST_ARCHITECTURES = ("qwen35moe", "gemma4", "qwen3")
+FIRST_ARCHITECTURES = ("qwen35moe", "gemma4", "qwen3", "nemotron_h_moe")
 """Between them, they use every kernel and every kind of state."""
 LENGTH = 700
 SMALL_LENGTH = 100

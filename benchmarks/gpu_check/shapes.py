@@ -7,6 +7,7 @@ from prefixq_engine.models.registry import ARCHITECTURES, WINDOWED
 
 Tensors = dict[str, tuple[int, ...]]
 DELTA_SIZE, TAPS, WINDOW, PER_LAYER = 128, 4, 64, 64
+MAMBA_HEAD = 64
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Sizes:
 
     @property
     def routed(self) -> bool:
-        return self.architecture.endswith(("moe", "next", "gemma4", "gpt-oss"))
+        return self.architecture.endswith(("moe", "hybrid", "next", "gemma4", "gpt-oss"))
 
     @property
     def hybrid(self) -> bool:
@@ -50,6 +51,9 @@ _SPECIAL = [
     replace(_QWEN3, architecture="qwen3vlmoe"),
     Sizes("granite", 6, 2, 64, tied=False),
     Sizes("granitemoe", 6, 2, 64, tied=False),
+    Sizes("granitehybrid", 6, 2, 64, tied=False),
+    Sizes("nemotron_h", 6, 2, 64, tied=False),
+    Sizes("nemotron_h_moe", 6, 2, 64, tied=False),
     Sizes("lfm2", 4, 2, 128, tied=False),
     Sizes("lfm2moe", 4, 2, 128, tied=False),
     Sizes("cohere2", 4, 2, 128),
@@ -126,12 +130,18 @@ def shape_of(sizes: Sizes) -> Shape:
         mixers = [_attention(sizes, each) if each else _short_convolution(width) for each in full]
         blocks = [_named(each | _rest(sizes) | biases) for each in mixers]
         return Shape(name, metadata, sizes.vocabulary, width, blocks, others, output_norm="token_embd_norm")
+    if name == "granitehybrid" or ARCHITECTURES[name] == "nemotron":
+        own, blocks = _with_mamba(sizes, full)
+        return Shape(name, metadata | own, sizes.vocabulary, width, [_named(each) for each in blocks], others)
     mixers = [_delta_net(sizes) if sizes.hybrid and not each else _attention(sizes, each) for each in full]
     return Shape(name, metadata, sizes.vocabulary, width, [_named(each | _rest(sizes)) for each in mixers], others)
 
 
 def _named(tensors: Tensors) -> Tensors:
-    return {name if "." in name or name == "ssm_a" else f"{name}.weight": shape for name, shape in tensors.items()}
+    return {
+        name if "." in name or name in ("ssm_a", "ssm_d") else f"{name}.weight": shape
+        for name, shape in tensors.items()
+    }
 
 
 def _attention(sizes: Sizes, full: bool) -> Tensors:
@@ -144,7 +154,7 @@ def _attention(sizes: Sizes, full: bool) -> Tensors:
         tensors |= {"attn_sinks": (sizes.heads,), "attn_output.bias": (width,)}
     if name in ("qwen2", "gpt-oss"):
         tensors |= {f"attn_{part}.bias": (heads * size,) for part, heads in rows.items()}
-    if ARCHITECTURES[name] != "granite" and name not in ("llama", "mistral3", "qwen2", "cohere2", "gpt-oss"):
+    if not name.startswith(("llama", "mistral3", "qwen2", "cohere2", "gpt-oss", "granite", "nemotron")):
         tensors |= {"attn_q_norm": (size,), "attn_k_norm": (size,)}
     return tensors | {"attn_output": (width, sizes.heads * size)}
 
@@ -160,6 +170,57 @@ def _delta_net(sizes: Sizes) -> Tensors:
         "ssm_dt.bias": (heads,),
         "ssm_norm": (DELTA_SIZE,),
         "ssm_out": (width, values),
+    }
+
+
+def _with_mamba(sizes: Sizes, full: list[bool]) -> tuple[dict[str, object], list[Tensors]]:
+    """The further metadata and the blocks of Granite's hybrid, or of Nemotron-H, which has two blocks for each."""
+    heads, groups = 4 * sizes.key_heads, sizes.key_heads
+    inner = heads * MAMBA_HEAD
+    channels = inner + 2 * groups * DELTA_SIZE
+    mamba: Tensors = {
+        "ssm_in": (inner + channels + heads, sizes.width),
+        "ssm_conv1d": (channels, TAPS),
+        "ssm_conv1d.bias": (channels,),
+        "ssm_dt.bias": (heads,),
+        "ssm_a": (heads, 1),
+        "ssm_d": (heads, 1),
+        "ssm_norm": (groups, inner // groups),
+        "ssm_out": (sizes.width, inner),
+    }
+    metadata: dict[str, object] = {
+        "ssm.conv_kernel": TAPS,
+        "ssm.state_size": DELTA_SIZE,
+        "ssm.group_count": groups,
+        "ssm.time_step_rank": heads,
+        "ssm.inner_size": inner,
+        "rope.scaling.finetuned": False,
+    }
+    mixers = [_attention(sizes, each) if each else mamba for each in full]
+    if sizes.architecture == "granitehybrid":
+        blocks = [mixer | _rest(sizes) for mixer in mixers]
+    else:
+        parts = [part for mixer in mixers for part in (mixer, _ungated_network(sizes))]
+        blocks = [part | {"attn_norm": (sizes.width,)} for part in parts]
+        metadata |= {
+            "block_count": len(blocks),
+            "feed_forward_length": [0, sizes.inner] * len(mixers),
+            "expert_weights_norm": True,
+            "expert_weights_scale": 1.5,
+        }
+    metadata["attention.head_count_kv"] = [sizes.kv_heads * ("attn_k" in block) for block in blocks]
+    return metadata, blocks
+
+
+def _ungated_network(sizes: Sizes) -> Tensors:
+    parts = {"ffn_up": (sizes.inner, sizes.width), "ffn_down": (sizes.width, sizes.inner)}
+    if not sizes.routed:
+        return dict(parts)
+    return {
+        **{f"{name}_shexp": shape for name, shape in parts.items()},
+        **{f"{name}_exps": (sizes.experts, *shape) for name, shape in parts.items()},
+        "ffn_gate_inp": (sizes.experts, sizes.width),
+        "exp_probs_b.bias": (sizes.experts,),
     }
 
 

@@ -31,7 +31,7 @@ ROLES = {
     Type.Q5_1: "inp_gate",
     Type.Q2_K: "ssm_out",
     Type.Q3_K: "attn_gate",
-    Type.Q4_K: "attn_q attn_k in_proj ffn_gate_exps ffn_up_exps",
+    Type.Q4_K: "attn_q attn_k in_proj ssm_in ffn_gate_exps ffn_up_exps",
     Type.Q5_K: "output",
     Type.Q6_K: "token_embd attn_v ffn_down_exps",
     Type.IQ4_NL: "ffn_gate_shexp ffn_up_shexp",
@@ -60,7 +60,8 @@ def q4_k_m(model: Shape, name: str) -> Type:
 def write_model(path: Path, model: Shape, type_of: Callable[[Shape, str], Type]) -> GGUFFile:
     """Holds one tensor in memory at a time."""
     writer, random, shapes = start_file(path, model, vocabulary()), np.random.default_rng(0), model.tensors
-    types = {name: type_of(model, name) if len(shape) > 1 else Type.F32 for name, shape in shapes.items()}
+    matrices = {name for name, shape in shapes.items() if len(shape) > 1 and shape[-1] > 1 and "norm" not in name}
+    types = {name: type_of(model, name) if name in matrices else Type.F32 for name in shapes}
     for name, shape in shapes.items():
         in_bytes = quants.quant_shape_to_byte_shape(shape, types[name])
         writer.add_tensor_info(name, in_bytes, np.dtype(np.uint8), math.prod(in_bytes), types[name])
@@ -68,10 +69,10 @@ def write_model(path: Path, model: Shape, type_of: Callable[[Shape, str], Type])
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     for name, shape in shapes.items():
-        if len(shape) > 1:
+        if name in matrices:
             writer.write_tensor_data(_matrix(random, types[name], math.prod(shape), shape[-1] ** -0.5))
         else:
-            writer.write_tensor_data(_vector(random, model, name, shape[0]).astype(np.float32))
+            writer.write_tensor_data(_vector(random, model, name, math.prod(shape)).astype(np.float32))
     writer.close()
     return read_gguf(path)
 

@@ -12,7 +12,7 @@ from prefixq_engine.backends.cuda import checks as gpu_checks
 from prefixq_engine.backends.cuda.backend import CudaBackend
 from prefixq_engine.backends.operations import ExpertBiases
 from prefixq_engine.backends.reference import checks
-from prefixq_engine.state.kinds import KeyValues, Recurrent
+from prefixq_engine.state.kinds import KeyValues, Recurrent, StateSpace
 from prefixq_engine.weights.matrix import CODEBOOK_TYPES, KEPT_TYPES
 from tests.support.compiling import NotingGpu, run_compiling
 from tests.support.quantised import random_matrix
@@ -21,7 +21,7 @@ SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
 """The most for one program."""
 KERNELS = """
     _attend _expand _gate _group _merge _mix _multiply _norm _prepare _rotate _route _store
-    advance_chains advance_singles convolve solve_chunks
+    advance_chains advance_singles convolve scan_chains scan_singles solve_chunks
 """.split()
 
 
@@ -74,6 +74,8 @@ def compile_all(target):
         for kind in (KeyValues(9, 3, 64), KeyValues(32, 8, 128), KeyValues(16, 2, 256), KeyValues(16, 1, 512)):
             checks.check_attention(backend, kind)
         checks.check_recurrence(backend, Recurrent(8192, 4, 32, 128, 128))
+        if backend is usual or target == "86":  # In float32 it compiles slowly, and sm_86 has the least memory.
+            checks.check_recurrence(backend, StateSpace(8192, 4, 64, 128, 64, groups=8))
         checks.check_norm(backend, 12288)
         checks.check_norm(backend, 40, 128)
         checks.check_gated_norm(backend, 128)

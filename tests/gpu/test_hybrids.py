@@ -3,18 +3,20 @@
 import pytest
 import torch
 
+from prefixq_engine.backends.cuda import checks as gpu_checks
 from prefixq_engine.backends.cuda.backend import CudaBackend
 from prefixq_engine.backends.operations import SigmoidScores
 from prefixq_engine.backends.reference import checks
 from prefixq_engine.backends.step import Step
 from prefixq_engine.models.loading import load_model
 from prefixq_engine.scheduling.dry_run import DryRun
-from prefixq_engine.state.kinds import Recurrent
+from prefixq_engine.state.kinds import Recurrent, StateSpace
 from prefixq_engine.state.pools import ModelState
 from prefixq_engine.weights.gguf_file import read_gguf
 from tests.support import hybrid_models
 from tests.support.engines import assert_same_answer, complete, load, poison, request
 from tests.support.gpus import ROUNDING, EmptyGpu, OnlyOn
+from tests.support.quantised import random_matrix
 from tests.support.stores import text
 
 
@@ -37,12 +39,20 @@ def test_a_score_that_is_no_number_shows_in_the_shares_of_sigmoid_routing(usual)
     assert shares.isnan().all()
 
 
-@pytest.mark.parametrize("kind", [Recurrent(70, 3)], ids=str)
+def test_quantised_experts_without_gates_equal_their_twin(usual, tmp_path):
+    ups = [random_matrix(tmp_path, "Q4_0", 96, 32, seed=expert) for expert in range(3)]
+    downs = [random_matrix(tmp_path, "Q5_1", 32, 96, seed=3 + expert) for expert in range(3)]
+    gpu_checks.check_experts(usual, usual.ungated_experts(ups, downs))
+
+
+@pytest.mark.parametrize(
+    "kind", [Recurrent(70, 3), StateSpace(8, 4, 4, 24, 20, groups=2), StateSpace(8, 2, 1, 16, 40)], ids=str
+)
 def test_the_recurrence_equals_its_twin(backend, kind):
     checks.check_recurrence(backend, kind, ROUNDING[backend.dtype])
 
 
-@pytest.mark.parametrize("model_type", ["lfm2_moe"])
+@pytest.mark.parametrize("model_type", ["lfm2_moe", "nemotron_h"])
 def test_forked_prompts_in_graphs_answer_as_the_cpu_does_from_cold(trusted, quantised, model_type):
     path = quantised(model_type)
     requests = [request(key, [*text(0, 9), key, 7], 2) for key in range(2)]

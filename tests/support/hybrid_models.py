@@ -18,10 +18,33 @@ SHAPES = {
     "granitemoeshared": _GRANITE_EXPERTS | {"shared_intermediate_size": 64},
     "lfm2": _LFM | {"block_auto_adjust_ff_dim": False},
     "lfm2_moe": _LFM | {"num_dense_layers": 1, "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "granitemoehybrid": _GRANITE_EXPERTS
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["mamba", "attention", "mamba"],
+        "shared_intermediate_size": 64,
+        "mamba_n_heads": 4,
+        "mamba_d_state": 16,
+        "mamba_chunk_size": 32,
+    },
+    "nemotron_h": {
+        "hybrid_override_pattern": "M*EME",
+        "head_dim": 32,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 24,
+        "n_groups": 2,
+        "ssm_state_size": 16,
+        "chunk_size": 32,
+        "n_routed_experts": 6,
+        "moe_intermediate_size": 32,
+        "moe_shared_expert_intermediate_size": 64,
+        "routed_scaling_factor": 2.5,
+    },
 }
 ARCHITECTURES = {
     "granitemoeshared": "granitemoe",
     "lfm2_moe": "lfm2moe",
+    "granitemoehybrid": "granitehybrid",
 }
 KEYS = {
     "block_count": "num_hidden_layers",
@@ -35,6 +58,10 @@ KEYS = {
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
     "shortconv.l_cache": "conv_L_cache",
+    "ssm.conv_kernel": "mamba_d_conv conv_kernel",
+    "ssm.state_size": "mamba_d_state ssm_state_size",
+    "ssm.group_count": "mamba_n_groups n_groups",
+    "ssm.time_step_rank": "mamba_n_heads mamba_num_heads",
 }
 """For each key of the file, the names that it may have in a configuration."""
 NAMES = {
@@ -42,7 +69,14 @@ NAMES = {
     "lm_head": "output",
     "model.norm|norm_f": "output_norm",
     "embedding_norm": "token_embd_norm",
-    "input_layernorm|operator_norm": "attn_norm",
+    r"(mamba|mixer)\.(in|out)_proj": r"ssm_\2",
+    r"(mamba|mixer)\.(norm|conv1d|dt)": r"ssm_\2",
+    "A_log": "ssm_a",
+    r"\.D$": "ssm_d",
+    "fc1_latent": "ffn_latent_down",
+    "fc2_latent": "ffn_latent_up",
+    r"shared_experts.(\w+)_proj": r"ffn_\1_shexp",
+    r"input_layernorm|operator_norm|\d\.norm": "attn_norm",
     "post_attention_layernorm|ffn_norm": "ffn_norm",
     r"([qk])_layernorm": r"attn_\1_norm",
     r"\.conv\.(\w+)": r"shortconv.\1",
@@ -74,8 +108,28 @@ def convert(model):
         keys["expert_gating_func"] = 2
     if layer_types := getattr(config, "layer_types", None):
         keys["attention.head_count_kv"] = [config.num_key_value_heads * (t == "full_attention") for t in layer_types]
+    for name in [name for name in tensors if "ssm_norm" in name]:
+        keys["ssm.inner_size"] = tensors[name].size
+        tensors[name] = tensors[name].reshape(keys["ssm.group_count"], -1)
+    if architecture == "granitehybrid":
+        keys["rope.scaling.finetuned"] = config.position_embedding_type == "rope"
+    if architecture == "nemotron_h":
+        keys |= _nemotron_keys(config)
+        architecture += "_moe" if routers else ""
     own = {f"{architecture}.{key}": value for key, value in keys.items()}
     return {"general.architecture": architecture} | own, tensors
+
+
+def _nemotron_keys(config):
+    sizes = {"mlp": config.intermediate_size, "moe": config.moe_intermediate_size}
+    keys = {
+        "feed_forward_length": [sizes.get(kind, 0) for kind in config.layer_types],
+        "attention.key_length": config.head_dim,
+        "expert_weights_norm": config.norm_topk_prob,
+        "expert_weights_scale": config.routed_scaling_factor,
+        "moe_latent_size": config.moe_latent_size,
+    }
+    return {key: value for key, value in keys.items() if value is not None}
 
 
 def _tensors(model):
@@ -90,6 +144,9 @@ def _tensors(model):
             value = value.reshape(-1, 2, head_size // 2, *value.shape[1:]).swapaxes(1, 2).reshape(value.shape)
         if "conv" in name and value.ndim == 3:
             value = value[:, 0]
+        if name.endswith(("ssm_a.weight", "ssm_d.weight")):
+            name = name.removesuffix(".weight")
+            value = (-np.exp(value) if name.endswith("a") else value)[:, None]
         if "gate_up" in name:
             tensors[name.replace("_up", "")], tensors[name.replace("gate_", "")] = np.split(value, 2, axis=-2)
         elif name != "output.weight" or not config.tie_word_embeddings:

@@ -35,9 +35,15 @@ VARIANTS = {
     "lfm2": ("lfm2", {}),
     "lfm2, tied, a longer convolution": ("lfm2", {"tie_word_embeddings": True, "conv_L_cache": 6}),
     "lfm2moe": ("lfm2_moe", {}),
+    "granitehybrid": ("granitemoehybrid", {}),
+    "granitehybrid, dense": ("granitemoehybrid", {"num_local_experts": 0, "mamba_conv_bias": False}),
+    "granitehybrid, RoPE, groups": ("granitemoehybrid", {"position_embedding_type": "rope", "mamba_n_groups": 2}),
+    "nemotron_h": ("nemotron_h", {"hybrid_override_pattern": "M-*-M", "mlp_bias": True}),
+    "nemotron_h_moe": ("nemotron_h", {}),
+    "nemotron_h_moe, latent, shares as they are": ("nemotron_h", {"moe_latent_size": 32, "norm_topk_prob": False}),
 }
-SHARED_MODELS = ["lfm2", "lfm2moe"]
-WITH_STATE = ["lfm2_moe"]
+SHARED_MODELS = ["lfm2", "lfm2moe", "granitehybrid", "nemotron_h_moe"]
+WITH_STATE = ["lfm2_moe", "nemotron_h"]
 """One for each kind of recurrent state."""
 
 
@@ -75,7 +81,7 @@ def test_the_cpus_kernels_stay_close_to_float32(tiny, model_type):
     assert rounding_error(path, requests, complete(engine, requests)) < SIXTEEN_BITS
 
 
-@pytest.mark.parametrize("model_type", WITH_STATE)
+@pytest.mark.parametrize("model_type", slow_except(WITH_STATE, ["nemotron_h"]))
 def test_a_tree_of_prompts_computes_the_optimum_and_gives_the_bits_of_cold_runs(quantised, model_type):
     path = quantised(model_type)
     prompts = random_prompts(random.Random(1), 12, VOCABULARY, longest_branch=150)
@@ -91,7 +97,7 @@ def test_a_tree_of_prompts_computes_the_optimum_and_gives_the_bits_of_cold_runs(
         assert_same_answer(answer, *complete(cold, [each]))
 
 
-@pytest.mark.parametrize("model_type", WITH_STATE)
+@pytest.mark.parametrize("model_type", slow_except(WITH_STATE, ["lfm2_moe"]))
 def test_checkpoints_survive_a_restart_and_change_no_bit(quantised, model_type, tmp_path):
     path, prefix = quantised(model_type), text(0, 300)
     site = Site(path, tmp_path, least_tokens=250)
@@ -111,6 +117,10 @@ def test_checkpoints_survive_a_restart_and_change_no_bit(quantised, model_type, 
         ("lfm2", "attention.sliding_window", 64),
         ("lfm2_moe", "expert_gating_func", 1),
         ("lfm2_moe", "expert_weights_scale", 2.0),
+        ("granitemoehybrid", "ssm.group_count", 3),
+        ("nemotron_h", "expert_group_count", 2),
+        ("nemotron_h", "expert_weights_norm", None),
+        ("nemotron_h", "residual_scale", 0.5),
     ],
 )
 def test_what_we_would_compute_wrongly_is_refused_from_the_header(tiny, model_type, key, value):

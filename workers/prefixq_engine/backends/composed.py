@@ -46,6 +46,11 @@ def clamped_swiglu(sigmoid: Callable[[Tensor], Tensor], gates: Tensor, ups: Tens
     return sigmoid(gates * CLAMPED_SLOPE).mul_(gates).mul_(ups)
 
 
+def squared_relu_(x: Tensor) -> Tensor:
+    """In place. It rounds only in one multiplication, so torch serves every backend."""
+    return x.relu_().mul_(x)
+
+
 def gated_norm(norm: Norm, gates: Linear, heads: Tensor, x: Tensor) -> Tensor:
     """A `GatedNorm`."""
     return gates.activated(x, "silu").mul_(norm(heads).flatten(1))

@@ -150,6 +150,14 @@ class Backend(ABC):
     ) -> Mixture:
         """Takes a matrix of each kind for each expert."""
 
+    def ungated_feed_forward(self, up: Linear, down: Linear) -> FeedForward:
+        """down(relu(up(x))²)."""
+        return FeedForward(lambda x: composed.squared_relu_(up(x)), down)
+
+    @abstractmethod
+    def ungated_experts(self, ups: Sequence[Matrix], downs: Sequence[Matrix]) -> Mixture:
+        """Each expert is an `ungated_feed_forward`."""
+
     @abstractmethod
     def rms_norm(self, weight: Tensor, epsilon: float) -> Norm:
         """`weight` is [size], or [heads, size]."""

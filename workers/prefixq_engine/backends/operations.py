@@ -59,7 +59,7 @@ class Linear(Protocol):
 
 @dataclass(frozen=True)
 class FeedForward:
-    """down(inner(x)), where inner(x) is activation(gate(x)) * up(x)."""
+    """down(inner(x)), where inner(x) is activation(gate(x)) * up(x), or without a gate a function of up(x)."""
 
     inner: Callable[[Tensor], Tensor]
     down: Linear
@@ -125,7 +125,7 @@ class DeltaWeights:
 
 
 class DeltaInputs(NamedTuple):
-    """The first three are [rows, heads, size], and the others [rows, heads] in float32."""
+    """The first three are [rows, heads, size], and the others [rows, heads] in float32. A scan takes the same."""
 
     queries: Tensor
     keys: Tensor
@@ -164,3 +164,8 @@ class RecurrentStep(Protocol):
         self, pool: RecurrentPool, queries: Tensor, keys: Tensor, values: Tensor, decay: Tensor, strength: Tensor
     ) -> Tensor:
         """The gated delta rule, as `reference/delta_rule.py` defines it."""
+
+    def selective_scan(
+        self, pool: RecurrentPool, queries: Tensor, keys: Tensor, values: Tensor, decay: Tensor, strength: Tensor
+    ) -> Tensor:
+        """Mamba-2's recurrence, as `reference/selective_scan.py` defines it."""

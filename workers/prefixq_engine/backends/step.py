@@ -105,6 +105,13 @@ class Step:
         recurrence = self._recurrence[self._state.kinds[layer]]
         return recurrence.delta_rule(self._state.recurrent[layer], queries, keys, values, decay, strength)
 
+    def selective_scan(
+        self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, decay: Tensor, strength: Tensor
+    ) -> Tensor:
+        """See `RecurrentStep`."""
+        recurrence = self._recurrence[self._state.kinds[layer]]
+        return recurrence.selective_scan(self._state.recurrent[layer], queries, keys, values, decay, strength)
+
     def _fill_pending(self, last: LastTokens) -> None:
         """Copies the pending tokens on the device, so that the host need not wait for them."""
         rows, keys = self.layout.pending()

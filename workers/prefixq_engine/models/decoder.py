@@ -16,7 +16,7 @@ from prefixq_engine.state.kinds import StateKind, total_needs
 
 
 class Mixer(Protocol):
-    """The part of a block that mixes tokens, and so has state: attention or DeltaNet."""
+    """The part of a block that mixes tokens, and so has state: attention or a recurrent layer."""
 
     output: Linear
 
@@ -28,7 +28,7 @@ class Block(Protocol):
     def norm(self) -> Norm: ...
 
     @property
-    def mixer(self) -> Mixer: ...
+    def mixer(self) -> Callable[[Tensor, Step], Tensor]: ...
 
     def finish(self, x: Tensor, mixed: Tensor, extra: Tensor) -> Tensor:
         """The rest, in which each row is by itself. `extra` is this block's part of the decoder's `extras`."""
@@ -48,6 +48,31 @@ class PreNormBlock:
     def finish(self, x: Tensor, mixed: Tensor, extra: Tensor) -> Tensor:
         x = self.mixer.output.plus(mixed, x)
         return self.feed_forward.plus(self.feed_forward_norm(x), x)
+
+
+@dataclass(frozen=True)
+class MixerBlock:
+    """A `Block` without a network."""
+
+    norm: Norm
+    mixer: Mixer
+
+    def finish(self, x: Tensor, mixed: Tensor, extra: Tensor) -> Tensor:
+        return self.mixer.output.plus(mixed, x)
+
+
+@dataclass(frozen=True)
+class NetworkBlock:
+    """A `Block` that mixes no tokens, and so has no state."""
+
+    norm: Norm
+    network: Network
+
+    def mixer(self, x: Tensor, step: Step) -> Tensor:
+        return x
+
+    def finish(self, x: Tensor, mixed: Tensor, extra: Tensor) -> Tensor:
+        return self.network.plus(mixed, x)
 
 
 class Decoder:
@@ -75,7 +100,7 @@ class Decoder:
         self.shards: Sequence[Shard] = list(_shards(self.backend, len(blocks), state_kinds, key_bytes))
         """One for each device, in the layers' order."""
         self._last_writer = max(*state_kinds, self.shards[-1].layers.start)
-        self.narrows = self._last_writer < len(blocks) - 1
+        self.narrows = any(not isinstance(block, NetworkBlock) for block in blocks[self._last_writer + 1 :])
         """Whether its last layers only read state, and so run on `Step.narrowed`."""
         self.width = weights.width
         self._blocks = blocks

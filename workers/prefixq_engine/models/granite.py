@@ -1,4 +1,4 @@
-"""Granite: Llama with multipliers for embeddings, residuals, scores and logits, and maybe experts."""
+"""Granite: Llama with multipliers for embeddings, residuals, scores and logits, and maybe experts and Mamba-2."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,10 +9,12 @@ from prefixq_engine.backends.operations import Norm
 from prefixq_engine.layers.attention import Attention, read_key_values
 from prefixq_engine.layers.experts import Experts
 from prefixq_engine.layers.feed_forward import read_feed_forward
+from prefixq_engine.layers.mamba import Mamba
 from prefixq_engine.layers.norm import read_rms_norm
 from prefixq_engine.layers.rope import read_rope
 from prefixq_engine.layers.weights import Weights
 from prefixq_engine.models.decoder import Decoder, Mixer
+from prefixq_engine.state.kinds import StateKind
 
 
 @dataclass(frozen=True)
@@ -32,21 +34,31 @@ class _ScaledBlock:
 
 def build(weights: Weights) -> Decoder:
     file = weights.file
-    kinds = {layer: read_key_values(file, layer) for layer in range(file.require("block_count"))}
+    is_hybrid = file.architecture == "granitehybrid"
     has_positions = file.get("rope.scaling.finetuned", True)  # The converter uses this key as a switch.
-    rope = read_rope(weights, kinds[0].head_size, halves=False) if has_positions else None
     blocks = []
-    for layer, kind in kinds.items():
+    kinds: dict[int, StateKind] = {}
+    rope = None
+    for layer in range(file.require("block_count")):
         own = weights.of_layer(layer)
+        mixer: Mixer
+        if is_hybrid and not file.of_layer("attention.head_count_kv", layer):
+            mixer = Mamba(own, layer)
+            kinds[layer] = mixer.kind
+        else:
+            kinds[layer] = kind = read_key_values(file, layer)
+            if has_positions and rope is None:
+                rope = read_rope(weights, kind.head_size, halves=False)
+            mixer = Attention(own, layer, kind, rope)
         block = _ScaledBlock(
             norm=read_rms_norm(own, f"blk.{layer}.attn_norm"),
-            mixer=Attention(own, layer, kind, rope),
+            mixer=mixer,
             feed_forward_norm=read_rms_norm(own, f"blk.{layer}.ffn_norm"),
             feed_forward=_read_network(own, layer),
             scale=file.get("residual_scale") or 1.0,
         )
         blocks.append(block)
-    divisor = file.require("logit_scale")
+    divisor = file.get("logit_scale") if is_hybrid else file.require("logit_scale")  # Bamba has none.
     return Decoder(
         weights,
         blocks,

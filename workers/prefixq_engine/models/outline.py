@@ -85,6 +85,9 @@ class _Outline(Backend):
     ) -> Mixture:
         return _cannot_run
 
+    def ungated_experts(self, ups: Sequence[Matrix], downs: Sequence[Matrix]) -> Mixture:
+        return _cannot_run
+
     def rms_norm(self, weight: Tensor, epsilon: float) -> Norm:
         return _cannot_run
 

@@ -16,6 +16,9 @@ ARCHITECTURES = {
     "qwen3vlmoe": "llama",
     "granite": "granite",
     "granitemoe": "granite",
+    "granitehybrid": "granite",
+    "nemotron_h": "nemotron",
+    "nemotron_h_moe": "nemotron",
     "lfm2": "lfm",
     "lfm2moe": "lfm",
     "cohere2": "cohere",
@@ -67,8 +70,11 @@ UNSUPPORTED_METADATA: dict[str, tuple[object, ...]] = {
 """Each of these changes the arithmetic, unless it has one of the values given."""
 IMPLEMENTED_METADATA = {
     "mistral3": ("attention.temperature_scale", "rope.scaling.yarn_log_multiplier"),
-    **dict.fromkeys(("granite", "granitemoe"), ("embedding_scale", "residual_scale")),
+    **dict.fromkeys(("granite", "granitemoe", "granitehybrid"), ("embedding_scale", "residual_scale")),
     "lfm2moe": ("expert_gating_func",),
+    **dict.fromkeys(
+        ("nemotron_h", "nemotron_h_moe"), ("expert_gating_func", "expert_weights_norm", "expert_weights_scale")
+    ),
 }
 """The keys of `UNSUPPORTED_METADATA` that an architecture does follow."""
 KNOWN_ROPE_KEYS = (

@@ -48,6 +48,14 @@ class Recurrent:
         return ((self.taps - 1) * self.channels + self.heads * self.key_size * self.value_size) * ELEMENT_BYTES
 
 
+@dataclass(frozen=True)
+class StateSpace(Recurrent):
+    """Mamba-2's. Its matrices advance by a selective scan, and not by the delta rule."""
+
+    groups: int = 1
+    """Neighbouring heads share their queries and keys, of which a row has so many."""
+
+
 StateKind = KeyValues | Recurrent
 
 

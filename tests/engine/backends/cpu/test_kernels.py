@@ -16,7 +16,7 @@ from prefixq_engine.backends.reference.backend import ReferenceBackend
 from prefixq_engine.backends.reference.rows import FUNCTIONS
 from prefixq_engine.scheduling.layout import Layout
 from prefixq_engine.scheduling.sequence import Sequence
-from prefixq_engine.state.kinds import KeyValues, Recurrent
+from prefixq_engine.state.kinds import KeyValues, Recurrent, StateSpace
 from prefixq_engine.state.pools import KeyValuePool
 from prefixq_engine.tokens import as_tokens
 from prefixq_engine.weights import codebooks
@@ -131,6 +131,7 @@ def test_the_small_kernels(backend):
     checks.check_attention(backend, KeyValues(4, 2, 24), tolerance=1e-4)
     for sizes in ((16, 16), (24, 70)):
         checks.check_recurrence(backend, Recurrent(8, 4, 3, *sizes), tolerance=1e-4)
+        checks.check_recurrence(backend, StateSpace(8, 4, 4, *sizes, groups=2), tolerance=1e-4)
     checks.check_norm(backend, 70)
     checks.check_norm(backend, 3, 20)
     checks.check_rotation(backend, 3, 20, 7)

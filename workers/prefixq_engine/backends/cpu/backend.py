@@ -74,6 +74,11 @@ class CpuBackend(Backend):
         networks = expert_networks(self, zip(gates, ups, downs, strict=True), activation, biases)
         return CpuExperts(self._library, networks, partial(self.activate, function="sigmoid"))
 
+    def ungated_experts(self, ups: Sequence[Matrix], downs: Sequence[Matrix]) -> Mixture:
+        each = zip(ups, downs, strict=True)
+        networks = [self.ungated_feed_forward(self.linear(up), self.linear(down)) for up, down in each]
+        return CpuExperts(self._library, networks, partial(self.activate, function="sigmoid"))
+
     def rms_norm(self, weight: Tensor, epsilon: float) -> Norm:
         return partial(self._norm, weight.reshape(-1, weight.shape[-1]).contiguous(), epsilon, False)
 

@@ -21,7 +21,7 @@ from prefixq_engine.backends.step import Step
 from prefixq_engine.request import Sampling
 from prefixq_engine.sampling.sampler import Sampler
 from prefixq_engine.scheduling.dry_run import DryRun
-from prefixq_engine.state.kinds import KeyValues, Recurrent, StateKind, total_needs
+from prefixq_engine.state.kinds import KeyValues, Recurrent, StateKind, StateSpace, total_needs
 from prefixq_engine.state.pools import ModelState
 from prefixq_engine.weights.gguf_file import StoredTensor
 from prefixq_engine.weights.matrix import CODEBOOK_TYPES, KEPT_TYPES, Matrix
@@ -49,6 +49,8 @@ ROWS = 9
 WIDTH = 256
 PROMPTS = [[1] * 130 + [token] * length for token, length in ((2, 1), (3, 2), (4, 19))]
 LAYERS: tuple[StateKind, ...] = (KeyValues(6, 2, 20), KeyValues(2, 1, 32, window=100), Recurrent(70, 4, 2, 24, 70))
+SCAN = StateSpace(8, 4, 4, 24, 37, groups=2)
+"""Its results are compared but not hashed: it has no arithmetic that the delta rule lacks."""
 
 
 def kernel_digest(library: Library) -> str:
@@ -75,6 +77,9 @@ def kernel_digest(library: Library) -> str:
             library.threads = threads
             in_pieces = _through_layer(backend, kind, step_tokens=65, shared=True)
             compare("attention" if isinstance(kind, KeyValues) else "recurrence", alone, in_pieces)
+        alone = _through_layer(backend, SCAN, step_tokens=512, shared=False)
+        if not torch.equal(alone, _through_layer(backend, SCAN, step_tokens=65, shared=True)):
+            raise Disagreement("its selective scan depends on how the work is divided")
     finally:
         library.threads = threads
     return digest.hexdigest()[:8]
@@ -164,7 +169,15 @@ def _attend(step: Step, kind: KeyValues, x: Tensor) -> Tensor:
     return torch.cat([step.attend(0, queries, scale) for scale in (1, 40)], 1)
 
 
+def _scan(step: Step, kind: StateSpace, x: Tensor) -> Tensor:
+    queries, keys = x[:, : 2 * kind.groups * kind.key_size].view(len(x), 2, kind.groups, -1).unbind(1)
+    values = x[:, -kind.heads * kind.value_size :].view(len(x), kind.heads, -1)
+    return step.selective_scan(0, queries, keys, values, -values[..., 0].abs(), values[..., 1].abs())
+
+
 def _recur(step: Step, kind: Recurrent, x: Tensor) -> Tensor:
+    if isinstance(kind, StateSpace):
+        return _scan(step, kind, x)
     convolved = step.convolve(0, x[:, : kind.channels], _numbers(kind.taps, kind.channels))
     sizes = [kind.key_size, kind.key_size, kind.value_size, 1, 1]
     heads = x[:, : kind.heads * sum(sizes)].view(len(x), kind.heads, -1)

@@ -12,7 +12,7 @@ from prefixq_engine.backends.cpu.build import BuildError
 from prefixq_engine.backends.cpu.invariance import CODEBOOK_DIGESTS, DIGESTS, codebook_digest, kernel_digest
 from prefixq_engine.backends.cpu.library import Library, find_library, supported_instructions
 from prefixq_engine.backends.reference import checks
-from prefixq_engine.state.kinds import KeyValues, Recurrent
+from prefixq_engine.state.kinds import KeyValues, Recurrent, StateSpace
 from prefixq_engine.weights.gguf_file import GGUFFile
 from prefixq_engine.weights.matrix import CODEBOOK_TYPES, Matrix, kept_type
 from prefixq_engine.weights.sizes import quantised_bytes
@@ -55,6 +55,7 @@ def _check_library(path: Path, instructions: str) -> str:
     backend = CpuBackend(library, instructions)
     checks.check_attention(backend, KeyValues(6, 2, 64, window=120))
     checks.check_recurrence(backend, Recurrent(8, 4, 2, 16, 64))
+    checks.check_recurrence(backend, StateSpace(8, 4, 4, 16, 70, groups=2))
     checks.check_norm(backend, 3, 64)
     checks.check_rotation(backend, 3, 64, 24)
     checks.check_functions(backend)

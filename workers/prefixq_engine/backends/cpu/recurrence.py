@@ -1,4 +1,4 @@
-"""One step's convolution and delta rule, by the C kernels."""
+"""One step's convolution, delta rule and selective scan, by the C kernels."""
 
 import torch
 from torch import Tensor
@@ -45,4 +45,23 @@ class CpuRecurrence:
             *(pointer(out), self._library.threads),
         )
         check_memory(status)
+        return out
+
+    def selective_scan(
+        self, pool: RecurrentPool, queries: Tensor, keys: Tensor, values: Tensor, decay: Tensor, strength: Tensor
+    ) -> Tensor:
+        queries, keys, values = map(dense_rows, (queries, keys, values))
+        decay = decay.contiguous()
+        strength = strength.contiguous()
+        _, heads, key_size, value_size = pool.matrices.shape
+        out = torch.empty(values.shape)
+        self._library.kernels.selective_scan(
+            *(self._stages, len(self._stages)),
+            *(pointer(queries), queries.stride(0)),
+            *(pointer(keys), keys.stride(0)),
+            *(pointer(values), values.stride(0)),
+            *(pointer(decay), pointer(strength)),
+            *(keys.shape[1], heads, key_size, value_size, pointer(pool.matrices)),
+            *(pointer(out), self._library.threads),
+        )
         return out

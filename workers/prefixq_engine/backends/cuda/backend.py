@@ -11,7 +11,7 @@ from torch import Tensor
 from prefixq_engine.backends.cuda import checks as gpu_checks
 from prefixq_engine.backends.cuda import delta_inputs, gating, planes, routing, rows, sampling
 from prefixq_engine.backends.cuda.attention import GpuAttention
-from prefixq_engine.backends.cuda.experts import GroupedExperts
+from prefixq_engine.backends.cuda.experts import GroupedExperts, UngatedExperts
 from prefixq_engine.backends.cuda.gpu import Gpu
 from prefixq_engine.backends.cuda.graphs import StepGraphs, graph_sizes
 from prefixq_engine.backends.cuda.linear import ExpandedLinear, Float32Output, QuantisedLinear, gate_and_up
@@ -191,6 +191,13 @@ class CudaBackend(ReferenceBackend):
         placed = None if biases is None else ExpertBiases(*(part.to(self.device) for part in biases))
         experts = GroupedExperts(self.gpu, self.fallbacks, len(gates), gates_and_ups, all_downs, activation, placed)
         self._checks["experts", experts.variant] = partial(gpu_checks.check_experts, self, experts)
+        return experts
+
+    def ungated_experts(self, ups: Sequence[Matrix], downs: Sequence[Matrix]) -> UngatedExperts:
+        all_ups = self._planes(Matrix.joined(ups))
+        all_downs = self._planes(Matrix.joined(downs))
+        experts = UngatedExperts(self.gpu, self.fallbacks, len(ups), all_ups, all_downs)
+        self._checks["experts", (experts.variant, "ungated")] = partial(gpu_checks.check_experts, self, experts)
         return experts
 
     def rms_norm(self, weight: Tensor, epsilon: float) -> Norm:

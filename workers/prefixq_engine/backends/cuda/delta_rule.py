@@ -41,9 +41,9 @@ def advance_singles(
         in_state = (d < KEY) & (column < VALUE)[None, :]
 
         state = tl.load(pool + source * (HEADS * KEY * VALUE) + in_slot, in_state, 0.0)  # [PADDED, COLUMNS]
-        q = _floats(queries + row * query_stride + head * KEY + d, d < KEY)  # [PADDED, 1]
-        k = _floats(keys + row * key_stride + head * KEY + d, d < KEY)
-        v = _floats(values + row * value_stride + head * VALUE + column, column < VALUE)  # [COLUMNS]
+        q = load_floats(queries + row * query_stride + head * KEY + d, d < KEY)  # [PADDED, 1]
+        k = load_floats(keys + row * key_stride + head * KEY + d, d < KEY)
+        v = load_floats(values + row * value_stride + head * VALUE + column, column < VALUE)  # [COLUMNS]
         decay = tl.load(decays + row * HEADS + head)
         strength = tl.load(strengths + row * HEADS + head)
 
@@ -79,7 +79,7 @@ def solve_chunks(
         q = tl.load(queries + row[:, None] * query_stride + head * KEY + d, in_keys, 0.0)  # [CHUNK, PADDED]
         k = tl.load(keys + row[:, None] * key_stride + head * KEY + d, in_keys, 0.0)
         strength = tl.load(strengths + row * HEADS + head, is_row, 0.0)  # [CHUNK]
-        decayed = _decayed(decays + row * HEADS + head, is_row)
+        decayed = sum_decays(decays + row * HEADS + head, is_row)
 
         between = tl.exp(tl.minimum(decayed[:, None] - decayed[None, :], 0.0))  # From row j to row i.
         between = tl.where(i >= j, between, 0.0)
@@ -118,17 +118,17 @@ def advance_chains(
                 is_row = start + lane < rows
                 in_keys = is_row[:, None] & (d < KEY)[None, :]
                 in_values = is_row[:, None] & (column < VALUE)
-                decayed = _decayed(decays + (first + start + lane) * HEADS + head, is_row)  # [CHUNK]
+                decayed = sum_decays(decays + (first + start + lane) * HEADS + head, is_row)  # [CHUNK]
                 since_start = tl.exp(decayed)[:, None]
                 solution = solved + (row * HEADS + head) * (2 * CHUNK) + lane[None, :]
 
-                k = _floats(keys + row * key_stride + head * KEY + d[None, :], in_keys)  # [CHUNK, PADDED]
-                v = _floats(values + row * value_stride + head * VALUE + column, in_values)  # [CHUNK, COLUMNS]
+                k = load_floats(keys + row * key_stride + head * KEY + d[None, :], in_keys)  # [CHUNK, PADDED]
+                v = load_floats(values + row * value_stride + head * VALUE + column, in_values)  # [CHUNK, COLUMNS]
                 mixing = tl.load(solution, is_row[:, None], 0.0)  # [CHUNK, CHUNK]
                 missed = v - dot(k, state, None, PRECISION) * since_start
                 updates = dot(mixing, missed, None, PRECISION)
 
-                q = _floats(queries + row * query_stride + head * KEY + d[None, :], in_keys)
+                q = load_floats(queries + row * query_stride + head * KEY + d[None, :], in_keys)
                 scores = tl.load(solution + CHUNK, is_row[:, None], 0.0)
                 read = dot(q, state, None, PRECISION) * since_start
                 read = dot(scores, updates, read, PRECISION)
@@ -143,12 +143,12 @@ def advance_chains(
 
 
 @triton.jit
-def _floats(at: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def load_floats(at: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(at, mask, 0.0).to(tl.float32)
 
 
 @triton.jit
-def _decayed(decays: tl.tensor, is_row: tl.tensor) -> tl.tensor:
+def sum_decays(decays: tl.tensor, is_row: tl.tensor) -> tl.tensor:
     """The log-decay from the chunk's start up to each row. Below -40 it is lost anyway, and would cost precision."""
     return tl.cumsum(tl.maximum(tl.load(decays, is_row, 0.0), -40.0), 0)
 

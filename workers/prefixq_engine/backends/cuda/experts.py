@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from prefixq_engine.backends.composed import clamped_swiglu
+from prefixq_engine.backends.composed import clamped_swiglu, squared_relu_
 from prefixq_engine.backends.cuda import matmul, routing
 from prefixq_engine.backends.cuda.gating import sigmoid
 from prefixq_engine.backends.cuda.gpu import Gpu
@@ -109,6 +109,25 @@ class GroupedExperts:
         else:
             activated = FUNCTIONS[self._activation](gate) * up
         return product(self._downs, expert * self.width, self.width, activated, self._down_bias)
+
+
+class UngatedExperts(GroupedExperts):
+    """Each is down(relu(up(x))²)."""
+
+    def __init__(self, gpu: Gpu, failed: Container[str], count: int, ups: Planes, downs: Planes) -> None:
+        super().__init__(gpu, failed, count, [ups], downs, "silu")  # Only the methods replaced here would activate.
+        self._ups = ups
+
+    def _inner(self, x: Tensor, routes: routing.Routes) -> Tensor:
+        inner = x.new_empty(len(routes.pairs), self._downs.inputs)
+        matmul.multiply(self._gpu, self._ups, x, inner, routes=routes)
+        return squared_relu_(inner)
+
+    def _one(self, expert: int, x: Tensor) -> Tensor:
+        inner = self._downs.inputs
+        up = self._ups.expand(slice(expert * inner, (expert + 1) * inner), x.dtype)
+        down = self._downs.expand(slice(expert * self.width, (expert + 1) * self.width), x.dtype)
+        return F.linear(squared_relu_(F.linear(x, up)), down)
 
 
 def _mixed(gpu: Gpu, results: Tensor, shares: Tensor, shared: SharedExpert | None, residual: Tensor | None) -> Tensor:

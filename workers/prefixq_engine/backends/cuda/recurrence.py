@@ -1,9 +1,9 @@
-"""The convolution and the gated delta rule of one step, on state that stays in its pool."""
+"""The convolution, the gated delta rule and the selective scan of one step, on state that stays in its pool."""
 
 import torch
 from torch import Tensor
 
-from prefixq_engine.backends.cuda import chains, convolution, delta_rule
+from prefixq_engine.backends.cuda import chains, convolution, delta_rule, selective_scan
 from prefixq_engine.backends.cuda.gpu import Gpu
 from prefixq_engine.backends.cuda.tiles import cover, padded, rows_of
 from prefixq_engine.backends.staging import Staging
@@ -93,6 +93,37 @@ class GpuRecurrence:
             PRECISION=precision,
             num_stages=1,
         )
+        return out
+
+    def selective_scan(
+        self, pool: RecurrentPool, queries: Tensor, keys: Tensor, values: Tensor, decay: Tensor, strength: Tensor
+    ) -> Tensor:
+        queries, keys, values = map(rows_of, (queries, keys, values))
+        _, heads, key_size, value_size = pool.matrices.shape
+        slices = heads * cover(value_size, COLUMNS)  # Of one state.
+        out = values.new_empty(values.shape)
+        arguments = (
+            *(self._table, queries, queries.stride(0), keys, keys.stride(0), values, values.stride(0)),
+            *(decay.contiguous(), strength.contiguous(), pool.matrices, out),
+        )
+        sizes = {
+            "HEADS": heads,
+            "SHARING": heads // keys.shape[1],
+            "KEY": key_size,
+            "PADDED": padded(key_size),
+            "VALUE": value_size,
+            "COLUMNS": COLUMNS,
+        }
+        self._gpu.launch(selective_scan.scan_singles, self._grid(LIGHT_PROGRAMS, slices), *arguments, **sizes)
+        if self._padded_rows != 1:  # A chain has two rows or more.
+            self._gpu.launch(
+                selective_scan.scan_chains,
+                self._grid(HEAVY_PROGRAMS, slices),
+                *arguments,
+                **sizes,
+                PRECISION="ieee" if values.dtype == torch.float32 else "tf32",
+                num_stages=1,
+            )
         return out
 
     def _grid(self, programs_a_processor: int, most_items_a_row: int) -> tuple[int]:

@@ -68,6 +68,11 @@ class ReferenceBackend(Backend):
     ) -> Mixture:
         return GroupedByExpert(expert_networks(self, zip(gates, ups, downs, strict=True), activation, biases))
 
+    def ungated_experts(self, ups: Sequence[Matrix], downs: Sequence[Matrix]) -> Mixture:
+        each = zip(ups, downs, strict=True)
+        networks = [self.ungated_feed_forward(self.linear(up), self.linear(down)) for up, down in each]
+        return GroupedByExpert(networks)
+
     def rms_norm(self, weight: Tensor, epsilon: float) -> Norm:
         return RMSNorm(weight, epsilon)
 

@@ -19,7 +19,7 @@ from prefixq_engine.backends.reference.recurrence import TorchRecurrentStep
 from prefixq_engine.backends.reference.rows import FUNCTIONS, RMSNorm, rotate_
 from prefixq_engine.scheduling.dry_run import DryRun
 from prefixq_engine.scheduling.layout import Layout
-from prefixq_engine.state.kinds import KeyValues, Recurrent, StateKind, total_needs
+from prefixq_engine.state.kinds import KeyValues, Recurrent, StateKind, StateSpace, total_needs
 from prefixq_engine.state.memory import Memory
 from prefixq_engine.state.pools import KeyValuePool, RecurrentPool
 
@@ -187,15 +187,19 @@ def check_recurrence(backend: Backend, kind: Recurrent, tolerance: float = TOLER
         if not kind.heads:
             continue
 
-        unit_vectors = F.normalize(made_up(rows, 2, kind.heads, kind.key_size, seed=seed) + 1, dim=-1)
+        key_heads = kind.groups if isinstance(kind, StateSpace) else kind.heads
+        unit_vectors = F.normalize(made_up(rows, 2, key_heads, kind.key_size, seed=seed) + 1, dim=-1)
         queries, keys = backend.place(unit_vectors).unbind(1)
         values = backend.place(made_up(rows, kind.heads, kind.value_size, seed=seed))
         rates = made_up(rows, 2, kind.heads, seed=seed)
         decay = (-0.1 * rates[:, 0] ** 4).to(backend.device)
         strength = rates[:, 1].sigmoid().to(backend.device)
         inputs = (queries, keys, values, decay, strength)
-        expected = twin.delta_rule(twin_pool, *(each.cpu().float() for each in inputs))
-        agree(step.delta_rule(pool, *inputs), expected, tolerance)
+        on_host = [each.cpu().float() for each in inputs]
+        if isinstance(kind, StateSpace):
+            agree(step.selective_scan(pool, *inputs), twin.selective_scan(twin_pool, *on_host), tolerance)
+        else:
+            agree(step.delta_rule(pool, *inputs), twin.delta_rule(twin_pool, *on_host), tolerance)
 
 
 def _plans(kind: StateKind) -> tuple[int, Iterator[Layout]]:

@@ -1,10 +1,11 @@
-"""One step's convolution and delta rule, in torch on any device."""
+"""One step's convolution, delta rule and selective scan, in torch on any device."""
 
 import torch
 from torch import Tensor
 
 from prefixq_engine.backends.operations import DeltaInputs
 from prefixq_engine.backends.reference.delta_rule import SingleRows, chunked_delta_rule
+from prefixq_engine.backends.reference.selective_scan import chunked_scan
 from prefixq_engine.scheduling.piece import RecurrentStage
 from prefixq_engine.state.kinds import Recurrent
 from prefixq_engine.state.pools import RecurrentPool
@@ -43,4 +44,14 @@ class TorchRecurrentStep:
                 singles_done += 1
             else:
                 out[own] = chunked_delta_rule(inputs.rows(own), pool.matrices[source], pool.matrices[target])
+        return out
+
+    def selective_scan(
+        self, pool: RecurrentPool, queries: Tensor, keys: Tensor, values: Tensor, decay: Tensor, strength: Tensor
+    ) -> Tensor:
+        out = values.new_empty(values.shape)
+        inputs = DeltaInputs(queries.float(), keys.float(), values.float(), decay.float(), strength.float())
+        for first_row, rows, source, target in self._stages:
+            own = slice(first_row, first_row + rows)
+            out[own] = chunked_scan(inputs.rows(own), pool.matrices[source], pool.matrices[target])
         return out

@@ -81,7 +81,7 @@ int attend(const AttentionPlan *plan, const float *queries, int64_t stride, int6
            const float *sinks, const uint16_t *keys, const uint16_t *values, int64_t kv_heads, int64_t pool_slots,
            float *out, int threads);
 
-// recurrence.c. Both run the stages in their order.
+// recurrence.c. All run the stages in their order.
 
 // A causal convolution of each channel of x, [rows][channels], with `weights`, [taps][channels].
 // `tails` is the pool of the last inputs, [slots][taps - 1][channels].
@@ -94,6 +94,12 @@ int delta_rule(const Stage *stages, int64_t stage_count, const float *queries, i
                const float *keys, int64_t key_stride, const float *values, int64_t value_stride, const float *decay,
                const float *strength, int64_t heads, int64_t key_size, int64_t value_size, float *states, float *out,
                int threads);
+
+// Mamba-2's scan. As `delta_rule`, but queries and keys are [rows][groups][key size]: neighbouring heads share them.
+void selective_scan(const Stage *stages, int64_t stage_count, const float *queries, int64_t query_stride,
+                    const float *keys, int64_t key_stride, const float *values, int64_t value_stride,
+                    const float *decay, const float *strength, int64_t groups, int64_t heads, int64_t key_size,
+                    int64_t value_size, float *states, float *out, int threads);
 
 // rows.c
 

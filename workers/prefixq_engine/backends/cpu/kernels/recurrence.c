@@ -1,4 +1,4 @@
-// The convolution and the gated delta rule, row by row.
+// The convolution, the gated delta rule and the selective scan, row by row.
 //
 // Channels don't depend on each other, and nor do a state's columns. So a task takes a strip of them through all of a
 // step's stages, in their order, while the strip stays in the first-level cache. A row's arithmetic is the same
@@ -117,4 +117,59 @@ int delta_rule(const Stage *stages, int64_t stage_count, const float *queries, i
         restore_denormals(mode);
     }
     return failed;
+}
+
+// One row's pass over a strip of a state, whose lines lie `stride` apart: decays, writes, and reads with the query.
+// `columns` are those from the strip's first on. `target` may be `source`.
+INLINE void scan_row(const float *source, float *target, int64_t size, int64_t stride, int64_t columns, floats kept,
+                     const float *key, const float *query, const float *value, float strength, float *result) {
+    floats update[STRIP_VECTORS], read[STRIP_VECTORS];
+    EACH(v, STRIP_VECTORS) {
+        update[v] = load_some(value + v * LANES, columns - v * LANES, 0) * strength;
+        read[v] = splat(0);
+    }
+    for (int64_t d = 0; d < size; d++) EACH(v, STRIP_VECTORS) {
+        const int64_t at = d * stride + v * LANES;
+        const floats decayed = load_some(source + at, columns - v * LANES, 0) * kept;
+        const floats cell = multiply_add(update[v], splat(key[d]), decayed);
+        store_some(target + at, columns - v * LANES, cell);
+        read[v] = multiply_add(cell, splat(query[d]), read[v]);
+    }
+    EACH(v, STRIP_VECTORS) store_some(result + v * LANES, columns - v * LANES, read[v]);
+}
+
+void selective_scan(const Stage *stages, int64_t stage_count, const float *queries, int64_t query_stride,
+                    const float *keys, int64_t key_stride, const float *values, int64_t value_stride,
+                    const float *decay, const float *strength, int64_t groups, int64_t heads, int64_t key_size,
+                    int64_t value_size, float *states, float *out, int threads) {
+    const int64_t strips = CEIL_DIV(value_size, STRIP);
+    const int64_t slot_size = heads * key_size * value_size;
+#pragma omp parallel for num_threads(threads) schedule(dynamic, heads >= 4 * threads ? strips : 1)
+    for (int64_t task = 0; task < heads * strips; task++) {
+        const int64_t head = task / strips;
+        const int64_t group = head / (heads / groups);
+        const int64_t column = task % strips * STRIP;
+        const int64_t columns = value_size - column;
+        float *strip = states + head * key_size * value_size + column; // In the first slot.
+        const unsigned mode = flush_denormals();
+
+        for (const Stage *stage = stages; stage < stages + stage_count; stage++) {
+            const float *source = strip + stage->source * slot_size;
+            float *target = strip + stage->target * slot_size;
+            for (int64_t row = stage->first_row; row < stage->first_row + stage->rows; row++) {
+                const float *key = keys + row * key_stride + group * key_size;
+                const float *query = queries + row * query_stride + group * key_size;
+                const float *value = values + row * value_stride + head * value_size + column;
+                float *result = out + (row * heads + head) * value_size + column;
+                const floats kept = exp_of(greater(splat(LEAST_DECAY), splat(decay[row * heads + head])));
+                const float own = strength[row * heads + head];
+                if (columns >= STRIP) // With a constant, the compiler leaves out the checks for the strip's end.
+                    scan_row(source, target, key_size, value_size, STRIP, kept, key, query, value, own, result);
+                else
+                    scan_row(source, target, key_size, value_size, columns, kept, key, query, value, own, result);
+                source = target;
+            }
+        }
+        restore_denormals(mode);
+    }
 }
