@@ -60,6 +60,17 @@ def test_answers_agree_with_transformers(variant, tmp_path):
         assert logprobs(answer) == pytest.approx(expected, abs=2e-3)
 
 
+def test_a_file_from_llama_cpps_quantiser_has_the_norm_of_a_single_group_as_a_vector(tmp_path):
+    metadata, tensors = gguf_parts(hf_model("granitemoehybrid"))
+    vectors = {name: value[0] for name, value in tensors.items() if "ssm_norm" in name}
+    assert vectors
+    converted = write_gguf(tmp_path / "converted.gguf", metadata, tensors)
+    rewritten = write_gguf(tmp_path / "rewritten.gguf", metadata, tensors | vectors)
+    assert check_loadable(read_gguf(rewritten))
+    requests = [request(0, text(0, 20), 3)]
+    assert_same_answer(*complete(load(rewritten), requests), *complete(load(converted), requests))
+
+
 @needs_shared
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SHARED_MODELS)

@@ -98,8 +98,5 @@ def _read_shared_expert(weights: Weights, layer: int, activation: Activation) ->
     """The expert that every row takes, and the gate that weights its result. None if the layer has none."""
     if f"blk.{layer}.ffn_up_shexp.weight" not in weights:
         return None
-    name = f"blk.{layer}.ffn_gate_inp_shexp.weight"
-    is_vector = name in weights and len(weights.file.tensors[name].shape) == 1
-    shape = (weights.width,) if is_vector else (1, weights.width)
-    gate = weights.matrix(name, *shape)
+    gate = weights.matrix(f"blk.{layer}.ffn_gate_inp_shexp.weight", 1, weights.width)
     return read_feed_forward(weights, layer, activation, suffix="_shexp"), weights.backend.linear(gate)

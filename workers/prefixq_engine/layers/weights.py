@@ -1,6 +1,7 @@
 """Hands a model its tensors by name, checked against the shapes that it expects."""
 
 from copy import copy
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -42,14 +43,16 @@ class Weights:
         stored = self.file.tensors.get(name)
         if stored is None:
             raise ModelError(f"{self.file.paths[0]} lacks the tensor {name}; convert or download the model again")
-        sizes = zip(shape, stored.shape, strict=False)
-        if len(shape) != len(stored.shape) or any(wanted not in (-1, found) for wanted, found in sizes):
+        # llama.cpp's tools, such as its quantiser, leave out outer dimensions of size 1.
+        whole = (1,) * (len(shape) - len(stored.shape)) + stored.shape
+        sizes = zip(shape, whole, strict=False)
+        if len(shape) != len(whole) or any(wanted not in (-1, found) for wanted, found in sizes):
             raise ModelError(
                 f"{self.file.paths[0]}: tensor {name} has shape {stored.shape}, but the metadata implies {shape}; "
                 "convert the model again"
             )
         self._unused.discard(name)
-        return stored
+        return replace(stored, shape=whole)
 
     def optional(self, name: str, *shape: int) -> Tensor | None:
         return self.tensor(name, *shape) if name in self else None
