@@ -17,6 +17,7 @@ pytestmark = pytest.mark.skipif("LLAMA_TEMPLATES" not in os.environ, reason="LLA
 FORMATS = {
     "Qwen-Qwen3-0.6B": "json",
     "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": "json",
+    "ibm-granite-granite-3.3-2B-Instruct": "granite_list",
     "ibm-granite-granite-4.0": "json",
     "ibm-granite-granite-4.1": "json",
     "Qwen3.5-4B": "xml",
@@ -68,9 +69,7 @@ def test_gpt_oss_is_shown_each_call_before_its_result():
     assert call_format(source(name)) == "harmony"
 
 
-@pytest.mark.parametrize(
-    "name", ["unsloth-Apriel-1.5", "MiniMax-M2", "MiniMax-M3", "GLM-4.6", "ibm-granite-granite-3.3-2B-Instruct"]
-)
+@pytest.mark.parametrize("name", ["unsloth-Apriel-1.5", "MiniMax-M2", "MiniMax-M3", "GLM-4.6"])
 def test_other_formats_are_not_taken_for_a_known_one(name):
     assert call_format(source(name)) is None
 

@@ -26,6 +26,7 @@ EXAMPLES = {
         '<|tool_call_start|>[find(days=2, zip="01, 50"), find(days=2, zip="01, 50")]<|tool_call_end|>',
     ),
     "nemotron_list": ("<TOOLCALL>", f"<TOOLCALL>[{OBJECT}, {OBJECT}]</TOOLCALL>"),
+    "granite_list": ("<|tool_call|> followed by a JSON list", f"<|tool_call|>[{OBJECT}, {OBJECT}]"),
 }
 """What each format's templates spell, and an answer with two calls, or with Llama's one."""
 SCHEMA = {
@@ -134,3 +135,8 @@ def test_mistrals_template_gets_the_same_short_id_for_a_call_and_its_result():
 def test_lfm2s_template_gets_earlier_calls_as_text():
     shown = prompting("lfm").shown(*history(), tools=TOOLS)
     assert shown == '«<|tool_call_start|>»[find(zip="[ARGS]")]«<|tool_call_end|>»Oslo'
+
+
+def test_granite_3s_template_gets_earlier_calls_as_text():
+    shown = prompting("granite_list").shown(*history(), tools=TOOLS)
+    assert shown == '«<|tool_call|>»[{"name": "find", "arguments": {"zip": "[ARGS]"}}]Oslo'

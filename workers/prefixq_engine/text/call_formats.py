@@ -20,6 +20,7 @@ class CallFormat(StrEnum):
     GEMMA = "gemma"
     LFM = "lfm"
     NEMOTRON_LIST = "nemotron_list"
+    GRANITE_LIST = "granite_list"
     HARMONY = "harmony"
 
 
@@ -88,6 +89,9 @@ SYNTAXES = {
     ),
     CallFormat.NEMOTRON_LIST: Syntax(
         ("<TOOLCALL>",), "<TOOLCALL>", Body.OBJECT, _OBJECT_HEAD, "}", "</TOOLCALL>", listed=True
+    ),
+    CallFormat.GRANITE_LIST: Syntax(
+        ("<|tool_call|> followed by a JSON list",), "<|tool_call|>", Body.OBJECT, _OBJECT_HEAD, "}", listed=True
     ),
 }
 """The first whose sign a template has is its format."""

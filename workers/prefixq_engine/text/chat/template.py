@@ -14,8 +14,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from prefixq_engine.errors import PromptError
-from prefixq_engine.text.call_formats import SYNTAXES, CallFormat
-from prefixq_engine.text.chat.call_history import with_short_ids, with_written_calls
+from prefixq_engine.text.call_formats import SYNTAXES
+from prefixq_engine.text.chat.call_history import WRITTEN_FORMATS, with_short_ids, with_written_calls
 from prefixq_engine.text.chat.escaping import Escaper, TemplateText
 from prefixq_engine.text.chat.harmony_history import harmony_messages, harmony_variables
 from prefixq_engine.text.chat.roles import DroppedMessages, Messages, arrangements
@@ -35,7 +35,7 @@ class ChatTemplate:
         """Shows where a continued message ends in the rendered text."""
         style = call_format(self._source)
         self._wants_short_ids = style is not None and SYNTAXES[style].short_ids
-        self._wants_written_calls = style is CallFormat.LFM and "tool_calls" not in self._source
+        self._written_format = style if style in WRITTEN_FORMATS and "tool_calls" not in self._source else None
         self._is_harmony = "<|channel|>" in self._source
         self._dropped = DroppedMessages()
 
@@ -76,8 +76,8 @@ class ChatTemplate:
                 escaper = Escaper(self._special_tokens, self._own_text, most_escapes)
                 adapted = [escaper.message(message) for message in adapted]
                 variables = {name: escaper.value(value) for name, value in variables.items()}
-            if self._wants_written_calls:
-                adapted = [with_written_calls(message) for message in adapted]
+            if self._written_format:
+                adapted = [with_written_calls(message, self._written_format) for message in adapted]
             return self._render_all(adapted, now, variables, continue_final_message)
         except PromptError:
             raise
