@@ -85,6 +85,10 @@ services:
   dispatcher:
     <<: *service
     command: [dispatcher]
+    environment:
+      <<: *environment
+      PREFIXQ_WEBHOOK_URL:
+      PREFIXQ_WEBHOOK_SECRET:
     volumes: [files:/data/files]
 
   worker:

@@ -1,4 +1,4 @@
-"""The log of every process. It names jobs and batches by their ids, and never holds their text."""
+"""The log of every process. It names jobs and batches by their ids and files, and never holds a prompt or an answer."""
 
 import json
 import logging
@@ -9,8 +9,10 @@ from typing import TextIO
 _EVENTS = logging.getLogger("prefixq.events")
 
 
-def event(message: str, **fields: object) -> None:
-    """A step in the life of a job or a batch. Only the JSON log has these."""
+def event(message: str, sentence: str | None = None, **fields: object) -> None:
+    """A step in the life of a job or a batch. The JSON log has it with its fields, and the text log its `sentence`."""
+    if sentence and _EVENTS.disabled:
+        logging.getLogger("prefixq").info("%s", sentence)
     _EVENTS.info(message, extra={"fields": fields})
 
 

@@ -11,9 +11,10 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from prefixq.cli import status
 from prefixq.client import Client
 from tests.support.commands import invoke
-from tests.support.processes import PREFIXQ, jsonl, line, parse_jsonl, prefixq, until
+from tests.support.processes import CHAT, PREFIXQ, jsonl, line, parse_jsonl, prefixq, until
 
 
 @pytest.fixture
@@ -70,15 +71,15 @@ def test_a_batch_that_does_not_say_what_it_asked_takes_only_the_rows_that_it_quo
     (tmp_path / "in.jsonl").write_bytes(jsonl([line("1", "In English: first"), line("2", "In English: second")]))
     batch = client("submit", "in.jsonl", "--wait").stdout.strip()
 
-    def status(*texts, options=()):
+    def exit_status(*texts, options=()):
         (tmp_path / "in.csv").write_text(
             "id,tongue,text\n" + "".join(f"{n},English,{t}\n" for n, t in enumerate(texts, 1))
         )
         return client("results", batch, "--table", "in.csv", *options).exit_code
 
-    assert (status("first", "second"), status("second", "first"), status("first", "other")) == (0, 2, 2)
+    assert (exit_status("first", "second"), exit_status("second", "first"), exit_status("first", "other")) == (0, 2, 2)
     server.http.delete(f"/v1/files/{server.http.get(f'/v1/batches/{batch}').json()['input_file_id']}")
-    assert (status("first", "second"), status("first", "second", options=("--id-column", "id"))) == (2, 0)
+    assert (exit_status("first", "second"), exit_status("first", "second", options=("--id-column", "id"))) == (2, 0)
 
 
 def test_a_table_may_come_from_standard_input(client, tmp_path):
@@ -107,6 +108,47 @@ def test_failed_lines_are_reported_and_retried_alone(client, tmp_path):
     assert second.exit_code == 0
     assert [each["custom_id"] for each in parse_jsonl((tmp_path / "again.jsonl").read_text())] == ["long"]
     assert "No line" in client("retry", second.stdout.strip()).stderr
+
+
+def test_status_names_files_and_metadata_and_the_log_tells_each_batchs_start_and_end(client, server):
+    lines = [line(str(at), f"{'A rubric. ' * 20}{at}") for at in range(3)]
+    file = server.openai.files.create(file=("tickets\u202e.jsonl", jsonl(lines)), purpose="batch")
+    options = {"endpoint": CHAT, "completion_window": "24h", "metadata": {"team": "a\x1b[2Jb"}}
+    batch = server.finish(server.openai.batches.create(input_file_id=file.id, **options))
+    refused = server.finish(server.submit(b"no JSON"))
+
+    listing = client("status").stdout
+    assert re.search(rf"{batch.id} +completed .* tickets .jsonl +team=a \[2Jb\n", listing)
+    usages = [each["usage"] for each in json.loads(client("status", "--json").stdout)]
+    prompt = sum(usage["input_tokens"] for usage in usages)
+    cached = sum(usage["input_tokens_details"]["cached_tokens"] for usage in usages)
+    assert listing.endswith(f"{cached / prompt:.1%} of their {prompt:,} prompt tokens were cached.\n")
+    assert "File: tickets .jsonl\nMetadata: team=a [2Jb\n" in client("status", batch.id).stdout
+
+    until(lambda: f"{refused.id} ('in.jsonl') failed: its file was refused" in server.log.read_text())
+    name = re.escape(f"{batch.id} ('tickets\\u202e.jsonl')")
+    assert re.search(f"{name} started: 3 requests for 'default'\n", server.log.read_text())
+    assert re.search(
+        rf"{name} completed after \d+ s: 3 of 3 requests succeeded, 0 failed; [\d.]+% ", server.log.read_text()
+    )
+
+
+def test_status_watches_a_batch_until_it_has_ended(client, server, paused, monkeypatch):
+    batch = server.submit([line("a")])
+    until(lambda: server.batch(batch).status == "in_progress")
+    fetched = []
+
+    def fetch(self, batch_id, real=Client.batch):
+        fetched.append(real(self, batch_id))
+        if len(fetched) == 3:
+            paused.resume()
+        return fetched[-1]
+
+    monkeypatch.setattr(Client, "batch", fetch)
+    monkeypatch.setattr(status, "WATCH_SECONDS", 0.02)
+    watched = client("status", batch.id, "--watch")
+    assert (watched.exit_code, watched.stdout.count("0 of 1 requests")) == (0, 1)
+    assert "is completed: 1 of 1" in watched.stdout
 
 
 def test_results_and_an_eta_come_in_mid_run_and_a_cancelled_batch_can_be_retried(client, tmp_path):

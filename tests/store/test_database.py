@@ -9,6 +9,7 @@ from alembic import command
 from alembic.config import Config
 from sqlalchemy import MetaData, create_engine, select, text
 
+from prefixq.store import failures, models
 from prefixq.store.database import Database, StoreError, default_url, migrations_folder
 from prefixq.store.schema import batches, jobs, metadata
 from tests.support.processes import PREFIXQ
@@ -62,6 +63,31 @@ def test_a_releases_rows_are_migrated_whole_on_postgres(empty_database, release,
             kept = connection.execute(table.select())
             assert Counter(map(tuple, kept)) == Counter(tuple(row.values()) for row in stored)
         assert set(connection.scalars(select(batches.c.reused_answers))) == {0}
+
+
+def test_failures_from_before_they_were_counted_are_grouped_by_their_code(empty_database):
+    with empty_database.write() as connection:
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", str(migrations_folder()))
+        command.upgrade(config, "0006")
+        model_pk = models.publish(connection, "", models.ModelInfo("m", "f", 64, 16, {}))
+        batch = {"id": "batch_1", "scope": "", "status": "completed", "input_file_id": "", "created_at": 0}
+        counts = {"total": 1200, "prepared": 1200, "completed": 100, "failed": 1100}
+        batch_pk = connection.scalar(batches.insert().values(batch | counts).returning(batches.c.pk))
+        errors = [None] * 100 + [{"code": "rare", "message": "\0"}] * 50 + [{"code": "common", "message": "m"}] * 1050
+        job = {"batch_pk": batch_pk, "model_pk": model_pk, "url": "", "status": "failed", "created_at": 0}
+        lines = [
+            {"id": str(at), "line": at, "custom_id": f"row{at}", "error": error} for at, error in enumerate(errors, 1)
+        ]
+        connection.execute(jobs.insert(), [job | each for each in lines])
+
+    empty_database.migrate()
+    with empty_database.read() as connection:
+        causes = failures.commonest_first(connection.scalar(select(batches.c.failure_causes)))
+    assert causes == [
+        failures.Cause("common", None, 1050, "m", "row151"),
+        failures.Cause("rare", None, 50, "\0", "row101"),
+    ]
 
 
 def test_a_schema_from_a_later_version_is_refused(database):

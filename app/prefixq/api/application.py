@@ -6,6 +6,7 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import Depends, FastAPI
+from fastapi_offline import FastAPIOffline
 from prometheus_client import CollectorRegistry
 
 from prefixq.api import answers, batches, files, jobs, models, status
@@ -14,6 +15,8 @@ from prefixq.api.bodies import AsciiJson, JsonBodies
 from prefixq.api.errors import handle_errors
 from prefixq.api.metrics import CountRequests, QueueMetrics
 from prefixq.api.outage_metrics import OutageMetrics
+from prefixq.api.page import routes as page
+from prefixq.api.page import sign_in
 from prefixq.api.service import Service
 from prefixq.protocol import schemas
 
@@ -25,7 +28,7 @@ ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
 
 def create_app(service: Service) -> FastAPI:
     """Returns the application. Every route but those of `status` needs a key, once one exists."""
-    app = FastAPI(title="prefixq", version=version("prefixq"), default_response_class=AsciiJson, redoc_url=None)
+    app = FastAPIOffline(title="prefixq", version=version("prefixq"), default_response_class=AsciiJson, redoc_url=None)
     app.state.service = service
     app.state.bodies = JsonBodies()
     app.state.registry = CollectorRegistry()
@@ -36,7 +39,9 @@ def create_app(service: Service) -> FastAPI:
     for module in (files, batches, jobs, models, answers):
         # Here and not only in the routes, so that no body is read before the key is checked.
         app.include_router(module.router, dependencies=[Depends(authenticate)], responses=ERROR_RESPONSES)
-    app.include_router(status.router)
+    for module in (status, page, sign_in):
+        app.include_router(module.router)
+    app.mount("/static", page.static_files)
     app.openapi = partial(_openapi_schema, app.openapi)  # type: ignore[method-assign]
     return app
 

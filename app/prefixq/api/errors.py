@@ -55,10 +55,11 @@ def error_response(error: RequestError, headers: Mapping[str, str] | None = None
 
 
 async def _respond(request: Request, exception: Exception) -> AsciiJson:
-    return error_response(_as_request_error(request, exception), getattr(exception, "headers", None))
+    return error_response(as_request_error(request, exception), getattr(exception, "headers", None))
 
 
-def _as_request_error(request: Request, exception: Exception) -> RequestError:
+def as_request_error(request: Request, exception: Exception) -> RequestError:
+    """Returns what the caller is told of any exception."""
     match exception:
         case RequestError():
             return exception

@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 from sqlalchemy.exc import DBAPIError
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from prefixq.store import overview
+from prefixq.store import overview, webhooks
 from prefixq.store.database import Database
 from prefixq.store.schema import ENDED_JOB
 
@@ -35,6 +35,7 @@ class QueueMetrics(Collector):
             batches = overview.open_batches(connection)
             since_sweep = overview.since_sweep(connection)
             backlog = overview.longest_unprepared(connection)
+            undelivered = webhooks.undelivered(connection)
 
         depth = GaugeMetricFamily("prefixq_queue_jobs", "Jobs that have not ended.", labels=["model", "state"])
         oldest = GaugeMetricFamily("prefixq_queue_oldest_age_seconds", "Of the oldest of them.", labels=["model"])
@@ -70,6 +71,7 @@ class QueueMetrics(Collector):
         silence = float("inf") if since_sweep is None else since_sweep
         yield GaugeMetricFamily("prefixq_dispatcher_silence_seconds", "Since a dispatcher last swept.", silence)
         yield GaugeMetricFamily("prefixq_dispatcher_backlog_seconds", "The longest wait for a dispatcher.", backlog)
+        yield GaugeMetricFamily("prefixq_undelivered_webhooks", "Of batches that have ended.", undelivered)
 
 
 class CountRequests:

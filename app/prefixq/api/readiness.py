@@ -47,7 +47,7 @@ def _processes(service: Service) -> dict[str, bool]:
     with service.database.read() as connection:
         since_sweep = overview.since_sweep(connection)
         served = {model.model_pk for model in overview.served_models(connection) if model.current}
-        with_worker = {worker.model_pk for worker in overview.workers(connection)}
+        with_worker = set(overview.models_of_workers(connection))
     return {
         "dispatcher": since_sweep is not None and since_sweep < DISPATCHER_SILENCE_SECONDS,
         "worker": bool(served) and served <= with_worker,

@@ -9,7 +9,8 @@ import typer
 from prefixq.cli import options
 from prefixq.cli.failure import reporting_failures
 from prefixq.cli.groups import with_groups
-from prefixq.cli.terminal import ago, print_columns
+from prefixq.cli.terminal import print_columns
+from prefixq.times import ago
 
 if TYPE_CHECKING:
     from prefixq_worker.inference.checkpoint_store import CheckpointStore

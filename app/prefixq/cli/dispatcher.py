@@ -7,6 +7,7 @@ from prefixq.cli import options
 from prefixq.cli.failure import reporting_failures
 from prefixq.cli.groups import with_groups
 from prefixq.cli.metrics_port import MetricsPort
+from prefixq.cli.webhook import WebhookOptions
 
 log = logging.getLogger(__name__)
 
@@ -16,6 +17,7 @@ def dispatcher(
     storage: options.Storage,
     files: options.Files,
     metrics: MetricsPort,
+    webhook_options: WebhookOptions,
     broker_url: options.BrokerUrl = options.DEFAULT_BROKER,
     lease_seconds: options.LeaseSeconds = options.DEFAULT_LEASE_SECONDS,
     retention: options.Retention = options.DEFAULT_RETENTION,
@@ -30,10 +32,11 @@ def dispatcher(
 
     return_large_blocks()
     with reporting_failures(log_format):
+        webhook = webhook_options.parse()
         database = storage.open_database(lease_seconds=max(lease_seconds, 10))
         broker = Broker(broker_url, database)
         contents = files.open(storage)
-        tasks = Dispatcher(database, contents, SERVICE, retention, lease_seconds)
+        tasks = Dispatcher(database, contents, SERVICE, retention, lease_seconds, webhook)
         metrics.open(OutageMetrics({"files": contents.disk}, broker))
     log.info("ready")
     run_dispatcher(database, broker, tasks)

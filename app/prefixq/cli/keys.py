@@ -11,7 +11,8 @@ import typer
 from prefixq.cli import options
 from prefixq.cli.failure import fail, reporting_failures
 from prefixq.cli.groups import with_groups
-from prefixq.cli.terminal import ago, print_columns, print_notice
+from prefixq.cli.terminal import print_columns, print_notice
+from prefixq.times import ago
 
 if TYPE_CHECKING:
     from prefixq.store.columns import Record

@@ -8,7 +8,8 @@ import typer
 from prefixq.cli import options
 from prefixq.cli.failure import fail, reporting_failures
 from prefixq.cli.groups import with_groups
-from prefixq.cli.terminal import ago, print_columns
+from prefixq.cli.terminal import print_columns
+from prefixq.times import ago
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection

@@ -54,6 +54,7 @@ def batch_object(batch: Any) -> Json:
         "model": batch.model_name,
         "errors": {"object": "list", "data": batch.errors} if batch.errors else None,
         "input_file_id": batch.input_file_id,
+        "input_filename": batch.input_filename,
         "completion_window": batch.completion_window,
         "status": batch.status,
         "output_file_id": batch.output_file_id,

@@ -112,6 +112,7 @@ class Batch(BaseModel):
     model: str | None = example("SmolLM2-360M-Instruct")
     errors: BatchProblems | None
     input_file_id: str = example("file-abc123")
+    input_filename: str | None = example("tickets.jsonl", "Null once that file is deleted.")
     completion_window: str = example("24h")
     status: Literal[
         "in_progress", "validating", "finalizing", "cancelling", "completed", "failed", "cancelled", "expired"

@@ -9,16 +9,31 @@ from sqlalchemy import Connection, bindparam, delete, insert, select, text, upda
 from prefixq.protocol.batch_file import Problem
 from prefixq.protocol.errors import RequestError, not_found
 from prefixq.protocol.submissions import BatchSubmission
-from prefixq.store import files
+from prefixq.store import files, webhooks
+from prefixq.store.batch_log import log_end
 from prefixq.store.columns import STATEMENT_TIME, Now, Record, has_id, new_id
 from prefixq.store.idempotency import Idempotency
 from prefixq.store.models import SERVICE
 from prefixq.store.paging import Page, read_page
-from prefixq.store.schema import EXPIRABLE_BATCH, OPEN_BATCH, batches, dispatchers, leases, models, token_chunks
+from prefixq.store.schema import (
+    ENDED_BATCH,
+    EXPIRABLE_BATCH,
+    IS_ENDED_BATCH,
+    IS_OPEN_BATCH,
+    OPEN_BATCH,
+    batches,
+    dispatchers,
+    leases,
+    models,
+    token_chunks,
+)
 from prefixq.store.schema import files as files_table
 
 _COLUMNS = [column for column in batches.c if column is not batches.c.input_checksums]
-_BATCHES = select(*_COLUMNS, models.c.name.label("model_name"), Now().label("now")).outerjoin_from(batches, models)
+_INPUT_FILENAME = files.name_of(batches.c.input_file_id).label("input_filename")
+_BATCHES = select(*_COLUMNS, models.c.name.label("model_name"), _INPUT_FILENAME, Now().label("now")).outerjoin_from(
+    batches, models
+)
 _BY_KEY = _BATCHES.where(batches.c.pk == bindparam("batch_pk"))
 _OVERDUE = select(batches.c.pk).where(
     text(EXPIRABLE_BATCH), batches.c.scope == bindparam("own_scope"), batches.c.expires_at < STATEMENT_TIME
@@ -85,6 +100,18 @@ def page(connection: Connection, tenant: str, after: str | None, limit: int, sco
     return read_page(connection, batches, _BATCHES.where(batches.c.scope == scope), tenant, after, limit)
 
 
+def oldest_open(connection: Connection, tenant: str, limit: int) -> Page:
+    """Return the first of a tenant's batches that have not ended. It reads no other batch."""
+    query = _BATCHES.where(text(IS_OPEN_BATCH), batches.c.scope == SERVICE)
+    return read_page(connection, batches, query, tenant, None, limit, newest_first=False)
+
+
+def ended_page(connection: Connection, tenant: str, after: str | None, limit: int) -> Page:
+    """Return a page of the batches that have ended, newest first. It reads no other batch."""
+    query = _BATCHES.where(text(IS_ENDED_BATCH), batches.c.scope == SERVICE)
+    return read_page(connection, batches, query, tenant, after, limit)
+
+
 def any_open(connection: Connection, scope: str) -> bool:
     query = select(batches.c.pk).where(batches.c.status.in_(OPEN_BATCH), batches.c.scope == scope)
     return connection.scalar(query.limit(1)) is not None
@@ -115,6 +142,8 @@ def input_checksums(connection: Connection, pk: int) -> bytes | None:
 
 def move(connection: Connection, pk: int, expected: str, status: str, **values: Any) -> bool:
     """Change a batch's status and note the time. Returns False, and changes nothing, if it is not as `expected`."""
+    if status in ENDED_BATCH:
+        values["webhook_due_at"] = webhooks.DUE_AT_END
     query = update(batches).where(batches.c.pk == pk, batches.c.status == expected)
     return bool(connection.execute(query.values(status=status, **{f"{status}_at": Now()}, **values)).rowcount)
 
@@ -163,6 +192,7 @@ def close_without_files(connection: Connection, pk: int, code: str, cause: str) 
     errors = [*(batch.errors or ()), asdict(Problem(code, cause))]
     if batch.status in OPEN_BATCH and move(connection, pk, batch.status, "failed", errors=errors):
         drop_chunks(connection, pk)
+        log_end(by_key(connection, pk))
 
 
 def drop_chunks(connection: Connection, pk: int) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import Connection, exists, insert, or_, select, update
+from sqlalchemy import ColumnElement, Connection, ScalarSelect, exists, insert, or_, select, update
 
 from prefixq.protocol.errors import not_found
 from prefixq.store.columns import Now, Record, has_id
@@ -28,6 +28,16 @@ def get(connection: Connection, tenant: str, file_id: str) -> Record:
     if file is None:
         raise not_found("file", file_id)
     return file
+
+
+def among(connection: Connection, tenant: str, file_ids: Sequence[str | None]) -> Sequence[Record]:
+    """Return those of these files that the tenant still has."""
+    return connection.execute(_VISIBLE.where(files.c.id.in_(file_ids), files.c.tenant == tenant)).all()
+
+
+def name_of(file_id: ColumnElement[str]) -> ScalarSelect[Any]:
+    """Return a subquery for a file's name. It is null once the file is deleted or has expired."""
+    return _VISIBLE.with_only_columns(files.c.filename).where(files.c.id == file_id).scalar_subquery()
 
 
 def page(

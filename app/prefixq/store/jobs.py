@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Select, Text, insert, select, text, type_coerce, update
+from sqlalchemy import Connection, Select, Text, func, insert, select, text, type_coerce, update
 
 from prefixq.protocol.batch_file import Line
 from prefixq.protocol.errors import not_found
@@ -117,6 +117,20 @@ def get(connection: Connection, tenant: str, job_id: str) -> Record:
     if job is None or job.tenant != tenant:
         raise not_found("job", job_id)
     return job
+
+
+def latest(connection: Connection, tenant: str, limit: int) -> Sequence[Record]:
+    """Return how the tenant's newest single jobs stand, without their responses."""
+    query = select(*jobs.c["id", "custom_id", "url", "status", "error"], (Now() - jobs.c.created_at).label("age"))
+    query = query.where(jobs.c.batch_pk.is_(None), jobs.c.tenant == tenant)
+    return connection.execute(query.order_by(jobs.c.pk.desc()).limit(limit)).all()
+
+
+def first_lines(connection: Connection, batch_pk: int, limit: int, response_bytes: int) -> Sequence[Record]:
+    """Return a batch's first jobs. Each has the first `response_bytes` of its response's JSON as `response_start`."""
+    response_start = func.substr(type_coerce(jobs.c.response, Text), 1, response_bytes).label("response_start")
+    query = select(*jobs.c["line", "custom_id", "finished_at", "error"], response_start)
+    return connection.execute(query.where(jobs.c.batch_pk == batch_pk).order_by(jobs.c.line).limit(limit)).all()
 
 
 def page(connection: Connection, tenant: str, after: str | None, limit: int) -> Page:

@@ -1,6 +1,7 @@
 """API keys. Only their hashes are stored: a key is 256 random bits, so a fast hash is enough."""
 
 import hashlib
+import hmac
 import secrets
 from collections.abc import Sequence
 
@@ -25,6 +26,21 @@ def find(connection: Connection, key: str) -> Record | None:
     return connection.execute(query).first()
 
 
+def page_token(connection: Connection, key: str) -> str | None:
+    """Return what stands for the key on the status page, and nowhere else. None if the key is unknown or revoked."""
+    row = connection.execute(select(api_keys).where(api_keys.c.digest == _digest(key))).first()
+    return None if row is None else _page_token(row)
+
+
+def tenant_of_page_token(connection: Connection, token: str) -> str | None:
+    """Return None if the token is not that of a key, or if the key has been revoked."""
+    key_id, _, _ = token.partition(".")
+    row = connection.execute(select(api_keys).where(has_id(api_keys.c.id, key_id))).first()
+    if row is None or not token.isascii() or not hmac.compare_digest(token, _page_token(row)):
+        return None
+    return str(row.tenant)
+
+
 def cap(connection: Connection, key_id: str, max_priority: int | None) -> bool:
     """Set or lift the highest priority of a key's later requests. Returns whether the key exists."""
     query = update(api_keys).where(has_id(api_keys.c.id, key_id)).values(max_priority=max_priority)
@@ -42,6 +58,10 @@ def listed(connection: Connection) -> Sequence[Record]:
 def revoke(connection: Connection, key_id: str) -> bool:
     """Delete a key. Returns whether it existed."""
     return bool(connection.execute(delete(api_keys).where(has_id(api_keys.c.id, key_id))).rowcount)
+
+
+def _page_token(row: Record) -> str:
+    return f"{row.id}.{hmac.new(row.digest.encode(), b'status page', 'sha256').hexdigest()}"
 
 
 def _digest(key: str) -> str:

@@ -35,6 +35,11 @@ def workers(connection: Connection) -> Sequence[Record]:
     return connection.execute(query.order_by(leases.c.worker)).all()
 
 
+def models_of_workers(connection: Connection) -> Sequence[int]:
+    """Return the key of each live worker's model."""
+    return connection.scalars(select(leases.c.model_pk).where(_LIVE)).all()
+
+
 def open_jobs(connection: Connection) -> Sequence[Record]:
     """Return the number of open jobs and the age of the oldest, by model and status."""
     columns = (jobs.c.model_pk, jobs.c.status)

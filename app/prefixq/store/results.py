@@ -9,6 +9,7 @@ from typing import Any
 from sqlalchemy import Connection, any_, bindparam, func, select, text, type_coerce, update
 
 from prefixq.protocol.errors import RequestError
+from prefixq.store import failures
 from prefixq.store.columns import Now, RawJsonText, Record, among, json_rows, json_text, key_list
 from prefixq.store.paging import Page, first_rows
 from prefixq.store.schema import batches, jobs, totals
@@ -42,6 +43,8 @@ class Result:
     """1 if the response is a stored answer."""
     ended_within: int | None = None
     """If all its answers ended by themselves: the tokens of the longest."""
+    param: str | None = None
+    """If it failed: the option that is at fault."""
 
     def summary(self) -> dict[str, Any]:
         """Return the fields for the log, which hold nothing of the job's text."""
@@ -51,7 +54,7 @@ class Result:
     @classmethod
     def failed(cls, error: RequestError) -> "Result":
         summary = {"code": error.code or "invalid_request", "message": str(error)}
-        return cls(status="failed", status_code=error.status, response=error.body(), error=summary)
+        return cls(status="failed", status_code=error.status, response=error.body(), error=summary, param=error.param)
 
 
 CANCELLED = Result("cancelled", error={"code": "job_cancelled", "message": "The job was cancelled before it finished."})
@@ -127,7 +130,7 @@ def commit(connection: Connection, results: Mapping[int, Result], lease_pk: int 
         return Committed(job_pks=[], ended_a_batch=False)
     owners = _lock_batches(connection, list(results))
     rows = []
-    by_batch: dict[int, list[Result]] = defaultdict(list)
+    by_batch: dict[int, dict[int, Result]] = defaultdict(dict)
     model_counts: Counter[tuple[int, str]] = Counter()
     ended_a_batch = False
     for job in _lock_open_jobs(connection, list(results), lease_pk):
@@ -136,7 +139,7 @@ def commit(connection: Connection, results: Mapping[int, Result], lease_pk: int 
         result_number = None
         if job.batch_pk is not None:
             batch = owners[job.batch_pk]
-            by_batch[batch.pk].append(result)
+            by_batch[batch.pk][job.pk] = result
             result_number = batch.ended + len(by_batch[batch.pk])
             ended_a_batch |= result_number == batch.total
         outcome = {name: getattr(result, name) for name in ("status", "status_code", "response", "error")}
@@ -172,12 +175,20 @@ def _end_jobs(connection: Connection, rows: list[dict[str, Any]]) -> None:
     connection.execute(_END_JOBS, {"rows": json_rows(stored), "job_pks": [row["job_pk"] for row in rows]})
 
 
-def _add_to_batch(connection: Connection, batch_pk: int, ended: list[Result]) -> None:
+def _add_to_batch(connection: Connection, batch_pk: int, by_job_pk: Mapping[int, Result]) -> None:
+    ended = by_job_pk.values()
     completed = sum(result.status == "completed" for result in ended)
     counts = {"completed": completed, "failed": len(ended) - completed}
     counts |= {name: sum(map(attrgetter(name), ended)) for name in TOKEN_COUNTS + ANSWER_COUNTS}
     added = {f"added_{name}": count for name, count in counts.items()}
     connection.execute(_ADD_TO_BATCH, {"batch_pk": batch_pk, **added})
+    failed = [
+        failures.Failure(job_pk, result.error["code"], result.param, result.error["message"])
+        for job_pk, result in by_job_pk.items()
+        if result.error
+    ]
+    if failed:
+        failures.count(connection, batch_pk, failed)
 
 
 def add_to_total(connection: Connection, model_pk: int, name: str, count: int) -> None:

@@ -1,10 +1,10 @@
 """Removes what ended long ago, a bounded amount at a time."""
 
-from sqlalchemy import Connection, delete, func, select, update
+from sqlalchemy import Connection, delete, select, update
 
 from prefixq.store.columns import Now
 from prefixq.store.models import SERVICE
-from prefixq.store.schema import ENDED_BATCH, batches, files, jobs
+from prefixq.store.schema import ENDED_AT, batches, files, jobs
 
 ROWS = 5000
 
@@ -20,8 +20,7 @@ def remove_old(connection: Connection, seconds: float) -> bool:
     due = select(jobs.c.pk).where(jobs.c.batch_pk.is_(None), jobs.c.finished_at < cutoff)
     removed_jobs = connection.execute(delete(jobs).where(jobs.c.pk.in_(due.limit(ROWS)))).rowcount
 
-    ended_at = func.coalesce(*(batches.c[f"{status}_at"] for status in ENDED_BATCH))
-    batch_pk = connection.scalar(select(batches.c.pk).where(batches.c.scope == SERVICE, ended_at < cutoff).limit(1))
+    batch_pk = connection.scalar(select(batches.c.pk).where(batches.c.scope == SERVICE, cutoff > ENDED_AT).limit(1))
     if batch_pk is not None:
         lines = select(jobs.c.pk).where(jobs.c.batch_pk == batch_pk).limit(ROWS)
         removed_lines = connection.execute(delete(jobs).where(jobs.c.pk.in_(lines))).rowcount

@@ -17,6 +17,8 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    false,
+    func,
     literal_column,
     text,
 )
@@ -45,6 +47,8 @@ ENDING_BATCH = (
 )
 """It is due, and none of its lines is still to run."""
 EXPIRABLE_BATCH = "(status IN ('validating', 'in_progress') AND ending IS NULL) IS TRUE"
+IS_OPEN_BATCH = f"(status IN {OPEN_BATCH}) IS TRUE"
+IS_ENDED_BATCH = f"(status IN {ENDED_BATCH}) IS TRUE"
 
 metadata = MetaData(
     naming_convention={
@@ -139,6 +143,9 @@ batches = Table(
     Column("crashed_slice", Integer),  # The slice in which the last of them died, if that ran alone.
     Column("retry_at", Double, nullable=False, server_default="0"),  # After an error, it is left alone until then.
     Column("reused_answers", BigInteger, nullable=False, server_default="0"),
+    Column("failure_causes", JsonText),  # Its failed jobs, counted by `failures`.
+    Column("webhook_due_at", Double),  # Set from its end until its webhook is delivered.
+    Column("webhook_attempts", Integer, nullable=False, server_default="0"),
     CheckConstraint(f"status IN {OPEN_BATCH + ENDED_BATCH}", "status"),
     CheckConstraint("completed + failed <= prepared AND prepared <= total", "counts"),
     Index("ix_batches_status", "status", "scope"),
@@ -146,8 +153,14 @@ batches = Table(
     Index("ix_batches_ending", "scope", text("priority DESC"), "tenant", "pk", **_where(ENDING_BATCH)),
     Index("ix_batches_expirable", "scope", "expires_at", **_where(EXPIRABLE_BATCH)),
     Index("ix_batches_held", "dispatcher_pk", **_where("dispatcher_pk IS NOT NULL")),
+    Index("ix_batches_open", "scope", "tenant", "pk", **_where(IS_OPEN_BATCH)),
+    Index("ix_batches_ended", "scope", "tenant", "pk", **_where(IS_ENDED_BATCH)),
+    Index("ix_batches_webhook", "webhook_due_at", **_where("webhook_due_at IS NOT NULL")),
     sqlite_autoincrement=True,
 )
+
+ENDED_AT = func.coalesce(*(batches.c[f"{status}_at"] for status in ENDED_BATCH))
+"""When a batch ended, in whichever way."""
 
 token_chunks = Table(
     "token_chunks",
@@ -231,7 +244,13 @@ QUEUED = jobs.c.status == literal_column("'queued'")
 """A literal, because planners only use a partial index whose condition they can see."""
 RECEIVED = jobs.c.status == literal_column("'received'")
 
-installation = Table("installation", metadata, Column("id", String, primary_key=True), Column("swept_at", Double))
+installation = Table(
+    "installation",
+    metadata,
+    Column("id", String, primary_key=True),
+    Column("swept_at", Double),
+    Column("has_webhook", Boolean, nullable=False, server_default=false()),
+)
 
 api_keys = Table(
     "api_keys",

@@ -3,7 +3,7 @@ import threading
 import tracemalloc
 
 import pytest
-from sqlalchemy import event, insert
+from sqlalchemy import insert
 
 from prefixq.protocol import batch_file
 from prefixq.protocol.json_text import to_json
@@ -11,6 +11,7 @@ from prefixq.protocol.objects import output_line
 from prefixq.store import columns, jobs, paging, schema
 from prefixq_worker.dispatch import fairness, single_jobs
 from prefixq_worker.dispatch.prompter import Prompter
+from tests.support.database_work import database_work
 from tests.support.processes import jsonl, line, until
 
 
@@ -58,32 +59,6 @@ def test_a_file_of_blank_lines_takes_turns(site):
     assert blank().status == "validating"
 
 
-def database_work(site, action):
-    """Count the steps of SQLite's virtual machine, or the rows that Postgres reads from `batches`."""
-    work = 0
-    read_rows = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'batches'"
-
-    def add(count=1):
-        nonlocal work
-        work += count
-
-    def measure(connection, cursor, statement, parameters, *_):
-        driver = cursor.connection
-        if connection.dialect.name == "sqlite":
-            driver.set_progress_handler(add, 1)
-        elif "batches" in statement:
-            with driver.transaction(force_rollback=True):
-                before = driver.execute(read_rows).fetchone()[0]
-                driver.execute(statement, parameters)
-                add(driver.execute(read_rows).fetchone()[0] - before)
-
-    engine = site.read(lambda connection: connection.engine)
-    event.listen(engine, "before_cursor_execute", measure)
-    action()
-    event.remove(engine, "before_cursor_execute", measure)
-    return work
-
-
 def test_a_finished_batch_ends_at_once_and_at_the_same_cost_among_two_thousand(site):
     def start_and_end(batch):
         assert site.slices_until(lambda: batch().prepared) == 1
@@ -91,14 +66,14 @@ def test_a_finished_batch_ends_at_once_and_at_the_same_cost_among_two_thousand(s
         assert site.slices_until(lambda: batch().status == "completed") == 1
 
     first = site.submit("first", 1)
-    alone = database_work(site, lambda: start_and_end(first))
+    alone = database_work(site.queue.database, lambda: start_and_end(first))
     second = site.submit("second", 1)
     shared = {"scope": "", "input_file_id": "second", "created_at": 0, "expires_at": 1e11}
     waiting = shared | {"status": "validating", "total": 0, "prepared": 0}
     running = shared | {"status": "in_progress", "total": 1, "prepared": 1}
     rows = [{"id": str(number), **(waiting if number % 2 else running)} for number in range(2000)]
     site.queue.do(lambda connection: connection.execute(insert(schema.batches), rows))
-    assert 0 < database_work(site, lambda: start_and_end(second)) <= 2 * alone
+    assert 0 < database_work(site.queue.database, lambda: start_and_end(second)) <= 2 * alone
 
 
 def test_two_dispatchers_parse_each_line_twice_in_all_also_when_one_takes_over(site, monkeypatch):

@@ -14,6 +14,7 @@ from prefixq_worker.dispatch.open_batches import OpenBatches
 from prefixq_worker.dispatch.poller import attempt
 from prefixq_worker.dispatch.prompter import Prompters
 from prefixq_worker.dispatch.single_jobs import SingleJobs
+from prefixq_worker.dispatch.webhook import Webhook, WebhookSender
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ class Dispatcher:
         scope: str,
         retention_seconds: float | None,
         lease_seconds: float = LEASE_SECONDS,
+        webhook: Webhook | None = None,
     ) -> None:
         """Its lease lasts `lease_seconds`, within the bounds that `Lease` sets."""
         self._database = database
@@ -49,6 +51,7 @@ class Dispatcher:
         prompters = Prompters(database)
         self._single_jobs = SingleJobs(database, scope, prompters, self._lease)
         self._batches = OpenBatches(database, contents, scope, prompters, self._lease)
+        self._webhook_sender = WebhookSender(database, webhook) if webhook else None
         self._next_tidy = 0.0
 
     @property
@@ -67,6 +70,10 @@ class Dispatcher:
         with suppress(Stopped):
             return self._batches.advance()
         return False
+
+    def send_webhook(self) -> bool:
+        """Try to announce the end of one batch. It may wait long for the receiver, so give it a thread of its own."""
+        return self._webhook_sender is not None and self._webhook_sender.send_next()
 
     def renew(self) -> bool:
         """Keep this dispatcher's lease, and free what dead ones held. It must run every second."""

@@ -6,10 +6,10 @@ import msgspec
 import numpy as np
 from sqlalchemy import Connection
 
-from prefixq.logs import event
 from prefixq.protocol.objects import output_line
 from prefixq.protocol.requests import Options
 from prefixq.store import batches, files, jobs, prompts, results, several_prompts
+from prefixq.store.batch_log import log_end
 from prefixq.store.columns import Record
 from prefixq.store.database import Database
 from prefixq.store.folder import Folder
@@ -46,7 +46,8 @@ def finalize(database: Database, contents: Folder, batch_pk: int, task: Task) ->
         batches.drop_chunks(connection, batch.pk)
         for kind, size in sizes.items():
             _add_file_row(connection, batch, kind, size)
-    event("batch ended", batch=batch.id, status=status, completed=batch.completed, failed=batch.failed)
+        batch = batches.by_key(connection, batch_pk)
+    log_end(batch)
 
 
 def _salted_prompts(database: Database, batch: Record, task: Task) -> Iterator[tuple[str | None, Tokens]]:

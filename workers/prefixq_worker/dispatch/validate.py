@@ -4,10 +4,10 @@ import io
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from prefixq.logs import event
 from prefixq.protocol.batch_file import Problem, Survey
 from prefixq.protocol.errors import RequestError
 from prefixq.store import batches, models
+from prefixq.store.batch_log import log_refusal, log_start
 from prefixq.store.columns import Record
 from prefixq.store.database import Database
 from prefixq.store.folder import Folder
@@ -43,8 +43,10 @@ def validate(database: Database, contents: Folder, batch: Record, task: Task) ->
             found = {"total": total, "model_pk": model_pk, "input_checksums": checksums, "crashes": 0}
             moved = batches.move(connection, batch.pk, "validating", "in_progress", **found)
         batch = batches.by_key(connection, batch.pk)
-    if moved:
-        event("batch refused" if problems else "batch started", batch=batch.id, requests=total)
+    if moved and problems:
+        log_refusal(batch, total)
+    elif moved:
+        log_start(batch)
     return batch
 
 

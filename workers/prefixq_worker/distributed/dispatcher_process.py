@@ -47,7 +47,7 @@ def run_dispatcher(database: Database, broker: Broker, dispatcher: Dispatcher) -
 
     register(PREPARE_JOBS, dispatcher.prepare_jobs)
     register(ADVANCE_BATCHES, dispatcher.advance_batches)
-    Poller(dispatcher.renew, dispatcher.sweep, dispatcher.tidy, resend).start()
+    Poller(dispatcher.renew, dispatcher.sweep, dispatcher.tidy, dispatcher.send_webhook, resend).start()
     try:
         broker.consume(broker.dispatcher_queue, stop, when_idle=lambda: None, pool_cls="threads", concurrency=6)
     finally:

@@ -13,6 +13,7 @@ from prefixq.store.folder import Folder
 from prefixq.store.models import SERVICE, ModelInfo
 from prefixq_worker.dispatch.dispatcher import Dispatcher
 from prefixq_worker.dispatch.poller import Poller
+from prefixq_worker.dispatch.webhook import Webhook
 from prefixq_worker.embedded.child import ChildSettings
 from prefixq_worker.embedded.supervisor import Supervisor
 from prefixq_worker.inference.settings import WorkerSettings
@@ -36,6 +37,7 @@ class Embedded:
         model: ModelInfo,
         settings: WorkerSettings,
         retention_seconds: float | None = None,
+        webhook: Webhook | None = None,
     ) -> None:
         self.database = database
         self.contents = contents
@@ -61,10 +63,15 @@ class Embedded:
             for dispatcher_pk in dispatchers.of_scope(connection, scope):
                 dispatchers.revoke(connection, dispatcher_pk, crashed=scope == SERVICE)
 
-        dispatcher = Dispatcher(database, contents, scope, retention_seconds)
+        dispatcher = Dispatcher(database, contents, scope, retention_seconds, webhook=webhook)
         self.dispatcher = dispatcher
         self._poller = Poller(
-            dispatcher.prepare_jobs, dispatcher.advance_batches, dispatcher.renew, dispatcher.sweep, dispatcher.tidy
+            dispatcher.prepare_jobs,
+            dispatcher.advance_batches,
+            dispatcher.renew,
+            dispatcher.sweep,
+            dispatcher.tidy,
+            dispatcher.send_webhook,
         )
         child = ChildSettings(
             database_url=database.url,

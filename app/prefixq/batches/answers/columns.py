@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
-from prefixq.batches.answers.answer import Answer, answer_of
 from prefixq.batches.answers.calibration import Calibration
 from prefixq.batches.questions import Question, Questionnaire
 from prefixq.batches.tables.table import Column, ExtendedTable, Table, distinct_names
+from prefixq.protocol.answer import Answer, answer_of
 from prefixq.protocol.objects import Json
 
 DEFAULT_ANSWER_COLUMN = "answer"

@@ -1,4 +1,4 @@
-"""What a table needs of an output line, whatever its endpoint."""
+"""What a table or a page needs of an output line, whatever its endpoint."""
 
 from typing import Any, NamedTuple
 

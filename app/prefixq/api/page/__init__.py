@@ -1,0 +1,1 @@
+"""The status page: read-only HTML for people, beside the JSON routes."""
