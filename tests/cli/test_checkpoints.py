@@ -65,7 +65,7 @@ def test_tomorrows_run_and_a_server_start_from_todays_checkpoint(tiny, run, tmp_
 
 
 @pytest.mark.slow
-def test_checkpoints_and_files_on_s3_and_a_store_that_cannot_be_reached(llama, run, tmp_path, monkeypatch, capfd):
+def test_checkpoints_and_files_on_s3_and_a_store_that_cannot_be_reached(llama, run, tmp_path, monkeypatch):
     s3 = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     s3.start()
     settings = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_EC2_METADATA_DISABLED": "true"}
@@ -84,8 +84,8 @@ def test_checkpoints_and_files_on_s3_and_a_store_that_cannot_be_reached(llama, r
         assert client.list_objects_v2(Bucket="bucket", Prefix="files/")["KeyCount"] == 2
     finally:
         s3.stop()
-    bodies, _ = run(llama, lines(4))
-    assert (computed(bodies), "a checkpoint was not read" in capfd.readouterr().err) == (1502, True)
+    bodies, log = run(llama, lines(4))
+    assert (computed(bodies), "a checkpoint was not read" in log) == (1502, True)
 
 
 KILLED_IN_A_WRITE = """

@@ -70,6 +70,7 @@ def test_the_table_options_shape_every_request(llama, tmp_path):
         ("text that varies", lambda n: prose(RNG, 1), lambda n: DOCUMENTS[n % 50]),
     ],
 )
+@pytest.mark.slow
 def test_it_names_what_breaks_sharing_and_what_moving_it_would_save(cause, varying, shared):
     parts = [(varying(n), shared(n), prose(RNG, 2)) for n in range(600)]
     broken = plan_of(f"You label tickets. {early}\n{common}\n{own}" for early, common, own in parts)

@@ -74,6 +74,7 @@ def promtool(*arguments):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("alert", "changes"), FAULTS)
 def test_a_fault_fires_its_alert_alone_with_two_api_replicas(alert, changes, tmp_path):
     series = [

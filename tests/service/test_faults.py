@@ -29,11 +29,11 @@ IN_THE_MODEL = """
 import os, time
 from prefixq_engine.models.decoder import Decoder
 from prefixq_worker.inference.worker import Worker
-def call(model, step, real=Decoder.__call__):
+def call(model, step, real=Decoder.hidden):
     {}
     return real(model, step)
 def run(worker, stop, real=Worker.run, **options):
-    Decoder.__call__ = call
+    Decoder.hidden = call
     real(worker, stop, **options)
 Worker.run = run
 """
@@ -130,7 +130,7 @@ def restart_postgres(stack):
 
 FAULTS = [kill_worker, stop_worker, kill_api, kill_dispatcher, freeze_worker, freeze_worker_in_a_commit]
 FAULTS += [flush_redis, restart_redis, restart_postgres]
-QUICK_FAULTS = [kill_worker, freeze_worker_in_a_commit, flush_redis]
+QUICK_FAULTS = [kill_worker, flush_redis]
 
 
 @pytest.mark.parametrize("fault", slow_except(FAULTS, QUICK_FAULTS), ids=lambda fault: fault.__name__)

@@ -13,6 +13,8 @@ from tests.support.processes import COMPLETIONS, jsonl, line, prefilled, until
 from tests.support.stores import text
 from tests.support.tiny_models import gguf_parts, hf_model, write_gguf
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def pair(tiny, postgres, redis, tmp_path_factory):
@@ -68,7 +70,6 @@ def test_a_batch_is_cancelled_or_expires_and_keeps_what_had_finished(pair):
     until(lambda: not any(pair.client(port=each.port).counter("prefixq_running_sequences") for each in pair.workers))
 
 
-@pytest.mark.slow
 def test_models_come_go_and_are_replaced_without_mixing_answers(llama, postgres, redis, tmp_path):
     successor = write_gguf(tmp_path / "new.gguf", *gguf_parts(hf_model("llama", seed=1)))
     with Cluster(tmp_path, postgres, redis) as cluster:

@@ -28,8 +28,10 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 STANDALONE_COMMANDS = (run, serve, plan, bench, pull)
 CLIENT_COMMANDS = (submit, status, results, cancel, retry)
 SERVICE_COMMANDS = (migrate, api, dispatcher, worker, workers, keys, checkpoints, answers)
+BATCH_COMMANDS = (run, plan, submit, results, retry)
+"""These refuse an option with two values. In the others the last one counts, so that it can override a wrapper's."""
 for command in (*STANDALONE_COMMANDS, *CLIENT_COMMANDS, *SERVICE_COMMANDS):
-    app.command(cls=SingleValueCommand)(command)
+    app.command(cls=SingleValueCommand if command in BATCH_COMMANDS else None)(command)
 
 
 def _print_version(asked: bool) -> None:
