@@ -151,6 +151,18 @@ def test_status_watches_a_batch_until_it_has_ended(client, server, paused, monke
     assert "is completed: 1 of 1" in watched.stdout
 
 
+def test_status_redraws_a_terminal_until_it_is_interrupted(client, server):
+    batch = server.submit([line("a")])
+    screen, terminal = pty.openpty()
+    environment = os.environ | {"TERM": "xterm"}
+    with subprocess.Popen([PREFIXQ, "status", "--watch"], stdout=terminal, stderr=terminal, env=environment) as process:
+        shown = bytearray()
+        until(lambda: shown.extend(os.read(screen, 4096)) or batch.id.encode() in shown or b"Traceback" in shown)
+        process.terminate()
+        until(lambda: shown.extend(os.read(screen, 4096)) or b"Interrupted" in shown or b"Error" in shown)
+    assert (process.returncode, shown.startswith(b"\x1b[2J")) == (130, True)
+
+
 def test_results_and_an_eta_come_in_mid_run_and_a_cancelled_batch_can_be_retried(client, tmp_path):
     (tmp_path / "in.jsonl").write_bytes(jsonl([line("slow", max_tokens=30_000), line("quick")]))
     batch = client("submit", "in.jsonl").stdout.strip()

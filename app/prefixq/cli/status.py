@@ -76,13 +76,15 @@ def _fetch(client: "Client", batch_id: str | None) -> list[Batch]:
 
 def _watch(client: "Client", batch_id: str | None, describe: Callable[[list[Batch]], str], *, in_place: bool) -> None:
     """Redraws the terminal, or else prints each change. Returns when the named batch has ended."""
+    from rich.console import Console
+
     from prefixq.client import ENDED
 
     printed = None
     while True:
         batches = _fetch(client, batch_id)
         if in_place:
-            typer.clear()
+            Console().clear()
         if in_place or batches != printed:
             typer.echo(describe(batches))
             printed = batches

@@ -4,7 +4,7 @@ import errno
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Protocol
@@ -14,7 +14,7 @@ from prefixq.store.disk import Disk, has_no_room
 from prefixq.store.partial import PARTIAL, Parts, partial_name
 
 
-class Folder(Protocol):
+class Folder(Hashable, Protocol):
     disk: Disk
 
     def open(self, name: str) -> IO[bytes]:
