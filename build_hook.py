@@ -4,6 +4,7 @@ import runpy
 import sysconfig
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,18 @@ class Kernels(BuildHookInterface):  # type: ignore[type-arg]
         builder = runpy.run_path(str(Path(self.root, "workers", BACKEND, "build.py")))
         self._folder = tempfile.TemporaryDirectory()
 
+        def build(instructions: str) -> Any:
+            """With OpenMP, if the compiler has it."""
+            folder = Path(self._folder.name)
+            with suppress(builder["BuildError"]):
+                return builder["build"](instructions, folder)
+            path = builder["build"](instructions, folder, openmp=False)
+            self.app.display_warning(f"the wheel's {instructions} kernels run on one thread, for lack of OpenMP")
+            return path
+
         def add(instructions: str) -> None:
             try:
-                path = builder["build"](instructions, Path(self._folder.name))
+                path = build(instructions)
             except builder["BuildError"] as error:
                 self.app.display_warning(f"the wheel has no {instructions} kernels: {error}")
                 return
@@ -30,4 +40,4 @@ class Kernels(BuildHookInterface):  # type: ignore[type-arg]
             build_data.update(pure_python=False, tag=f"py3-none-{platform}")
 
         with ThreadPoolExecutor() as threads:
-            list(threads.map(add, builder["INSTRUCTION_SETS"]))
+            list(threads.map(add, builder["instructions_of_machine"]()))

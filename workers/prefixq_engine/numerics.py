@@ -4,7 +4,10 @@ from dataclasses import dataclass
 
 CPU_KERNELS_VERSION = 2
 """Raise it whenever the CPU backend gives other bits for the same input, and keep the old numerics in `KNOWN`."""
-CPU_INSTRUCTION_SETS = ("avx512_vnni", "avx_vnni", "avx512", "avx2", "portable_x86_64", "portable_aarch64")
+CPU_INSTRUCTION_SETS = (
+    *("avx512_vnni", "avx_vnni", "avx512", "avx2", "portable_x86_64"),
+    *("neon_dotprod", "portable_aarch64"),
+)
 
 
 @dataclass(frozen=True)

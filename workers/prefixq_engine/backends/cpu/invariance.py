@@ -32,6 +32,7 @@ DIGESTS = {
     "avx512": "972302ee",
     "avx2": "972302ee",
     "portable_x86_64": "03085e88",
+    "neon_dotprod": "b4d50455",
     "portable_aarch64": "8dc0834d",
 }
 """What `kernel_digest` gives for this version of the kernels. Change them only together with that version."""
@@ -41,6 +42,7 @@ CODEBOOK_DIGESTS = {
     "avx512": "b43755f4",
     "avx2": "b43755f4",
     "portable_x86_64": "4c0444fe",
+    "neon_dotprod": "9c6658bd",
     "portable_aarch64": "b5eb212b",
 }
 """The same for `codebook_digest`."""

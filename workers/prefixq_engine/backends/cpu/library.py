@@ -4,7 +4,6 @@
 """
 
 import ctypes
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +13,15 @@ import cffi
 import torch
 from torch import Tensor
 
-from prefixq_engine.backends.cpu.build import INSTRUCTION_SETS, SOURCES, BuildError, build, library_name
+from prefixq_engine.backends.cpu.build import (
+    INSTRUCTION_SETS,
+    SOURCES,
+    BuildError,
+    build,
+    instructions_of_machine,
+    library_name,
+)
+from prefixq_engine.backends.cpu.processor import processor_features
 from prefixq_engine.machine import cache_folder
 
 BUILT = Path(__file__).parent / "built"
@@ -62,23 +69,31 @@ def dense_rows(x: Tensor) -> Tensor:
 
 def supported_instructions() -> list[str]:
     """The instruction sets that this processor has, the fastest first."""
-    features: set[str] = set()
-    with suppress(OSError):
-        if flags := re.search(r"^flags\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
-            features = set(flags[1].split())
-    return [name for name, needed in INSTRUCTION_SETS.items() if features.issuperset(needed)]
+    features = processor_features()
+    return [name for name in instructions_of_machine() if features.issuperset(INSTRUCTION_SETS[name].features)]
 
 
 def find_library(instructions: str, more_flags: Sequence[str] = ()) -> Path:
-    """A wheel that was built with a compiler has the library. Otherwise this builds it, or raises BuildError."""
+    """A wheel that was built with a compiler has the library. Otherwise this builds it, or raises BuildError.
+
+    It is one without OpenMP only if one with OpenMP cannot be built or loaded.
+    """
+    with suppress(BuildError, OSError):
+        path = _find_or_build(instructions, more_flags, openmp=True)
+        ctypes.CDLL(str(path))  # This fails if OpenMP's own library is missing.
+        return path
+    return _find_or_build(instructions, more_flags, openmp=False)
+
+
+def _find_or_build(instructions: str, more_flags: Sequence[str], *, openmp: bool) -> Path:
     folders = (BUILT, cache_folder() / "kernels")
-    name = library_name(instructions, more_flags)
+    name = library_name(instructions, more_flags, openmp=openmp)
     for folder in folders:
         if (folder / name).exists():
             return folder / name
     for folder in folders:
         with suppress(OSError):
-            return build(instructions, folder, more_flags)
+            return build(instructions, folder, more_flags, openmp=openmp)
     raise BuildError(f"{folders[-1]} cannot be written")
 
 

@@ -1,14 +1,13 @@
 """Chooses the fastest kernels that build here and pass their checks."""
 
 import logging
-import platform
 from functools import cache
 from pathlib import Path
 
 import torch
 
 from prefixq_engine.backends.cpu.backend import CpuBackend
-from prefixq_engine.backends.cpu.build import BuildError
+from prefixq_engine.backends.cpu.build import BuildError, machine
 from prefixq_engine.backends.cpu.invariance import CODEBOOK_DIGESTS, DIGESTS, codebook_digest, kernel_digest
 from prefixq_engine.backends.cpu.library import Library, find_library, supported_instructions
 from prefixq_engine.backends.reference import checks
@@ -30,18 +29,29 @@ def load_cpu_backend(file: GGUFFile) -> tuple[CpuBackend | None, dict[str, str]]
             name = _check_library(path, instructions)
             if codebooks:
                 name += _check_codebooks(path, instructions)
-            backend = CpuBackend(Library(path), name, quantised_bytes(file), codebooks)
+            library = Library(path)
+            backend = CpuBackend(library, name, quantised_bytes(file), codebooks)
             _check_products(backend, file)
         except (BuildError, OSError, checks.Disagreement) as error:
             failures[instructions] = str(error)
         else:
+            _warn_of_one_thread(library, instructions)
             return backend, failures
     return None, failures
 
 
 def arithmetic_name(instructions: str) -> str:
     """The portable kernels give other bits on each kind of machine."""
-    return f"portable_{platform.machine()}" if instructions == "portable" else instructions
+    return f"portable_{machine()}" if instructions == "portable" else instructions
+
+
+def _warn_of_one_thread(library: Library, instructions: str) -> None:
+    if not library.kernels.has_openmp():
+        log.warning(
+            "the %s kernels run on one thread, because they could not be built or loaded with OpenMP; "
+            "install gcc, or libomp for clang, and restart",
+            instructions,
+        )
 
 
 @cache

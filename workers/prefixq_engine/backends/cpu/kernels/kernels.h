@@ -128,3 +128,8 @@ void log_softmax(const float *x, int64_t rows, int64_t size, float *out, int thr
 
 // Each row's k largest numbers and their indices, largest first. Of equal numbers, the lower index comes first.
 void top_k(const float *x, int64_t rows, int64_t size, int64_t k, float *values, int64_t *indices, int threads);
+
+// threads.c
+
+// Whether the library was built with OpenMP. If not, every kernel runs on one thread, whatever its `threads`.
+int has_openmp(void);

@@ -1,8 +1,8 @@
 // Products of float rows with packed matrices.
 //
 // For quantised weights, activations are rounded to bytes in blocks of 32, unless the processor cannot multiply those.
-// Without VNNI, byte products are summed in 16 bits. Where that could overflow, a block's scale also keeps the sum of
-// each two neighbours within 128. That costs a third of a bit, and halves the instructions that llama.cpp needs.
+// On x86 without VNNI, byte products are summed in 16 bits. Where that could overflow, a block's scale also keeps the
+// sum of each two neighbours within 128. That costs a third of a bit, and halves the instructions that llama.cpp needs.
 #include "functions.h"
 #include "panels.h"
 #include "scratch.h"
@@ -31,7 +31,7 @@ typedef struct {
     ByteBlock *quantised; // [tiles][blocks], or null if no matrix takes bytes.
 } Inputs;
 
-INLINE int takes_bytes(const Matrix *m) { return m->low_bits <= 8 && LANES > 4; }
+INLINE int takes_bytes(const Matrix *m) { return m->low_bits <= 8 && MULTIPLIES_BYTES; }
 INLINE int may_overflow(const Matrix *m) { return NARROW_SUMS && m->largest_code * 127 * m->group / 2 > INT16_MAX; }
 
 // A value that is not a number spoils the sums, and through them the row.
@@ -144,7 +144,7 @@ static void multiply_panel(const Matrix *m, int64_t panel, const Inputs *in, int
         const uint8_t *source = m->data + panel * m->panel_bytes + k / CHUNK * chunk_bytes;
         const uint8_t *next = source + (inputs == CHUNK ? chunk_bytes : bytes_for(m, inputs));
         const float *weights = 0;
-        if (in_bytes) unpack(m, source, inputs, &chunk);
+        if (in_bytes) unpack_for_dot(m, source, inputs, &chunk);
         else weights = dequantise(m, source, inputs, &chunk, room);
 
         for (int row = 0; row < rows; row += TILE) {
