@@ -1,7 +1,8 @@
-"""The C kernels against their twins: for each instruction set here, and for the others on plain definitions."""
+"""The C kernels against their twins: for each instruction set here, and for others in plain C or under qemu."""
 
 import random
 import shutil
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -21,6 +22,8 @@ from prefixq_engine.state.pools import KeyValuePool
 from prefixq_engine.tokens import as_tokens
 from prefixq_engine.weights import codebooks
 from prefixq_engine.weights.matrix import CODEBOOK_TYPES, KEPT_TYPES, Matrix
+from tests.support.emulation.arm import CROSS_COMPILER, arm_library
+from tests.support.emulation.builds import built_by
 from tests.support.engines import assert_same_answer, complete, load, random_prompts, request
 from tests.support.planning import Simulation, sampled
 from tests.support.quantised import random_matrix
@@ -34,20 +37,32 @@ PLAIN = {
 """The flags that give each instruction set's path on plain definitions."""
 BEST, *OTHERS = library.supported_instructions()
 BUILDS = [
-    pytest.param((BEST, False), id=BEST),
-    pytest.param(("avx_vnni", True), id="plain avx_vnni"),
-    *(pytest.param((name, False), id=name, marks=pytest.mark.slow) for name in OTHERS),
-    *(pytest.param((name, True), id=f"plain {name}", marks=pytest.mark.slow) for name in PLAIN if name != "avx_vnni"),
+    pytest.param((BEST, "native"), id=BEST),
+    pytest.param(("avx_vnni", "plain"), id="plain avx_vnni"),
+    *(pytest.param((name, "native"), id=name, marks=pytest.mark.slow) for name in OTHERS),
+    *(
+        pytest.param((name, "plain"), id=f"plain {name}", marks=pytest.mark.slow)
+        for name in PLAIN
+        if name != "avx_vnni"
+    ),
+    pytest.param(("neon_dotprod", "qemu"), id="qemu neon_dotprod", marks=pytest.mark.slow),
 ]
 
 
 @pytest.fixture(scope="module", params=BUILDS)
 def backend(request):
-    name, plain = request.param
-    path = library.find_library("portable", ["-O0", *PLAIN[name]]) if plain else library.find_library(name)
-    loaded = library.Library(path)
-    loaded.threads = 3
-    return CpuBackend(loaded, loading.arithmetic_name(name))
+    name, way = request.param
+    with opened(name, way) as loaded:
+        loaded.threads = 3
+        yield CpuBackend(loaded, loading.arithmetic_name(name))
+
+
+def opened(name, way):
+    """A context that gives the library."""
+    if way == "qemu":
+        return arm_library(built_by(CROSS_COMPILER, name), "neoverse-n1")
+    path = library.find_library("portable", ["-O0", *PLAIN[name]]) if way == "plain" else library.find_library(name)
+    return nullcontext(library.Library(path))
 
 
 def on_the_grid(rows, inputs):
