@@ -75,8 +75,8 @@ def build(instructions: str, folder: Path, more_flags: Sequence[str] = (), *, op
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         built = Path(scratch, library_name(instructions, more_flags, openmp=openmp))
-        # The smallest file goes first, so that a compiler without OpenMP's library fails at once and not at the end.
-        _compile(flags, [SOURCES / "threads.c"], built)
+        if openmp:  # With the smallest file, a compiler that lacks OpenMP's library fails at once and not at the end.
+            _compile(flags, [SOURCES / "threads.c"], built)
         _compile(flags, sorted(SOURCES.glob("*.c")), built)
         return built.replace(folder / built.name)
 
