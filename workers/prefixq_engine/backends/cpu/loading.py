@@ -49,7 +49,7 @@ def _warn_of_one_thread(library: Library, instructions: str) -> None:
     if not library.kernels.has_openmp():
         log.warning(
             "the %s kernels run on one thread, because they could not be built or loaded with OpenMP; "
-            "install gcc, or libomp for clang, and restart",
+            "on Linux, install gcc, or libomp for clang, and restart",
             instructions,
         )
 
