@@ -21,6 +21,7 @@ from prefixq.store.database import Database, StoreError
 from prefixq.store.folder import Folder, read_parts
 from prefixq.store.models import ModelInfo
 from prefixq.store.schema import DEFAULT_TENANT, ENDED_BATCH
+from prefixq_worker.embedded.process import WorkerProcess
 from prefixq_worker.embedded.service import Embedded, lock_path, only_process
 from prefixq_worker.inference.settings import WorkerSettings
 
@@ -42,10 +43,19 @@ class LocalSetup:
     model: ModelInfo
     settings: WorkerSettings
 
-    def embedded(self, scope: str) -> Embedded:
+    def embedded(self, scope: str, started_ahead: WorkerProcess | None = None) -> Embedded:
         """Raises StoreError if another process serves the scope."""
         _forget_abandoned(self, sparing=scope)
-        return Embedded(self.database, self.contents, self.data_dir, scope, self.model_path, self.model, self.settings)
+        return Embedded(
+            self.database,
+            self.contents,
+            self.data_dir,
+            scope,
+            self.model_path,
+            self.model,
+            self.settings,
+            started_ahead=started_ahead,
+        )
 
 
 def run_batch(
@@ -55,6 +65,7 @@ def run_batch(
     *,
     on_progress: OnProgress = ignore,
     on_notice: OnNotice = ignore,
+    started_ahead: WorkerProcess | None = None,
 ) -> Outcome:
     """Runs every line, and writes the results to `output` in input order.
 
@@ -63,7 +74,7 @@ def run_batch(
     StoreError if the same run is under way elsewhere.
     """
     layout = Layout.of(source)
-    with setup.embedded(_run_scope(source.file, output, setup.model)) as service:
+    with setup.embedded(_run_scope(source.file, output, setup.model), started_ahead) as service:
         started = time.monotonic()
         batch = _resume(service, on_notice) or _submit(service, source.file, f"file-{service.scope}")
         try:

@@ -11,6 +11,7 @@ from prefixq.cli.failure import INTERRUPTED, reporting_failures
 from prefixq.cli.groups import with_groups
 from prefixq.cli.table_options import TableOptions
 from prefixq.cli.terminal import print_notice
+from prefixq_worker.embedded.process import WorkerProcess
 
 
 @with_groups
@@ -26,6 +27,8 @@ def run(
 
     Exit status 0: all lines succeeded. 1: some failed. 2: the batch could not run.
     """
+    worker = WorkerProcess()  # It imports torch while this process imports the rest and reads the input.
+
     from prefixq.batches.input import open_input
     from prefixq.batches.local import run_batch
     from prefixq.batches.options import input_options
@@ -35,7 +38,7 @@ def run(
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with reporting_failures():
+        with worker, reporting_failures():
             # The input and the output are checked first, since fetching the model may take long.
             destination = Destination(output)
             destination.check(input_file)
@@ -43,7 +46,9 @@ def run(
                 Layout.of(source).check(destination)
                 setup = working.local_setup(model, storage)
                 with ProgressBar() as bar:
-                    outcome = run_batch(source, destination, setup, on_progress=bar.show, on_notice=bar.notice)
+                    outcome = run_batch(
+                        source, destination, setup, on_progress=bar.show, on_notice=bar.notice, started_ahead=worker
+                    )
             destination.remove_partial(input_file)
     except KeyboardInterrupt:
         print_notice("Interrupted. Finished results are kept: run the same command to resume.")

@@ -3,6 +3,7 @@
 Over one socket it receives its `ChildSettings` and answers requests for metrics. Over another it reports events.
 """
 
+import gc
 import logging
 import os
 import signal
@@ -102,14 +103,21 @@ def main() -> None:
     """Run until SIGTERM. The command line has the descriptors of the two sockets."""
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
-    parent = Parent(requests=Connection(int(sys.argv[1])), events=Connection(int(sys.argv[2])))
+
+    # Only this process loads torch. The parent may still be working out the settings.
+    gc.disable()  # Imports make little garbage, and looking for it slows them.
+    from prefixq_worker.inference.worker import BrokenDevice, start_engine, start_worker
+
+    gc.freeze()
+    gc.enable()
+    try:
+        parent = Parent(requests=Connection(int(sys.argv[1])), events=Connection(int(sys.argv[2])))
+    except EOFError:  # The parent was killed.
+        return
     settings = parent.settings
     configure_logs(settings.worker.json_logs)
     if settings.attended:
         logging.root.handlers = [_ToParent(parent)]
-
-    # Only this process loads torch.
-    from prefixq_worker.inference.worker import BrokenDevice, start_engine, start_worker
 
     try:
         engine = start_engine(read_gguf(settings.model_path), settings.worker)

@@ -15,6 +15,7 @@ from prefixq_worker.dispatch.dispatcher import Dispatcher
 from prefixq_worker.dispatch.poller import Poller
 from prefixq_worker.dispatch.webhook import Webhook
 from prefixq_worker.embedded.child import ChildSettings
+from prefixq_worker.embedded.process import WorkerProcess
 from prefixq_worker.embedded.supervisor import Supervisor
 from prefixq_worker.inference.settings import WorkerSettings
 
@@ -38,6 +39,7 @@ class Embedded:
         settings: WorkerSettings,
         retention_seconds: float | None = None,
         webhook: Webhook | None = None,
+        started_ahead: WorkerProcess | None = None,
     ) -> None:
         self.database = database
         self.contents = contents
@@ -81,7 +83,10 @@ class Embedded:
             attended=scope != SERVICE,
         )
         self.supervisor = Supervisor(
-            child, on_batch_ended=self.wake, on_crash=lambda: self._revoke_leases(crashed=True)
+            child,
+            on_batch_ended=self.wake,
+            on_crash=lambda: self._revoke_leases(crashed=True),
+            started_ahead=started_ahead,
         )
 
     def __enter__(self) -> "Embedded":

@@ -1,17 +1,15 @@
 """Keeps the embedded worker's process running, from the service's process."""
 
 import logging
-import os
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
 from prefixq_worker.embedded.child import ChildEvent, ChildSettings
+from prefixq_worker.embedded.process import WorkerProcess
 from prefixq_worker.inference.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -19,18 +17,20 @@ log = logging.getLogger(__name__)
 STOP_SECONDS = 20
 """A stopping worker that gives no sign of life for so long is killed."""
 RESTART_SECONDS = 1
-# -P: a file in the user's folder must not shadow a module.
-COMMAND = (sys.executable, "-P", "-c", "from prefixq_worker.embedded.child import main; main()")
-SHORT_SPINS = {"GOMP_SPINCOUNT": "10000"}
-"""By default OpenMP's threads spin for milliseconds, and steps crawl whenever another process takes a core."""
 
 
 class Supervisor:
     """Starts the worker's process, and another after each crash. The callbacks run in the supervisor's thread."""
 
     def __init__(
-        self, settings: ChildSettings, on_batch_ended: Callable[[], None], on_crash: Callable[[], None]
+        self,
+        settings: ChildSettings,
+        on_batch_ended: Callable[[], None],
+        on_crash: Callable[[], None],
+        started_ahead: WorkerProcess | None = None,
     ) -> None:
+        """If a process was `started_ahead`, that is the first worker."""
+        self._started_ahead = started_ahead
         self._settings = settings
         self._on_batch_ended = on_batch_ended
         self._on_crash = on_crash
@@ -99,20 +99,12 @@ class Supervisor:
 
     def _run_child(self) -> int | None:
         """Start a worker and handle its events until it ends. Returns its exit status, or None when stopping."""
-        requests, child_requests = Pipe()
-        events, child_events = Pipe()
-        descriptors = (child_requests.fileno(), child_events.fileno())
-        with self._lock, child_requests, child_events:
+        with self._lock:
             if self._stopping.is_set():
                 return None
-            # In its own process group, Ctrl-C reaches only the parent, which then stops it in good order.
-            process = subprocess.Popen(
-                [*COMMAND, *map(str, descriptors)],
-                stdin=subprocess.DEVNULL,
-                pass_fds=descriptors,
-                process_group=0,
-                env=SHORT_SPINS | os.environ,
-            )
+            child = self._started_ahead or WorkerProcess()
+            self._started_ahead = None
+            process, requests, events = child.popen, child.requests, child.events
             self._process = process
             self._requests = requests
         with suppress(EOFError, OSError), events:
