@@ -98,6 +98,13 @@ def test_a_refused_file_shows_its_lines(site, browser):
     assert re.search("2 duplicate_custom_id .* In lines 2, 3", words(browser.get(f"/batches/{batch().id}")))
 
 
+def test_refused_lines_that_lack_different_fields_are_told_apart(site, browser):
+    lines = [line(str(at), [5]) | {field: None} for at, field in enumerate(("url", "body", "url"))]
+    batch = submit(site, "in", jsonl(lines))
+    page = words(browser.get(f"/batches/{batch().id}"))
+    assert re.search("has no 'url'.* In lines 1, 3 .* has no 'body'.* In line 2", page)
+
+
 def test_users_text_stays_text(site, browser):
     odd = f"{MARKUP}\0\ud800"
     lines = [line(odd, odd.removesuffix("\ud800")), line("bad", [5], **{MARKUP: 1})]

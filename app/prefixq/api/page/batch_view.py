@@ -1,10 +1,11 @@
 """A batch's figures, as the page shows them."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from prefixq.protocol.objects import batch_object
+from prefixq.protocol.objects import Json, batch_object
 from prefixq.store import failures
 from prefixq.store.columns import Record
 from prefixq.store.schema import OPEN_BATCH
@@ -51,6 +52,8 @@ class BatchView:
     """From its submission to its end."""
     tokens: TokenSplit
     causes: list[failures.Cause]
+    problems: list[list[Json]]
+    """The errors of the batch itself, such as its refused lines, grouped by cause."""
 
     @classmethod
     def of(cls, row: Record) -> Self:
@@ -64,4 +67,12 @@ class BatchView:
             seconds_taken=None if is_open else getattr(row, f"{row.status}_at") - row.created_at,
             tokens=TokenSplit.of([row]),
             causes=failures.commonest_first(row.failure_causes),
+            problems=_by_cause(row.errors or []),
         )
+
+
+def _by_cause(problems: Sequence[Json]) -> list[list[Json]]:
+    groups = defaultdict(list)
+    for problem in problems:
+        groups[problem["code"], problem["param"]].append(problem)
+    return list(groups.values())
