@@ -7,6 +7,7 @@ import re
 import pytest
 from fastapi.testclient import TestClient
 from sqlalchemy import text, update
+from sqlalchemy.exc import OperationalError
 
 from prefixq.api.application import create_app
 from prefixq.api.limits import Limits
@@ -160,6 +161,15 @@ def test_a_key_shows_its_tenants_work_alone_until_it_is_revoked(site, browser):
     assert browser.post("/sign-in", data={"key": key}).status_code == 200
     site.queue.do(keys.revoke, key_id)
     assert browser.get("/").status_code == 401
+
+
+def test_without_the_database_a_page_keeps_trying_and_the_answer_to_a_form_does_not(site, browser, monkeypatch):
+    def refuse():
+        raise OperationalError(None, None, ConnectionRefusedError("Connection refused"))
+
+    monkeypatch.setattr(site.queue.database, "read", refuse)
+    pages = [browser.get("/"), browser.post("/sign-in", data={"key": "any"})]
+    assert [(page.status_code, "data-refresh" in page.text) for page in pages] == [(503, True), (503, False)]
 
 
 def test_older_batches_are_a_link_away(site, browser, monkeypatch):

@@ -53,6 +53,7 @@ class PageRoute(APIRoute):
             if error.status == 401:
                 batch_id = request.path_params.get("batch_id", "")
                 return render(request, "sign_in.html", status=401, was_refused=False, batch_id=batch_id)
-            return render(request, "error.html", status=error.status, error=error)
+            may_retry = error.status >= 500 and request.method == "GET"  # A refresh cannot send a form again.
+            return render(request, "error.html", status=error.status, error=error, may_retry=may_retry)
 
         return handle_or_explain
