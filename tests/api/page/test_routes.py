@@ -179,6 +179,9 @@ def test_older_batches_are_a_link_away(site, browser, monkeypatch):
     home = browser.get("/")
     older = browser.get(re.search(r'href="\.(/\?after=\w+)"', home.text)[1])
     assert [re.findall(r"(\w+)\.jsonl", page.text) for page in (home, older)] == [["third", "second"], ["first"]]
+    oldest = re.search(r"batch_\w+", older.text)[0]
+    beyond = words(browser.get(f"/?after={oldest}"))
+    assert ("no older batches" in beyond, "No batches yet" in beyond) == (True, False)
 
 
 def add_jobs(site, batch, first, last):

@@ -46,6 +46,7 @@ def home(request: Request, service: CurrentService, visitor: Visitor, after: str
         more_are_running=running.has_more,
         ended=[BatchView.of(batch) for batch in ended],
         more_have_ended=ended.has_more,
+        is_first_page=after is None,
         tokens=TokenSplit.of([*still_running, *ended]),
         single_jobs=single_jobs,
     )
