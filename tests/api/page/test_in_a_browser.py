@@ -1,6 +1,7 @@
 """The page in headless Chromium, on a real server whose model answers in HTML."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -108,6 +109,16 @@ def test_a_tenant_follows_a_running_batch_to_its_end_and_html_shows_as_text(serv
     expect(page.locator("body")).to_have_css("background-color", "rgb(15, 18, 23)")
     page.route("**/", lambda route: route.abort())
     expect(page.get_by_text("out of date")).to_be_visible()
+
+
+def test_a_text_of_many_short_lines_does_not_push_the_rest_off_the_page(served, page):
+    server, _ = served
+    key = invoke("keys", "create", "--tenant", "poets", "--data-dir", server.log.with_suffix("")).stdout.strip()
+    own = replace(server, openai=server.openai.with_options(api_key=key))
+    batch = own.finish(own.submit([line("tall", "a\n" * 200)]))
+    page.set_extra_http_headers({"authorization": f"Bearer {key}"})
+    page.goto(f"/batches/{batch.id}")
+    assert page.locator(".result").bounding_box()["height"] < 500
 
 
 def test_the_page_of_the_api_needs_no_other_host(page):
