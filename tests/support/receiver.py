@@ -1,10 +1,13 @@
 """A receiver of webhooks on loopback, which checks each as users' code would."""
 
+import ssl
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import openai
 
+from tests.support.programs import program
 from tests.support.servers import free_port
 
 SECRET = "whsec_c2lnbnMgdGhlIHRlc3RzJyBldmVudHM="
@@ -21,6 +24,18 @@ class Receiver:
         self.may_answer.set()
         self.requests = []
         self._secret = secret
+        self._tls = None
+
+    def use_tls(self, folder):
+        """Returns its certificate, which is its own authority."""
+        certificate, key = folder / "certificate.pem", folder / "key.pem"
+        command = [program("openssl"), "req", "-x509", "-nodes", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]
+        command += ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+        subprocess.run(command, check=True, capture_output=True)
+        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self._tls.load_cert_chain(certificate, key)
+        self.url = self.url.replace("http:", "https:")
+        return certificate
 
     def __enter__(self):
         receiver = self
@@ -38,6 +53,8 @@ class Receiver:
                 pass
 
         self._server = ThreadingHTTPServer(("127.0.0.1", self.port), Handler)
+        if self._tls:
+            self._server.socket = self._tls.wrap_socket(self._server.socket, server_side=True)
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
         return self
 

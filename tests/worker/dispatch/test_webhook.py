@@ -89,6 +89,20 @@ def test_a_receiver_that_hangs_delays_no_batch_and_a_second_dispatcher_leaves_th
     assert (len(receiver.requests), first().webhook_due_at) == (1, None)
 
 
+def test_a_receiver_on_loopback_is_reached_without_the_proxy_and_with_the_operators_authority(
+    site, tmp_path, monkeypatch
+):
+    receiver = Receiver()
+    monkeypatch.setenv("SSL_CERT_FILE", str(receiver.use_tls(tmp_path)))
+    with Receiver() as proxy, receiver:
+        monkeypatch.setenv("https_proxy", f"http://127.0.0.1:{proxy.port}")
+        monkeypatch.setenv("no_proxy", "")
+        sender = sender_to(site, receiver)
+        batch = finished(site, "in")
+        assert sender.send_next()
+    assert receiver.endings() == [("batch.completed", batch().id)]
+
+
 def test_batches_from_before_the_first_address_and_those_of_runs_are_not_announced(site):
     finished(site, "before")
     with Receiver() as receiver:

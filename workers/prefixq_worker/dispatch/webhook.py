@@ -56,8 +56,9 @@ class WebhookSender:
     def __init__(self, database: Database, webhook: Webhook) -> None:
         self._database = database
         self._webhook = webhook
-        uses_proxy = webhook.url.host not in LOOPBACK_HOSTS  # No proxy can reach those.
-        self._http = httpx.Client(timeout=TIMEOUT_SECONDS, trust_env=uses_proxy)
+        # No proxy can reach loopback. A transport of its own ignores proxies, and still trusts SSL_CERT_FILE.
+        transport = httpx.HTTPTransport() if webhook.url.host in LOOPBACK_HOSTS else None
+        self._http = httpx.Client(timeout=TIMEOUT_SECONDS, transport=transport)
         with database.write() as connection:
             webhooks.enable(connection)
 
