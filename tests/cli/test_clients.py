@@ -163,6 +163,20 @@ def test_status_redraws_a_terminal_until_it_is_interrupted(client, server):
     assert (process.returncode, shown.startswith(b"\x1b[2J")) == (130, True)
 
 
+def test_status_keeps_the_newest_batch_on_a_small_screen(client, server):
+    newest = [server.finish(server.submit(b"no JSON")) for _ in range(4)][-1]
+    screen, terminal = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "80", "LINES": "6"}
+    with subprocess.Popen([PREFIXQ, "status", "--watch"], stdout=terminal, stderr=terminal, env=environment) as process:
+        shown = bytearray()
+        until(lambda: shown.extend(os.read(screen, 4096)) or shown.count(b"\x1b[2J") > 1 or b"Traceback" in shown)
+        process.terminate()
+    rows = shown.decode().split("\x1b[2J\x1b[H")[1].splitlines()
+    assert len(rows) < 6
+    assert max(map(len, rows)) <= 80
+    assert any(row.startswith(newest.id) for row in rows)
+
+
 def test_results_and_an_eta_come_in_mid_run_and_a_cancelled_batch_can_be_retried(client, tmp_path):
     (tmp_path / "in.jsonl").write_bytes(jsonl([line("slow", max_tokens=30_000), line("quick")]))
     batch = client("submit", "in.jsonl").stdout.strip()

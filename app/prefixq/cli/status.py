@@ -76,21 +76,30 @@ def _fetch(client: "Client", batch_id: str | None) -> list[Batch]:
 
 def _watch(client: "Client", batch_id: str | None, describe: Callable[[list[Batch]], str], *, in_place: bool) -> None:
     """Redraws the terminal, or else prints each change. Returns when the named batch has ended."""
-    from rich.console import Console
-
     from prefixq.client import ENDED
 
     printed = None
     while True:
         batches = _fetch(client, batch_id)
         if in_place:
-            Console().clear()
-        if in_place or batches != printed:
+            _redraw(describe(batches))
+        elif batches != printed:
             typer.echo(describe(batches))
             printed = batches
         if batch_id is not None and batches[0]["status"] in ENDED:
             return
         time.sleep(WATCH_SECONDS)
+
+
+def _redraw(text: str) -> None:
+    """Clears the terminal, and prints as much of the text's beginning as it has room for."""
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console()
+    console.clear()
+    for row in Text(text).wrap(console, console.width)[: console.height - 1]:
+        typer.echo(row.plain)
 
 
 def _details(batch: Batch) -> str:
