@@ -56,6 +56,7 @@ def test_a_worker_that_is_frozen_past_its_lease_and_then_killed_loses_no_job(lla
         earlier = in_mid_run(server, batch)
         os.kill(server.worker().pid, signal.SIGKILL)
         until(lambda: server.http.get("/readyz").status_code == 503)
+        assert "loading its model" in server.http.get("/").text
         assert_whole(server, batch, earlier)
 
 

@@ -15,6 +15,7 @@ MISSING = {
     "dispatcher": "No dispatcher is running, so jobs are kept and wait. Start `prefixq dispatcher`.",
     "worker": "A model has no live worker, so its jobs are kept and wait. `prefixq workers` shows which.",
 }
+LOADING = "The worker is loading its model. Jobs are kept, and run when it has."
 
 
 def readiness(service: Service) -> Json:
@@ -36,8 +37,9 @@ def readiness(service: Service) -> Json:
         checks["worker"] = service.worker.ready()
 
     problems = [FULL_DISKS[name] for name in sorted(full_disks)]
-    problems += [MISSING[name] for name, passed in checks.items() if not passed]
     is_loading = service.worker is not None and not checks["worker"]
+    explanations = MISSING | {"worker": LOADING} if is_loading else MISSING
+    problems += [explanations[name] for name, passed in checks.items() if not passed]
     is_ready = checks["database"] and not database_is_full and not is_loading
     return {"status": "ready" if is_ready else "not ready", **checks, "disk": not full_disks, "problems": problems}
 

@@ -54,7 +54,7 @@ def test_without_batches_it_shows_how_to_submit_and_what_is_missing(site, browse
     page = words(browser.get("/"))
     assert "prefixq submit requests.jsonl --url http://testserver" in page
     assert "default no live worker" in page
-    assert "No dispatcher is running" in page
+    assert "No dispatcher is running, so jobs are kept and wait. Start prefixq dispatcher." in page
     site.queue.lease()
     site.dispatcher.sweep()
     page = words(browser.get("/"))
