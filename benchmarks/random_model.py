@@ -1,14 +1,17 @@
-"""Write a Q8_0 model with random weights and the shapes of a real one, to time it without a download."""
+"""Write a quantised model with random weights and the shapes of a real one, to time it without a download."""
 
 import argparse
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
 
+from benchmarks.gpu_check.shapes import REAL, Shape, shape_of
 from prefixq_engine.weights.gguf_file import read_gguf
 
 LAYERS, WIDTH, INNER, VOCABULARY = 24, 1024, 3584, 248_320
@@ -69,29 +72,6 @@ DELTA_NET = {
 }
 
 
-@dataclass(frozen=True)
-class Shape:
-    architecture: str
-    metadata: Mapping[str, object]
-    vocabulary: int
-    width: int
-    blocks: Sequence[Mapping[str, tuple[int, ...]]]
-    others: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    """Further tensors outside the blocks. Without an `output.weight`, the output head is tied to the embeddings."""
-    output_norm: str = "output_norm"
-
-    @property
-    def tensors(self) -> dict[str, tuple[int, ...]]:
-        shapes = {
-            "token_embd.weight": (self.vocabulary, self.width),
-            f"{self.output_norm}.weight": (self.width,),
-            **self.others,
-        }
-        for layer, block in enumerate(self.blocks):
-            shapes |= {f"blk.{layer}.{name}": shape for name, shape in block.items()}
-        return shapes
-
-
 def qwen35_small() -> Shape:
     """Qwen3.5-0.8B, a hybrid."""
     layers = (DELTA_NET if (layer + 1) % INTERVAL else ATTENTION for layer in range(LAYERS))
@@ -126,7 +106,23 @@ def llama_small() -> Shape:
     return Shape("llama", metadata, 128_256, width, [block] * layers)
 
 
-SHAPES = {"qwen35-0.8b": qwen35_small(), "llama-1b": llama_small()}
+def expert_slice() -> Shape:
+    """Four layers of Qwen3.5-35B-A3B: three of DeltaNet and one of attention, each with 256 experts and a shared one.
+
+    Its vocabulary has room for SmolLM2's and some padding.
+    """
+    sizes = replace(REAL["Qwen3.5-35B-A3B"], layers=4, vocabulary=51_200)
+    shape = shape_of(sizes)
+    for_peers = {
+        "attention.value_length": sizes.head_size,
+        "rope.dimension_sections": METADATA["rope.dimension_sections"],
+        "expert_feed_forward_length": sizes.inner,
+        "expert_shared_feed_forward_length": sizes.inner,
+    }
+    return replace(shape, metadata={**shape.metadata, **for_peers})
+
+
+SHAPES = {"qwen35-0.8b": qwen35_small(), "llama-1b": llama_small(), "expert-slice": expert_slice()}
 
 
 def start_file(path: Path, model: Shape, tokenizer: Mapping[str, Any]) -> gguf.GGUFWriter:
@@ -144,6 +140,45 @@ def start_file(path: Path, model: Shape, tokenizer: Mapping[str, Any]) -> gguf.G
     return writer
 
 
+def write_random_model(path: Path, model: Shape, tokenizer: Mapping[str, Any], kind: Type) -> None:
+    """Matrices get the type `kind`, except for convolutions and routers, which real files keep in float32 too."""
+    writer = start_file(path, model, tokenizer)
+    random = np.random.default_rng(0)
+    output_head = "output.weight" if "output.weight" in model.others else "token_embd.weight"
+    for name, shape in model.tensors.items():
+        if len(shape) == 3:
+            writer.add_tensor(name, _stacked_experts(random, shape, kind), raw_dtype=kind)
+            continue
+        weight = _normal(random, shape)
+        if name == output_head:  # It then says only padding, and never the broken UTF-8 that peers refuse.
+            weight[: len(tokenizer["tokenizer.ggml.tokens"])] *= 0.1
+        if name.endswith("ssm_a"):
+            writer.add_tensor(name, -np.geomspace(0.001, 8, len(weight), dtype=np.float32))
+        elif len(shape) == 1 or "conv1d" in name or "ffn_gate_inp" in name:
+            writer.add_tensor(name, weight + ("norm" in name))
+        else:
+            writer.add_tensor(name, gguf.quants.quantize(weight, kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _normal(random: np.random.Generator, shape: tuple[int, ...]) -> NDArray[np.float32]:
+    """Weights that keep the size of the rows that they multiply."""
+    deviation: float = shape[-1] ** -0.5
+    return random.standard_normal(shape, np.float32) * np.float32(deviation)
+
+
+def _stacked_experts(random: np.random.Generator, shape: tuple[int, ...], kind: Type) -> NDArray[Any]:
+    """[experts, outputs, bytes]. Quantising all would take minutes, so each draws its blocks from one matrix's."""
+    experts, outputs, _ = shape
+    _, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    blocks = gguf.quants.quantize(_normal(random, shape[1:]), kind).reshape(-1, block_bytes)
+    drawn = random.integers(0, len(blocks), experts * len(blocks))
+    return blocks.take(drawn, 0).reshape(experts, outputs, -1)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
@@ -151,26 +186,14 @@ def main() -> None:
         "--tokenizer", type=Path, required=True, help="a .gguf file whose vocabulary is padded and used"
     )
     parser.add_argument("--shape", choices=SHAPES, default="qwen35-0.8b")
+    parser.add_argument("--type", choices=("Q8_0", "Q4_0"), default="Q8_0", help="of the matrices")
     arguments = parser.parse_args()
     model = SHAPES[arguments.shape]
 
     tokenizer = {key: value for key, value in read_gguf(arguments.tokenizer).metadata.items() if "tokenizer." in key}
-    writer = start_file(arguments.output, model, tokenizer)
-    random, q8_0 = np.random.default_rng(0), gguf.GGMLQuantizationType.Q8_0
-    for name, shape in model.tensors.items():
-        weight = random.standard_normal(shape, np.float32) * shape[-1] ** -0.5
-        if name == "token_embd.weight":  # It then says only padding, and never the broken UTF-8 that peers refuse.
-            weight[: len(tokenizer["tokenizer.ggml.tokens"])] *= 0.1
-        if name.endswith("ssm_a"):
-            writer.add_tensor(name, -np.geomspace(0.001, 8, DELTA_HEADS, dtype=np.float32))
-        elif len(shape) == 1 or "conv1d" in name:
-            writer.add_tensor(name, weight + ("norm" in name))
-        else:
-            writer.add_tensor(name, gguf.quants.quantize(weight, q8_0), raw_dtype=q8_0)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    if len(tokenizer["tokenizer.ggml.tokens"]) > model.vocabulary:
+        parser.error(f"{arguments.shape} has room for {model.vocabulary:,} tokens; give a smaller --tokenizer")
+    write_random_model(arguments.output, model, tokenizer, Type[arguments.type])
 
 
 if __name__ == "__main__":

@@ -1,13 +1,36 @@
 """The metadata and tensor shapes of every architecture, from a few sizes."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from benchmarks.random_model import Shape
 from prefixq_engine.models.registry import ARCHITECTURES, WINDOWED
 
 Tensors = dict[str, tuple[int, ...]]
 DELTA_SIZE, TAPS, WINDOW, PER_LAYER = 128, 4, 64, 64
 MAMBA_HEAD = 64
+
+
+@dataclass(frozen=True)
+class Shape:
+    architecture: str
+    metadata: Mapping[str, object]
+    vocabulary: int
+    width: int
+    blocks: Sequence[Mapping[str, tuple[int, ...]]]
+    others: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """Further tensors outside the blocks. Without an `output.weight`, the output head is tied to the embeddings."""
+    output_norm: str = "output_norm"
+
+    @property
+    def tensors(self) -> dict[str, tuple[int, ...]]:
+        shapes = {
+            "token_embd.weight": (self.vocabulary, self.width),
+            f"{self.output_norm}.weight": (self.width,),
+            **self.others,
+        }
+        for layer, block in enumerate(self.blocks):
+            shapes |= {f"blk.{layer}.{name}": shape for name, shape in block.items()}
+        return shapes
 
 
 @dataclass(frozen=True)

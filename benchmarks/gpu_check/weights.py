@@ -12,7 +12,8 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
 from benchmarks.gpu_check.prompts import vocabulary
-from benchmarks.random_model import Shape, start_file
+from benchmarks.gpu_check.shapes import Shape
+from benchmarks.random_model import start_file
 from prefixq_engine.weights.gguf_file import GGUFFile, read_gguf
 
 DISTINCT_BLOCKS, MEASURED_BLOCKS = 4096, 128
