@@ -13,7 +13,10 @@ from prefixq_engine.backends.operations import (
     DeltaWeights,
     Function,
     Linear,
+    Mixture,
     Norm,
+    Routing,
+    SharedExpert,
     SigmoidScores,
 )
 
@@ -75,6 +78,19 @@ def route_by_sigmoid(
     if rule.epsilon is not None:
         shares = shares / (backend.sum_rows(shares) + rule.epsilon)[:, None]
     return experts, shares * scales[experts]
+
+
+def route_and_mix(
+    routing: Routing,
+    mixture: Mixture,
+    x: Tensor,
+    scores: Tensor,
+    shared: SharedExpert | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """A `RoutedMixture`."""
+    experts, shares = routing(scores)
+    return mixture(x, experts, shares, shared, residual)
 
 
 class DeltaPreparation:

@@ -30,6 +30,7 @@ from prefixq_engine.backends.operations import (
     OutputLayer,
     PrepareDelta,
     RecurrentStep,
+    RoutedMixture,
     Routing,
     SigmoidScores,
 )
@@ -181,6 +182,10 @@ class Backend(ABC):
     def sigmoid_routing(self, used: int, scales: Tensor, rule: SigmoidScores) -> Routing:
         """As `routing`, but with ranks and shares by that rule."""
         return partial(composed.route_by_sigmoid, self, used, scales.to(self.device), rule.to(self.device))
+
+    def routed(self, routing: Routing, mixture: Mixture) -> RoutedMixture:
+        """Joins two of this backend's operations."""
+        return partial(composed.route_and_mix, routing, mixture)
 
     def delta_preparation(self, weights: DeltaWeights) -> PrepareDelta:
         return composed.DeltaPreparation(self, weights)

@@ -98,6 +98,13 @@ class Mixture(Protocol):
         """Takes rows and their `Routing`. Gives the weighted sum of their experts' results, plus the residual."""
 
 
+class RoutedMixture(Protocol):
+    def __call__(
+        self, x: Tensor, scores: Tensor, shared: SharedExpert | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        """A `Mixture` together with its `Routing`. It takes the rows' scores for all experts."""
+
+
 @dataclass(frozen=True)
 class DeltaWeights:
     """What a DeltaNet has between its convolution and its delta rule. Each tensor has a number for each value head."""

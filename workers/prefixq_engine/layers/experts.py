@@ -41,22 +41,22 @@ class Experts:
         self._router = weights.linear(f"{block}.ffn_gate_inp", count, weights.width)
         if route is None:
             route = weights.backend.routing(count, used, weights.optional(f"{block}.ffn_down_exps.scale", count))
-        self._route = route
         gates, ups, downs = _read_matrices(weights, block, count)
         biases = _read_biases(weights, block, count, downs[0].inputs) if biased else None
-        self._mixture = weights.backend.experts(gates, ups, downs, activation, biases)
+        mixture = weights.backend.experts(gates, ups, downs, activation, biases)
+        self._mixture = weights.backend.routed(route, mixture)
         self._shared = None
         if shared and activation != "clamped_swiglu":
             self._shared = _read_shared_expert(weights, layer, activation)
 
     def __call__(self, x: Tensor, routed_by: Tensor, residual: Tensor | None = None) -> Tensor:
         """The experts get `x`, and the router gets `routed_by`. These, and the result, are [rows, width]."""
-        experts, shares = self._route(self._router(routed_by))
+        scores = self._router(routed_by)  # [rows, experts]
         shared = None
         if self._shared:
             expert, gate = self._shared
             shared = SharedExpert(expert(x), gate(x))
-        return self._mixture(x, experts, shares, shared, residual)
+        return self._mixture(x, scores, shared, residual)
 
     def plus(self, x: Tensor, residual: Tensor) -> Tensor:
         return self(x, routed_by=x, residual=residual)

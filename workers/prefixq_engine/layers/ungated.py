@@ -24,10 +24,10 @@ class UngatedExperts:
         latent = weights.file.get("moe_latent_size")
         size = latent or weights.width
         self._router = weights.linear(f"{block}.ffn_gate_inp", count, weights.width)
-        self._route = route
         downs = weights.matrix(f"{block}.ffn_down_exps.weight", count, size, -1)
         ups = weights.matrix(f"{block}.ffn_up_exps.weight", count, downs.inputs, size)
-        self._mixture = weights.backend.ungated_experts(_unstack(ups, count), _unstack(downs, count))
+        mixture = weights.backend.ungated_experts(_unstack(ups, count), _unstack(downs, count))
+        self._mixture = weights.backend.routed(route, mixture)
         self._shared = read_ungated(weights, layer, "_shexp")
         self._latent = None
         if latent:
@@ -36,12 +36,12 @@ class UngatedExperts:
             self._latent = (narrow, widen)
 
     def plus(self, x: Tensor, residual: Tensor) -> Tensor:
-        experts, shares = self._route(self._router(x))
+        scores = self._router(x)  # [rows, experts]
         residual = self._shared.plus(x, residual)
         if self._latent is None:
-            return self._mixture(x, experts, shares, residual=residual)
+            return self._mixture(x, scores, residual=residual)
         narrow, widen = self._latent
-        return widen.plus(self._mixture(narrow(x), experts, shares), residual)
+        return widen.plus(self._mixture(narrow(x), scores), residual)
 
 
 def _unstack(stacked: Matrix, count: int) -> list[Matrix]:

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from prefixq_engine.backends.cpu.attention import CpuAttention
+from prefixq_engine.backends.cpu.experts import CpuExperts, CpuRouting
 from prefixq_engine.backends.cpu.library import Library, dense_rows, pointer
-from prefixq_engine.backends.cpu.linear import CpuExperts, CpuLinear
+from prefixq_engine.backends.cpu.linear import CpuLinear
 from prefixq_engine.backends.cpu.recurrence import CpuRecurrence
 from prefixq_engine.backends.interface import Backend
 from prefixq_engine.backends.operations import (
@@ -27,8 +28,10 @@ from prefixq_engine.backends.operations import (
     Norm,
     OutputLayer,
     RecurrentStep,
+    RoutedMixture,
+    Routing,
+    SigmoidScores,
 )
-from prefixq_engine.backends.reference.experts import expert_networks
 from prefixq_engine.backends.staging import Staging
 from prefixq_engine.numerics import CPU_KERNELS_VERSION, Numerics
 from prefixq_engine.scheduling.layout import Layout
@@ -70,14 +73,22 @@ class CpuBackend(Backend):
         downs: Sequence[Matrix],
         activation: ExpertActivation,
         biases: ExpertBiases | None = None,
-    ) -> Mixture:
-        networks = expert_networks(self, zip(gates, ups, downs, strict=True), activation, biases)
-        return CpuExperts(self._library, networks, partial(self.activate, function="sigmoid"))
+    ) -> CpuExperts:
+        return CpuExperts(self._library, gates, ups, downs, activation, biases)
 
-    def ungated_experts(self, ups: Sequence[Matrix], downs: Sequence[Matrix]) -> Mixture:
-        each = zip(ups, downs, strict=True)
-        networks = [self.ungated_feed_forward(self.linear(up), self.linear(down)) for up, down in each]
-        return CpuExperts(self._library, networks, partial(self.activate, function="sigmoid"))
+    def ungated_experts(self, ups: Sequence[Matrix], downs: Sequence[Matrix]) -> CpuExperts:
+        return CpuExperts(self._library, (), ups, downs, "squared_relu")
+
+    def routing(self, count: int, used: int, scales: Tensor | None) -> CpuRouting:
+        return CpuRouting(self._library, count, used, scales)
+
+    def sigmoid_routing(self, used: int, scales: Tensor, rule: SigmoidScores) -> CpuRouting:
+        return CpuRouting(self._library, len(scales), used, scales, rule)
+
+    def routed(self, routing: Routing, mixture: Mixture) -> RoutedMixture:
+        assert isinstance(routing, CpuRouting)
+        assert isinstance(mixture, CpuExperts)
+        return partial(mixture.routed, routing)
 
     def rms_norm(self, weight: Tensor, epsilon: float) -> Norm:
         return partial(self._norm, weight.reshape(-1, weight.shape[-1]).contiguous(), epsilon, False)

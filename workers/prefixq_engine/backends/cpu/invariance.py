@@ -12,11 +12,12 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 from torch import Tensor
 
+from prefixq_engine.backends import composed
 from prefixq_engine.backends.cpu.backend import CpuBackend
-from prefixq_engine.backends.cpu.library import Library
-from prefixq_engine.backends.cpu.linear import CpuExperts
-from prefixq_engine.backends.operations import Function
+from prefixq_engine.backends.cpu.library import Library, ffi, pointer
+from prefixq_engine.backends.operations import Function, SigmoidScores
 from prefixq_engine.backends.reference.checks import Disagreement
+from prefixq_engine.backends.reference.experts import expert_networks
 from prefixq_engine.backends.step import Step
 from prefixq_engine.request import Sampling
 from prefixq_engine.sampling.sampler import Sampler
@@ -82,6 +83,7 @@ def kernel_digest(library: Library) -> str:
         alone = _through_layer(backend, SCAN, step_tokens=512, shared=False)
         if not torch.equal(alone, _through_layer(backend, SCAN, step_tokens=65, shared=True)):
             raise Disagreement("its selective scan depends on how the work is divided")
+        _compare_experts(backend, x)
     finally:
         library.threads = threads
     return digest.hexdigest()[:8]
@@ -116,12 +118,15 @@ def _row_operations(backend: CpuBackend, library: Library) -> Iterator[tuple[str
     def activated(x: Tensor) -> Tensor:
         return torch.cat([backend.activate(x[:, :37] * 3, function) for function in get_args(Function)], 1)
 
-    def routed(x: Tensor) -> Tensor:
-        scores, experts = backend.top_k(x[:, :6], 3)
-        mixture = CpuExperts(
-            library, [torch.clone, torch.neg, torch.abs] * 2, lambda gate: backend.activate(gate, "sigmoid")
-        )
-        return mixture(x, experts, backend.softmax(scores))
+    def mixed(x: Tensor) -> Tensor:
+        """Of six experts that need no weights."""
+        experts, shares = backend.routing(6, 3, None)(x[:, :6])
+        results = torch.stack([x, -x, x.abs()] * 2, 1)  # [rows, experts, WIDTH]
+        places = experts + 6 * torch.arange(len(x))[:, None]
+        mix = ffi.new("Mix *", {"rows": len(x), "used": 3, "shares": pointer(shares)})
+        out = torch.empty(x.shape)
+        library.kernels.mix_experts(mix, pointer(results), pointer(places), WIDTH, pointer(out), library.threads)
+        return out
 
     def sampled(x: Tensor) -> Tensor:
         """It also shows a NumPy whose seeded numbers are others."""
@@ -142,9 +147,37 @@ def _row_operations(backend: CpuBackend, library: Library) -> Iterator[tuple[str
     yield "layer norm", backend.layer_norm(_numbers(WIDTH), 0.1)
     yield "RoPE", rotated
     yield "activation", activated
-    yield "mix of experts", routed
+    yield "mix of experts", mixed
     yield "sum", lambda x: backend.sum_rows(x[:, :201])
     yield "log-softmax", lambda x: backend.log_softmax(x[:, :201])
+
+
+def _compare_experts(backend: CpuBackend, x: Tensor) -> None:
+    """Raises Disagreement unless routing and experts give the bits of the hashed kernels that they stand for."""
+    count = 3
+    scores = x[:, :count]
+    scales = _numbers(count)
+    rule = SigmoidScores(scales / 4, 0.1)
+    results = backend.sigmoid_routing(2, scales, rule)(scores)
+    expected = composed.route_by_sigmoid(backend, 2, scales, rule, scores)
+    if not all(map(torch.equal, results, expected)):
+        raise Disagreement("its routing differs from the kernels that it is made of")
+
+    def unstacked(kind: Type, outputs: int, inputs: int) -> list[Matrix]:
+        stacked = _matrix(kind, count * outputs, inputs)
+        return [stacked[expert * outputs : (expert + 1) * outputs] for expert in range(count)]
+
+    gates = unstacked(Type.Q8_0, 32, WIDTH)
+    ups = unstacked(Type.Q4_0, 32, WIDTH)
+    downs = unstacked(Type.Q4_0, 21, 32)
+    x = x / 1024  # So that the clamps leave some numbers as they are.
+    best = scores.argmax(1).tolist()
+    for activation in ("silu", "clamped_swiglu"):
+        mixture = backend.routed(backend.routing(count, 1, None), backend.experts(gates, ups, downs, activation))
+        networks = expert_networks(backend, zip(gates, ups, downs, strict=True), activation, None)
+        apart = [networks[expert](row) for expert, row in zip(best, torch.split(x, 1), strict=True)]
+        if not torch.equal(mixture(x, scores), torch.cat(apart)):
+            raise Disagreement("its experts differ from the kernels that they are made of")
 
 
 def _through_layer(backend: CpuBackend, kind: StateKind, step_tokens: int, shared: bool) -> Tensor:
@@ -206,5 +239,5 @@ class _RandomTensor(StoredTensor):
         return finite.reshape(self.shape[0], -1)[start:stop]
 
 
-def _matrix(kind: Type) -> Matrix:
-    return Matrix.of(_RandomTensor("random", Path(), 0, kind, (21, WIDTH)))
+def _matrix(kind: Type, outputs: int = 21, inputs: int = WIDTH) -> Matrix:
+    return Matrix.of(_RandomTensor("random", Path(), 0, kind, (outputs, inputs)))

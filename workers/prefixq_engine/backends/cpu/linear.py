@@ -1,6 +1,5 @@
-"""Matrix products and experts on packed weights."""
+"""Matrix products on packed weights."""
 
-from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 
 import torch
@@ -9,7 +8,6 @@ from torch import Tensor
 from prefixq_engine.backends.cpu.library import Library, check_memory, dense_rows, ffi, pointer
 from prefixq_engine.backends.cpu.packing import PackedMatrix
 from prefixq_engine.backends.operations import Activation
-from prefixq_engine.backends.reference.experts import GroupedByExpert
 from prefixq_engine.weights.matrix import Matrix
 
 
@@ -69,22 +67,4 @@ class CpuLinear:
             *(pointer(out), self._library.threads),
         )
         check_memory(status)
-        return out
-
-
-class CpuExperts(GroupedByExpert):
-    def __init__(
-        self, library: Library, experts: Sequence[Callable[[Tensor], Tensor]], sigmoid: Callable[[Tensor], Tensor]
-    ) -> None:
-        super().__init__(experts, sigmoid)
-        self._library = library
-
-    def mix(self, outputs: Tensor, places: Tensor, shares: Tensor) -> Tensor:
-        shares = shares.contiguous()
-        rows, used = places.shape
-        size = outputs.shape[1]
-        out = torch.empty(rows, size)
-        self._library.kernels.mix_experts(
-            pointer(outputs), pointer(places), pointer(shares), rows, used, size, pointer(out), self._library.threads
-        )
         return out

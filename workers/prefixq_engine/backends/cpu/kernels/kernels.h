@@ -33,6 +33,47 @@ typedef struct {
     float unit;           // A further factor of every scale.
 } Matrix;
 
+// How a row's scores choose its experts, and their shares. `composed.py` defines both kinds.
+typedef struct {
+    int64_t count;       // Of experts.
+    int64_t used;        // By each row.
+    const float *scales; // Of each expert's share, or null.
+    const float *biases; // Null if the shares are a softmax. Otherwise they are sigmoids, ranked with these added.
+    int64_t normalises;  // Whether sigmoids are divided by their sum plus `epsilon`.
+    float epsilon;
+} Routing;
+
+// What an expert makes of its gate and up products, before its down product.
+enum Inner {
+    GATED,          // function(gate) * up
+    CLAMPED_SWIGLU, // As `composed.py` defines it.
+    SQUARED_RELU    // Of up. There is no gate.
+};
+
+// A layer's experts. Each matrix has the rows of one expert after those of another, each padded to whole panels.
+typedef struct {
+    Matrix gates;
+    Matrix ups;
+    Matrix downs;
+    int64_t count;
+    int64_t width; // Of an expert's results.
+    int inner;
+    int function;  // For GATED.
+    float limit;   // These two are for CLAMPED_SWIGLU.
+    float slope;
+} Experts;
+
+// Each row's experts, and what else its result is made of.
+typedef struct {
+    int64_t rows;
+    int64_t used;
+    int64_t *chosen;           // [rows][used]
+    float *shares;             // [rows][used]
+    const float *shared;       // A shared expert's results, [rows][width], or null.
+    const float *shared_gates; // [rows]. The shared expert's share is the sigmoid of this.
+    const float *residual;     // [rows][width], or null.
+} Mix;
+
 // Neighbouring rows, and keys of consecutive positions that they may attend to.
 typedef struct {
     int64_t first_row;
@@ -68,6 +109,22 @@ int matmul(const Matrix *parts, const Matrix *up, int64_t part_count, const floa
 
 // out = the matrix's own rows, dequantised, as for an embedding.
 void read_rows(const Matrix *matrix, const int64_t *rows, int64_t count, float *out, int threads);
+
+// routing.c
+
+// From scores, [rows][count], to each row's experts and their shares, both [rows][used]. The best comes first.
+int route_rows(const Routing *routing, const float *scores, int64_t rows, int64_t *chosen, float *shares, int threads);
+
+// experts.c
+
+// out = each row of x through its experts, mixed. It has the bits of `matmul` for each expert, and then `mix_experts`.
+// Unless `routing` is null, this first fills the mix's `chosen` and `shares` from `scores`.
+int run_experts(const Experts *experts, const Routing *routing, const float *scores, const Mix *mix, const float *x,
+                int64_t stride, float *out, int threads);
+
+// out[row] = the sum over i of shares[row][i] * results[places[row][i]], plus the shared expert's, plus the residual.
+// `results` is [rows * used][width].
+void mix_experts(const Mix *mix, const float *results, const int64_t *places, int64_t width, float *out, int threads);
 
 // attention.c
 
@@ -116,10 +173,6 @@ void cos_sin(const float *angles, int64_t count, float *out, int threads);
 // Rotates the first `pairs` neighbouring pairs of each head, in place. `rotations` is [rows][pairs][cosine, sine].
 void rotate(float *x, int64_t rows, int64_t stride, int64_t heads, int64_t size, const float *rotations,
             int64_t pairs, int threads);
-
-// out[row] = the sum over i of shares[row][i] * outputs[places[row][i]], where `outputs` is [rows * used][size].
-void mix_experts(const float *outputs, const int64_t *places, const float *shares, int64_t rows, int64_t used,
-                 int64_t size, float *out, int threads);
 
 // probabilities.c. Each takes x, [rows][size].
 

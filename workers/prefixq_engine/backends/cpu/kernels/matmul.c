@@ -4,40 +4,12 @@
 // On x86 without VNNI, byte products are summed in 16 bits. Where that could overflow, a block's scale also keeps the
 // sum of each two neighbours within 128. That costs a third of a bit, and halves the instructions that llama.cpp needs.
 #include "functions.h"
-#include "panels.h"
+#include "matmul.h"
 #include "scratch.h"
-#include "tile.h"
-
-#define BAND (12 * TILE) // The rows for which a chunk is unpacked once.
-
-#ifdef DOT_BYTES
-#define NARROW_SUMS 0
-#else
-#define NARROW_SUMS 1
-#endif
-
-// One block of a tile's rows, rounded to bytes.
-typedef struct {
-    int8_t x[TILE][BLOCK];
-    float scales[TILE];
-    float sums[3][TILE]; // Of the rounded values: the whole block's, then each half's.
-} ByteBlock;
-
-typedef struct {
-    const float *x;
-    int64_t stride;
-    int64_t blocks;       // Of a row.
-    int bounds_pairs;     // Whether a block's scale also bounds the sums of neighbours.
-    ByteBlock *quantised; // [tiles][blocks], or null if no matrix takes bytes.
-} Inputs;
-
-INLINE int takes_bytes(const Matrix *m) { return m->low_bits <= 8 && MULTIPLIES_BYTES; }
-INLINE int may_overflow(const Matrix *m) { return NARROW_SUMS && m->largest_code * 127 * m->group / 2 > INT16_MAX; }
 
 // A value that is not a number spoils the sums, and through them the row.
-static void quantise_row(const Inputs *in, int64_t row) {
+void quantise_row(const Inputs *in, int64_t row, const float *x) {
     const int r = row % TILE;
-    const float *x = in->x + row * in->stride;
     ByteBlock *block = in->quantised + row / TILE * in->blocks;
     for (int64_t left = in->blocks; left > 0; left--, block++, x += BLOCK) {
         floats own[BLOCK / LANES], most = splat(1e-30f);
@@ -129,8 +101,7 @@ static void multiply_bytes(const Matrix *m, int rows, int blocks, const ByteBloc
     WITH_HEIGHT(rows, subtract_offsets, m->group, blocks, a, chunk, c)
 }
 
-// sums[rows][PANEL] = the rows from `first` on, times one panel, plus its bias.
-static void multiply_panel(const Matrix *m, int64_t panel, const Inputs *in, int64_t first, int rows, float *sums) {
+void multiply_panel(const Matrix *m, int64_t panel, const Inputs *in, int64_t first, int rows, float *sums) {
     Chunk chunk;
     ALIGNED float room[CHUNK * PANEL];
     const int in_bytes = takes_bytes(m);
@@ -187,7 +158,7 @@ int matmul(const Matrix *parts, const Matrix *up, int64_t part_count, const floa
 #pragma omp parallel num_threads(threads)
     {
 #pragma omp for schedule(dynamic, 2 * TILE)
-        for (int64_t row = 0; row < (in_bytes ? rows : 0); row++) quantise_row(&in, row);
+        for (int64_t row = 0; row < (in_bytes ? rows : 0); row++) quantise_row(&in, row, x + row * stride);
 #pragma omp for schedule(dynamic, tasks_together) nowait
         for (int64_t task = 0; task < bands * panels; task++) {
             const int64_t first = task / panels * band;

@@ -1,4 +1,4 @@
-// Small operations on each row: activations, norms, RoPE and the mix of experts.
+// Small operations on each row: activations, norms and RoPE.
 #include "functions.h"
 
 void activate(const float *x, int64_t rows, int64_t stride, int64_t size, int function, float *out, int threads) {
@@ -60,16 +60,5 @@ void rotate(float *x, int64_t rows, int64_t stride, int64_t heads, int64_t size,
             const floats before = load_some(own, left, 0);
             store_some(own, left, multiply_add(before, cosines, swap_pairs(before) * sines));
         }
-    }
-}
-
-void mix_experts(const float *outputs, const int64_t *places, const float *shares, int64_t rows, int64_t used,
-                 int64_t size, float *out, int threads) {
-#pragma omp parallel for num_threads(threads) if (rows * used * size > WORTH_THREADS)
-    for (int64_t row = 0; row < rows; row++) for (int64_t d = 0; d < size; d += LANES) {
-        floats sum = splat(0);
-        for (int64_t i = row * used; i < (row + 1) * used; i++)
-            sum = multiply_add(load_some(outputs + places[i] * size + d, size - d, 0), splat(shares[i]), sum);
-        store_some(out + row * size + d, size - d, sum);
     }
 }
