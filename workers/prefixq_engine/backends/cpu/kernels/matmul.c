@@ -7,6 +7,9 @@
 #include "matmul.h"
 #include "scratch.h"
 
+#define NIBBLE_LINES 5     // The cache lines that a block of nibbles takes with its scales, rounded up.
+#define NIBBLES_AHEAD 4096 // How many bytes ahead of a tile they are prefetched.
+
 // A value that is not a number spoils the sums, and through them the row.
 void quantise_row(const Inputs *in, int64_t row, const float *x) {
     const int r = row % TILE;
@@ -41,17 +44,24 @@ INLINE ints add_quads(const int narrow, const int first, const ints *sum, ints c
     return dot_bytes(first ? (ints){0} : *sum, codes, x);
 }
 
-// c[rows][PANEL] += the blocks of `a` times the chunk's scaled codes.
-INLINE void byte_tile(const int rows, const int group, const int narrow, int blocks, const ByteBlock *a,
-                      const Chunk *chunk, float *restrict c) {
+// Whether its codes are plain nibbles, which a tile can read from the matrix as they are.
+INLINE int has_nibbles(const Matrix *m) {
+    return m->low_bits == 4 && !m->high_bits && !m->has_table && !m->has_codebook && m->group == BLOCK;
+}
+
+// c[rows][PANEL] += the blocks of `a` times the chunk's scaled codes. `nibbles` is the chunk's `keeps_nibbles`.
+INLINE void byte_tile(const int rows, const int group, const int narrow, const int nibbles, int blocks,
+                      const ByteBlock *a, const Chunk *chunk, float *restrict c) {
     for (int block = 0; block < blocks; block++, a++) EACH(part, BLOCK / group) {
         const uint8_t *codes = chunk->codes[block];
+        if (nibbles) EACH(line, NIBBLE_LINES) __builtin_prefetch(codes + NIBBLES_AHEAD + 64 * line, 0, 2);
         ints sums[TILE][WIDE];
         EACH(step, group / 4) {
             const int quad = part * group / 4 + step;
             ints column[WIDE];
             EACH(v, WIDE) {
-                column[v] = AT(ints, codes + 4 * (quad * PANEL + v * LANES));
+                const int at = 4 * (quad * PANEL + v * LANES);
+                column[v] = nibbles ? (ints)plane(codes, 4, at) : AT(ints, codes + at);
                 PIN(column[v]);
             }
             EACH(r, rows) {
@@ -94,10 +104,11 @@ INLINE void subtract_offsets(const int rows, int group, int blocks, const ByteBl
 static void multiply_bytes(const Matrix *m, int rows, int blocks, const ByteBlock *a, const Chunk *chunk, float *c) {
     // A narrow sum takes group / 4 pairs of inputs, and each pair adds at most 128 times the largest code.
     const int narrow = NARROW_SUMS && m->group / 4 * 128 * m->largest_code <= INT16_MAX;
-    if (m->group == 16 && narrow) WITH_HEIGHT(rows, byte_tile, 16, 1, blocks, a, chunk, c)
-    else if (m->group == 16) WITH_HEIGHT(rows, byte_tile, 16, 0, blocks, a, chunk, c)
-    else if (narrow) WITH_HEIGHT(rows, byte_tile, 32, 1, blocks, a, chunk, c)
-    else WITH_HEIGHT(rows, byte_tile, 32, 0, blocks, a, chunk, c)
+    if (chunk->keeps_nibbles) WITH_HEIGHT(rows, byte_tile, 32, NARROW_SUMS, 1, blocks, a, chunk, c)
+    else if (m->group == 16 && narrow) WITH_HEIGHT(rows, byte_tile, 16, 1, 0, blocks, a, chunk, c)
+    else if (m->group == 16) WITH_HEIGHT(rows, byte_tile, 16, 0, 0, blocks, a, chunk, c)
+    else if (narrow) WITH_HEIGHT(rows, byte_tile, 32, 1, 0, blocks, a, chunk, c)
+    else WITH_HEIGHT(rows, byte_tile, 32, 0, 0, blocks, a, chunk, c)
     WITH_HEIGHT(rows, subtract_offsets, m->group, blocks, a, chunk, c)
 }
 
@@ -106,7 +117,10 @@ void multiply_panel(const Matrix *m, int64_t panel, const Inputs *in, int64_t fi
     ALIGNED float room[CHUNK * PANEL];
     const int in_bytes = takes_bytes(m);
     const int chunk_bytes = bytes_for(m, CHUNK);
-    const int prefetch_bytes = CEIL_DIV(chunk_bytes, 64 * CEIL_DIV(rows, TILE)) * 64; // Each tile's part of a chunk.
+    // Unpacking pays only if several tiles read the codes. A tile that reads nibbles does its own prefetching.
+    chunk.keeps_nibbles = in_bytes && rows <= TILE && has_nibbles(m);
+    const int tile_lines = CEIL_DIV(chunk_bytes, 64 * CEIL_DIV(rows, TILE)); // Each tile's part of a chunk.
+    const int prefetch_bytes = chunk.keeps_nibbles ? 0 : 64 * tile_lines;
     for (int at = 0; at < rows * PANEL; at += LANES)
         AT(floats, sums + at) = m->bias ? AT(floats, m->bias + panel * PANEL + at % PANEL) : splat(0);
 

@@ -9,6 +9,7 @@
 #define CODES (BLOCK * PANEL) // A block's codes are [8 quads][PANEL][4].
 
 typedef struct {
+    int keeps_nibbles;                   // Set before unpacking: whether codes of four bits stay in the matrix.
     const uint8_t *codes[CHUNK / BLOCK]; // For each block: in `unpacked`, or in the matrix if they are bytes there.
     ALIGNED float scales[CHUNK / 16][PANEL];
     ALIGNED float offsets[CHUNK / 16][PANEL];
@@ -27,11 +28,12 @@ INLINE bytes plane(const uint8_t *source, const int width, const int at) {
 }
 
 INLINE void unpack_planes(const Matrix *m, const uint8_t *source, uint8_t *codes, const int low, const int high) {
+    const int has_table = low == 4 && !high && m->has_table;
 #pragma GCC unroll 32
     for (int at = 0; at < CODES; at += 4 * LANES) {
         bytes code = plane(source, low, at);
         if (high) code |= (bytes)((bits)plane(source + CODES * low / 8, high, at) << low);
-        if (low == 4 && !high && m->has_table) code = look_up(m->table, code);
+        if (has_table) code = look_up(m->table, code);
         AT(bytes, codes + at) = code;
     }
 }
@@ -77,15 +79,51 @@ static void unpack_codebook_span(const Matrix *m, const uint8_t *source, Chunk *
     }
 }
 
+// One block's codes, for a type without a codebook.
+INLINE void unpack_codes(const Matrix *m, const uint8_t *source, int block, Chunk *chunk) {
+    if (m->low_bits == 8 || chunk->keeps_nibbles) {
+        chunk->codes[block] = source;
+        return;
+    }
+    uint8_t *codes = chunk->unpacked[block];
+    chunk->codes[block] = codes;
+    switch (m->low_bits * 10 + m->high_bits) {
+    case 20: unpack_planes(m, source, codes, 2, 0); break;
+    case 21: unpack_planes(m, source, codes, 2, 1); break;
+    case 40: unpack_planes(m, source, codes, 4, 0); break;
+    case 41: unpack_planes(m, source, codes, 4, 1); break;
+    case 42: unpack_planes(m, source, codes, 4, 2); break;
+    }
+}
+
+// A span of one block is its scales, any offsets, and its codes.
+static void unpack_single_blocks(const Matrix *m, const uint8_t *source, int blocks, Chunk *chunk) {
+    const int64_t span_bytes = m->span_bytes;
+    const int has_offsets = m->has_offsets;
+    const int bfloat16 = m->bfloat16;
+    const float zero = m->zero;
+    for (int block = 0; block < blocks; block++) EACH(v, WIDE) {
+        const uint16_t *factors = (const uint16_t *)(source + block * span_bytes) + v * LANES;
+        const floats scale = bfloat16 ? from_bfloat16(factors) : from_half(factors);
+        AT(floats, chunk->scales[block] + v * LANES) = scale;
+        AT(floats, chunk->offsets[block] + v * LANES) = has_offsets ? from_half(factors + PANEL) : scale * zero;
+    }
+    const uint8_t *codes = source + PANEL * sizeof(uint16_t) * (1 + has_offsets);
+    for (int block = 0; block < blocks; block++) unpack_codes(m, codes + block * span_bytes, block, chunk);
+}
+
 // Any other span is: its factor for scales, that for offsets, a byte for each scale, one for each offset, and the
-// blocks. A span of one group has no such bytes.
+// blocks.
 static void unpack(const Matrix *m, const uint8_t *source, int64_t inputs, Chunk *chunk) {
     if (m->has_codebook) {
         unpack_codebook_span(m, source, chunk);
         return;
     }
+    if (m->span == BLOCK) {
+        unpack_single_blocks(m, source, inputs / BLOCK, chunk);
+        return;
+    }
     const int groups = m->span / m->group;
-    const int has_bytes = groups > 1;
     for (int block = 0, group = 0; block * BLOCK < inputs; group += groups) {
         const uint16_t *factors = (const uint16_t *)source;
         const int8_t *scale_bytes = (const int8_t *)(factors + PANEL * (1 + m->has_offsets));
@@ -94,25 +132,16 @@ static void unpack(const Matrix *m, const uint8_t *source, int64_t inputs, Chunk
             const floats factor = m->bfloat16 ? from_bfloat16(factors + v * LANES) : from_half(factors + v * LANES);
             const floats offset_factor = m->has_offsets ? from_half(factors + PANEL + v * LANES) : splat(0);
             for (int g = 0; g < groups; g++) {
-                floats scale = factor, offset = offset_factor;
-                if (has_bytes) scale *= from_bytes(scale_bytes + g * PANEL + v * LANES);
-                if (!m->has_offsets) offset = scale * (float)m->zero;
-                else if (has_bytes) offset *= from_bytes(offset_bytes + g * PANEL + v * LANES);
+                const floats scale = factor * from_bytes(scale_bytes + g * PANEL + v * LANES);
+                floats offset = scale * (float)m->zero;
+                if (m->has_offsets) offset = offset_factor * from_bytes(offset_bytes + g * PANEL + v * LANES);
                 AT(floats, chunk->scales[group + g] + v * LANES) = scale;
                 AT(floats, chunk->offsets[group + g] + v * LANES) = offset;
             }
         }
-        source = (const uint8_t *)scale_bytes + has_bytes * groups * PANEL * (1 + m->has_offsets);
+        source = (const uint8_t *)scale_bytes + groups * PANEL * (1 + m->has_offsets);
         for (const int stop = block + m->span / BLOCK; block < stop; block++) {
-            uint8_t *codes = chunk->unpacked[block];
-            chunk->codes[block] = m->low_bits == 8 ? source : codes;
-            switch (m->low_bits * 10 + m->high_bits) {
-            case 20: unpack_planes(m, source, codes, 2, 0); break;
-            case 21: unpack_planes(m, source, codes, 2, 1); break;
-            case 40: unpack_planes(m, source, codes, 4, 0); break;
-            case 41: unpack_planes(m, source, codes, 4, 1); break;
-            case 42: unpack_planes(m, source, codes, 4, 2); break;
-            }
+            unpack_codes(m, source, block, chunk);
             source += CODES * (m->low_bits + m->high_bits) / 8;
         }
     }
@@ -143,6 +172,7 @@ static const float *dequantise(const Matrix *m, const uint8_t *source, int64_t i
             AT(floats, room + at) = m->bfloat16 ? from_bfloat16(half + at) : from_half(half + at);
         return room;
     }
+    chunk->keeps_nibbles = 0;
     unpack(m, source, inputs, chunk);
     for (int k = 0; k < inputs; k += 4) EACH(v, WIDE) {
         const int group = m->group == 16 ? k / 16 : k / 32;
