@@ -26,7 +26,7 @@ from prefixq_engine.scheduling.layout import Layout
 from prefixq_engine.scheduling.piece import Piece
 from prefixq_engine.scheduling.scheduler import Scheduler
 from prefixq_engine.scheduling.sequence import Sequence
-from prefixq_engine.settings import EngineSettings, StepLimits
+from prefixq_engine.settings import DefaultLimits, EngineSettings, StepLimits
 from prefixq_engine.state.pools import ModelState
 from prefixq_engine.weights.gguf_file import GGUFFile
 
@@ -60,7 +60,7 @@ class Runner:
     def __init__(self, file: GGUFFile, backend: Backend, settings: EngineSettings) -> None:
         """Loads the model. Raises ModelError if that leaves no memory for a step or for the cache."""
         self._backend = backend
-        self.limits = backend.limits if settings.limits == StepLimits() else settings.limits
+        self.limits = backend.limits if settings.limits in (DefaultLimits(), StepLimits()) else settings.limits
         try:
             self.model = load_model(file, backend)
             usual_bytes, most_bytes = backend.cache_room(self.model, self.limits)

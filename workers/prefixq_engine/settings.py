@@ -16,6 +16,10 @@ class StepLimits:
     """The sequences that start in it. By default, as many as there is room for."""
 
 
+class DefaultLimits(StepLimits):
+    """Stands for limits that nobody has set, and so leaves them to the backend. It equals no `StepLimits`."""
+
+
 @dataclass(frozen=True)
 class EngineSettings:
     cache_memory: int | None = None
@@ -23,8 +27,8 @@ class EngineSettings:
     threads: int | None = None
     """By default, the physical cores, within a container's quota."""
     reuse: bool = True
-    limits: StepLimits = field(default_factory=StepLimits)
-    """A GPU takes larger steps than the default."""
+    limits: StepLimits = field(default_factory=DefaultLimits)
+    """By default, steps are larger on a GPU, and on a CPU for a model with many experts."""
     dtype: str = "auto"
     """Or "float32", for all arithmetic and state."""
     device: str = "auto"

@@ -6,12 +6,13 @@ from importlib.util import find_spec
 import torch
 
 from prefixq_engine import machine
+from prefixq_engine.backends.cpu.step_limits import step_limits
 from prefixq_engine.backends.cuda.gpu import LEAST_CAPABILITY, Gpu
 from prefixq_engine.backends.interface import Backend
 from prefixq_engine.backends.reference.backend import ReferenceBackend
 from prefixq_engine.errors import ModelError
 from prefixq_engine.machine import format_bytes
-from prefixq_engine.settings import EngineSettings, device_names
+from prefixq_engine.settings import DefaultLimits, EngineSettings, device_names
 from prefixq_engine.weights.gguf_file import GGUFFile
 from prefixq_engine.weights.sizes import float32_bytes
 
@@ -42,6 +43,9 @@ def choose_backend(file: GGUFFile, settings: EngineSettings) -> Backend:
             f"{file.paths[0]} needs {needed}, and there are {format_bytes(machine.memory_bytes())} of memory; "
             "use a smaller model or quantisation"
         )
+    if tuned and settings.limits == DefaultLimits():
+        spare_bytes = machine.memory_bytes() - tuned.weight_bytes - (settings.cache_memory or 0)
+        tuned.limits = step_limits(file, spare_bytes)
     return backend
 
 

@@ -103,4 +103,4 @@ def _keep_freed_memory() -> None:
     with suppress(AttributeError):  # Other C libraries have no such knob.
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(mmap_threshold, 32 << 20)
-        mallopt(trim_threshold, 128 << 20)
+        mallopt(trim_threshold, 256 << 20)
