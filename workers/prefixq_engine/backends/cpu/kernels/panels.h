@@ -124,22 +124,24 @@ static void unpack(const Matrix *m, const uint8_t *source, int64_t inputs, Chunk
         return;
     }
     const int groups = m->span / m->group;
+    const int has_offsets = m->has_offsets;
+    const float zero = m->zero;
     for (int block = 0, group = 0; block * BLOCK < inputs; group += groups) {
         const uint16_t *factors = (const uint16_t *)source;
-        const int8_t *scale_bytes = (const int8_t *)(factors + PANEL * (1 + m->has_offsets));
+        const int8_t *scale_bytes = (const int8_t *)(factors + PANEL * (1 + has_offsets));
         const int8_t *offset_bytes = scale_bytes + groups * PANEL;
         EACH(v, WIDE) {
             const floats factor = m->bfloat16 ? from_bfloat16(factors + v * LANES) : from_half(factors + v * LANES);
-            const floats offset_factor = m->has_offsets ? from_half(factors + PANEL + v * LANES) : splat(0);
+            const floats offset_factor = has_offsets ? from_half(factors + PANEL + v * LANES) : splat(0);
             for (int g = 0; g < groups; g++) {
                 const floats scale = factor * from_bytes(scale_bytes + g * PANEL + v * LANES);
-                floats offset = scale * (float)m->zero;
-                if (m->has_offsets) offset = offset_factor * from_bytes(offset_bytes + g * PANEL + v * LANES);
+                floats offset = scale * zero;
+                if (has_offsets) offset = offset_factor * from_bytes(offset_bytes + g * PANEL + v * LANES);
                 AT(floats, chunk->scales[group + g] + v * LANES) = scale;
                 AT(floats, chunk->offsets[group + g] + v * LANES) = offset;
             }
         }
-        source = (const uint8_t *)scale_bytes + groups * PANEL * (1 + m->has_offsets);
+        source = (const uint8_t *)scale_bytes + groups * PANEL * (1 + has_offsets);
         for (const int stop = block + m->span / BLOCK; block < stop; block++) {
             unpack_codes(m, source, block, chunk);
             source += CODES * (m->low_bits + m->high_bits) / 8;
