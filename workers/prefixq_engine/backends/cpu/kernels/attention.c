@@ -21,7 +21,9 @@
 #define HEADROOM 32
 #endif
 #define BLOCK_KEYS 96
+#define BAND_QUERIES 192 // With so many, converting the keys and values is a small part of a task.
 #define FEW_QUERIES TILE
+#define NARROW_TILE 8 // The rows of a tile that is one vector wide. It divides BLOCK_KEYS and PANEL.
 #define PREFETCH_KEYS 8
 #define LARGEST_HALF 65504
 
@@ -34,7 +36,7 @@ typedef struct {
     const int64_t *positions; // Of the band's rows.
     const uint16_t *key_pool;
     const uint16_t *value_pool;
-    float *queries, *outputs;         // [panels][size][PANEL], with the queries along the lanes
+    float *queries, *outputs;         // [panels][padded][PANEL], with the queries along the lanes
     float *maxima, *totals;           // [queries]
     float *keys, *values;             // [BLOCK_KEYS][padded]
     float *few_queries, *few_outputs; // [FEW_QUERIES][padded]
@@ -45,13 +47,16 @@ typedef struct {
     const int64_t *slots;
     int64_t position;
     int count;
-    int following; // The keys that the next blocks have. They may be prefetched.
+    int following;  // The keys that the next blocks have. They may be prefetched.
+    int seen_whole; // Whether every row that attends to it sees all of its keys.
 } Block;
 
 typedef struct { int64_t start, stop; } Range;
 
 // Where a query's first dimension is in `queries` and `outputs`. The others follow PANEL apart.
-INLINE int64_t offset_of(const Band *band, int64_t query) { return query / PANEL * PANEL * band->size + query % PANEL; }
+INLINE int64_t offset_of(const Band *band, int64_t query) {
+    return query / PANEL * PANEL * band->padded + query % PANEL;
+}
 
 // Those of `count` keys from `position` on that a row sees.
 INLINE Range visible(const Band *band, int64_t row, int64_t position, int64_t count) {
@@ -111,43 +116,78 @@ static void fold_sink(const Band *band, int64_t query, float score) {
 // The way for many queries. They lie along the lanes, so keys are used as they are stored, and all rows under a
 // prefix read it once.
 
-// outputs += the weights, [BLOCK_KEYS][PANEL], times the values, over some of the block's keys.
-static void add_values(const Band *band, float *outputs, const float *weights, int start, int stop) {
+// As `float_tile`, for NARROW_TILE rows and one vector of a panel.
+INLINE void narrow_tile(int64_t depth, const float *a, int64_t a_row, int64_t a_step, const float *b, float *c,
+                        const int mode) {
+    floats sums[NARROW_TILE];
+    EACH(r, NARROW_TILE) sums[r] = mode == ACCUMULATE ? AT(floats, c + r * PANEL) : splat(0);
+    for (int64_t k = 0; k < depth; k++, a += a_step, b += PANEL)
+        EACH(r, NARROW_TILE) sums[r] = multiply_add(splat(a[r * a_row]), AT(floats, b), sums[r]);
+    EACH(r, NARROW_TILE) AT(floats, c + r * PANEL) = sums[r];
+}
+
+// The functions below work on `vectors` vectors of queries from `first` on: a whole panel, or one vector of it.
+// Their scores and weights are [BLOCK_KEYS][PANEL].
+
+// Writes the scores of some of the block's keys.
+INLINE void score_lanes(const int vectors, const Band *band, int64_t first, Range keys, float *scores) {
+    const float *queries = band->queries + offset_of(band, first);
+    const int64_t size = band->size, padded = band->padded;
+    if (vectors == WIDE) {
+        for (int key = keys.start; key < keys.stop; key += TILE)
+            WITH_HEIGHT(MIN(TILE, keys.stop - key), float_tile, size, band->keys + key * padded, padded, 1, queries,
+                        PANEL, scores + key * PANEL, PANEL, OVERWRITE)
+    } else {
+        // The last tile may take leftovers of another block for keys. Their scores are never read.
+        for (int key = keys.start / NARROW_TILE * NARROW_TILE; key < keys.stop; key += NARROW_TILE)
+            narrow_tile(size, band->keys + key * padded, padded, 1, queries, scores + key * PANEL, OVERWRITE);
+    }
+}
+
+// outputs += the weights times the values, over some of the block's keys.
+INLINE void add_values(const int vectors, const Band *band, int64_t first, const float *weights, int start, int stop) {
     if (start == stop) return;
     const float *values = band->values + start * band->padded;
-    for (int64_t d = 0; d < band->size; d += TILE)
-        WITH_HEIGHT(MIN(TILE, band->size - d), float_tile, stop - start, values + d, 1, band->padded,
-                    weights + start * PANEL, PANEL, outputs + d * PANEL, PANEL, ACCUMULATE)
+    float *outputs = band->outputs + offset_of(band, first);
+    weights += start * PANEL;
+    if (vectors == WIDE) {
+        for (int64_t d = 0; d < band->size; d += TILE)
+            WITH_HEIGHT(MIN(TILE, band->size - d), float_tile, stop - start, values + d, 1, band->padded, weights,
+                        PANEL, outputs + d * PANEL, PANEL, ACCUMULATE)
+    } else {
+        for (int64_t d = 0; d < band->size; d += NARROW_TILE)
+            narrow_tile(stop - start, values + d, 1, band->padded, weights, outputs + d * PANEL, ACCUMULATE);
+    }
 }
 
 // Folds in the keys from `start` on, up to the first that exceeds a maximum, and returns that one or `stop`.
-// Their scores, [BLOCK_KEYS][PANEL], become weights.
-static int fold_panel_run(const Band *band, int64_t panel, float *scores, int start, int stop) {
+// Their scores become weights.
+INLINE int fold_lanes_run(const int vectors, const Band *band, int64_t first, float *scores, int start, int stop) {
     floats maxima[WIDE], totals[WIDE];
-    EACH(v, WIDE) maxima[v] = AT(floats, band->maxima + panel * PANEL + v * LANES);
-    EACH(v, WIDE) totals[v] = AT(floats, band->totals + panel * PANEL + v * LANES);
+    EACH(v, vectors) maxima[v] = AT(floats, band->maxima + first + v * LANES);
+    EACH(v, vectors) totals[v] = AT(floats, band->totals + first + v * LANES);
     int key = start;
     for (; key < stop; key++) {
         floats score[WIDE];
         int exceeded = 0;
-        EACH(v, WIDE) score[v] = AT(floats, scores + key * PANEL + v * LANES);
-        EACH(v, WIDE) exceeded |= exceeds(score[v], maxima[v]);
+        EACH(v, vectors) score[v] = AT(floats, scores + key * PANEL + v * LANES);
+        EACH(v, vectors) exceeded |= exceeds(score[v], maxima[v]);
         if (exceeded) break;
-        EACH(v, WIDE) {
+        EACH(v, vectors) {
             const floats weight = weight_of(score[v], maxima[v]);
             AT(floats, scores + key * PANEL + v * LANES) = weight;
             totals[v] += weight;
         }
     }
-    EACH(v, WIDE) AT(floats, band->totals + panel * PANEL + v * LANES) = totals[v];
-    add_values(band, band->outputs + panel * PANEL * band->size, scores, start, key);
+    EACH(v, vectors) AT(floats, band->totals + first + v * LANES) = totals[v];
+    add_values(vectors, band, first, scores, start, key);
     return key;
 }
 
-// Raises the panel's maxima for one key's scores, [PANEL].
-static void rescale_panel(const Band *band, int64_t panel, const float *scores) {
-    EACH(v, WIDE) {
-        const int64_t query = panel * PANEL + v * LANES;
+// Raises the maxima for one key's scores.
+static void rescale_lanes(int vectors, const Band *band, int64_t first, const float *scores) {
+    for (int v = 0; v < vectors; v++) {
+        const int64_t query = first + v * LANES;
         floats maximum = AT(floats, band->maxima + query);
         const floats factor = raise_maximum(AT(floats, scores + v * LANES), &maximum);
         AT(floats, band->maxima + query) = maximum;
@@ -157,43 +197,50 @@ static void rescale_panel(const Band *band, int64_t panel, const float *scores) 
     }
 }
 
-// For the lanes of one panel that are among `queries`. The block's keys and values have been gathered.
-static void attend_panel(const Band *band, int64_t panel, Range queries, const Block *block) {
-    ALIGNED float scores[BLOCK_KEYS * PANEL], starts[PANEL], stops[PANEL];
-    int start = block->count, stop = 0, masked = 0;
-    for (int lane = 0; lane < PANEL; lane++) {
-        const int64_t query = panel * PANEL + lane;
+// Writes the first key of the block that each lane sees, and the one behind its last. Lanes that are not among
+// `queries` see none. Returns the keys that any lane sees.
+static Range find_seen(int vectors, const Band *band, int64_t first, Range queries, const Block *block, float *starts,
+                       float *stops) {
+    Range any = {block->count, 0};
+    for (int lane = 0; lane < vectors * LANES; lane++) {
+        const int64_t query = first + lane;
         const int member = query >= queries.start && query < queries.stop;
         const Range seen = member ? visible(band, query / band->group, block->position, block->count) : (Range){0, 0};
         starts[lane] = seen.start;
         stops[lane] = seen.stop;
-        masked |= seen.start > 0 || seen.stop < block->count;
-        if (seen.start < seen.stop) {
-            start = MIN(start, seen.start);
-            stop = MAX(stop, seen.stop);
-        }
+        if (seen.start < seen.stop) any = (Range){MIN(any.start, seen.start), MAX(any.stop, seen.stop)};
     }
+    return any;
+}
 
-    for (int key = start; key < stop; key += TILE)
-        WITH_HEIGHT(MIN(TILE, stop - key), float_tile, band->size, band->keys + key * band->padded, band->padded, 1,
-                    band->queries + panel * PANEL * band->size, PANEL, scores + key * PANEL, PANEL, OVERWRITE)
-    for (int key = start; masked && key < stop; key++) EACH(v, WIDE) {
+// For the lanes that are among `queries`. The block's keys and values have been gathered.
+INLINE void attend_lanes(const int vectors, const Band *band, int64_t first, Range queries, const Block *block) {
+    ALIGNED float scores[BLOCK_KEYS * PANEL], starts[PANEL], stops[PANEL];
+    const int masked = !block->seen_whole || first < queries.start || first + vectors * LANES > queries.stop;
+    Range keys = {0, block->count};
+    if (masked) keys = find_seen(vectors, band, first, queries, block, starts, stops);
+    score_lanes(vectors, band, first, keys, scores);
+    for (int key = keys.start; masked && key < keys.stop; key++) EACH(v, vectors) {
         float *score = scores + key * PANEL + v * LANES;
         const ints seen = (AT(floats, starts + v * LANES) <= (float)key) & (AT(floats, stops + v * LANES) > (float)key);
         AT(floats, score) = choose(seen, AT(floats, score), splat(-INFINITY));
     }
 
-    for (int key = start; key < stop;) {
-        key = fold_panel_run(band, panel, scores, key, stop);
-        if (key < stop) rescale_panel(band, panel, scores + key * PANEL);
+    for (int key = keys.start; key < keys.stop;) {
+        key = fold_lanes_run(vectors, band, first, scores, key, keys.stop);
+        if (key < keys.stop) rescale_lanes(vectors, band, first, scores + key * PANEL);
     }
 }
 
 static void attend_many(const Band *band, Range queries, const Block *block) {
     gather(band, band->key_pool, block, band->keys);
     gather(band, band->value_pool, block, band->values);
-    for (int64_t panel = queries.start / PANEL; panel * PANEL < queries.stop; panel++)
-        attend_panel(band, panel, queries, block);
+    for (int64_t panel = queries.start / PANEL * PANEL; panel < queries.stop; panel += PANEL) {
+        const int64_t first = MAX(panel, queries.start / LANES * LANES);
+        const int64_t stop = MIN(panel + PANEL, queries.stop);
+        if (WIDE > 1 && stop - first <= LANES) attend_lanes(1, band, first, queries, block);
+        else attend_lanes(WIDE, band, panel, queries, block);
+    }
 }
 
 // The way for too few queries to fill the lanes, as for an answer's own tail. Keys lie along the lanes instead.
@@ -236,7 +283,7 @@ INLINE void add_to_totals(const int queries, float *totals, float weights[][BLOC
     EACH(q, queries) totals[q] = sums[q];
 }
 
-// As `fold_panel_run`.
+// As `fold_lanes_run`.
 static int fold_few_run(const Band *band, Range queries, float scores[][BLOCK_KEYS], int start, int stop) {
     ALIGNED float weights[FEW_QUERIES][BLOCK_KEYS];
     const int count = queries.stop - queries.start;
@@ -307,10 +354,12 @@ static void from_lines(const Band *band, Range queries, const float *lines, floa
 static void attend_segment(const Band *band, Range rows, const Segment *segment, const int64_t *slots) {
     const Range queries = {rows.start * band->group, rows.stop * band->group};
     const int few = queries.stop - queries.start <= FEW_QUERIES;
-    Range keys = {segment->keys, 0};
+    Range keys = {segment->keys, 0};   // That any row sees.
+    Range common = {0, segment->keys}; // That all rows see.
     for (int64_t row = rows.start; row < rows.stop; row++) {
         const Range seen = visible(band, row, segment->position, segment->keys);
         keys = (Range){MIN(keys.start, seen.start), MAX(keys.stop, seen.stop)};
+        common = (Range){MAX(common.start, seen.start), MIN(common.stop, seen.stop)};
     }
     if (few) {
         to_lines(band, queries, band->queries, band->few_queries);
@@ -319,7 +368,8 @@ static void attend_segment(const Band *band, Range rows, const Segment *segment,
     for (int64_t key = keys.start; key < keys.stop; key += BLOCK_KEYS) {
         const int count = MIN(BLOCK_KEYS, keys.stop - key);
         const int following = keys.stop - key - count;
-        const Block block = {slots + segment->first_slot + key, segment->position + key, count, following};
+        const int seen_whole = key >= common.start && key + count <= common.stop;
+        const Block block = {slots + segment->first_slot + key, segment->position + key, count, following, seen_whole};
         if (few) attend_few(band, queries, &block);
         else attend_many(band, queries, &block);
     }
@@ -329,12 +379,12 @@ static void attend_segment(const Band *band, Range rows, const Segment *segment,
 // Gives the band this thread's memory, for so many queries that have seen no key. Returns 0 if there is none.
 static int allocate(Band *band, int64_t queries) {
     static _Thread_local Scratch scratch;
-    const int64_t size = band->size, padded = band->padded;
-    const int64_t count = 2 * (queries * size + queries + BLOCK_KEYS * padded + FEW_QUERIES * padded);
+    const int64_t padded = band->padded;
+    const int64_t count = 2 * (queries * padded + queries + BLOCK_KEYS * padded + FEW_QUERIES * padded);
     band->queries = reserve(&scratch, count * sizeof(float));
     if (!band->queries) return 0;
-    band->outputs = band->queries + queries * size;
-    band->totals = band->outputs + queries * size;
+    band->outputs = band->queries + queries * padded;
+    band->totals = band->outputs + queries * padded;
     band->maxima = band->totals + queries;
     band->keys = band->maxima + queries;
     band->values = band->keys + BLOCK_KEYS * padded;
@@ -345,10 +395,49 @@ static int allocate(Band *band, int64_t queries) {
     return 1;
 }
 
+// Where a query's numbers start in an array whose rows are `stride` apart.
+INLINE int64_t line_of(const Band *band, int64_t query, int64_t stride) {
+    return query / band->group * stride + query % band->group * band->size;
+}
+
+// Lays the band's `count` queries along the lanes, multiplied by `scale`.
+static void read_queries(const Band *band, int64_t count, const float *source, int64_t stride, float scale) {
+    for (int64_t first = 0; first < count; first += LANES) {
+        const float *lines[LANES];
+        for (int lane = 0; lane < LANES; lane++)
+            lines[lane] = source + line_of(band, MIN(first + lane, count - 1), stride);
+        float *target = band->queries + offset_of(band, first);
+        for (int64_t d = 0; d < band->size; d += LANES) {
+            floats square[LANES];
+            EACH(lane, LANES) square[lane] = load_some(lines[lane] + d, band->size - d, 0);
+            transpose(square);
+            EACH(i, LANES) AT(floats, target + (d + i) * PANEL) = square[i] * scale;
+        }
+    }
+}
+
+// Writes the outputs of the band's `count` queries, divided by their totals.
+static void write_results(const Band *band, int64_t count, float *target, int64_t stride) {
+    for (int64_t first = 0; first < count; first += LANES) {
+        float *lines[LANES];
+        const int lanes = MIN(LANES, count - first);
+        for (int lane = 0; lane < lanes; lane++) lines[lane] = target + line_of(band, first + lane, stride);
+        const float *source = band->outputs + offset_of(band, first);
+        const floats inverse = 1 / AT(floats, band->totals + first);
+        for (int64_t d = 0; d < band->size; d += LANES) {
+            floats square[LANES];
+            // Adding 0 turns -0 into 0. A key with the weight 0 can change that sign, and nothing else.
+            EACH(i, LANES) square[i] = AT(floats, source + (d + i) * PANEL) * inverse + 0.0f;
+            transpose(square);
+            for (int lane = 0; lane < lanes; lane++) store_some(lines[lane] + d, band->size - d, square[lane]);
+        }
+    }
+}
+
 // The rows of a band: enough for whole panels, and more for as long as each thread still gets several tasks.
 static int64_t band_height(int64_t rows, int64_t group, int64_t kv_heads, int threads) {
     int64_t height = PANEL / MIN(PANEL, group & -group);
-    while (height * group < 96 && CEIL_DIV(rows, 2 * height) * kv_heads >= 4 * threads) height *= 2;
+    while (height * group < BAND_QUERIES && CEIL_DIV(rows, 2 * height) * kv_heads >= 4 * threads) height *= 2;
     return height;
 }
 
@@ -379,26 +468,16 @@ int attend(const AttentionPlan *plan, const float *queries, int64_t stride, int6
             continue;
         }
 
-        for (int64_t query = 0; query < rows * group; query++) {
-            const int64_t row = first_row + query / group, head = kv_head * group + query % group;
-            const float *source = queries + row * stride + head * size;
-            float *target = band.queries + offset_of(&band, query);
-            for (int64_t d = 0; d < size; d++) target[d * PANEL] = source[d] * to_bits;
-            if (sinks) fold_sink(&band, query, sinks[head] * LOG2_E);
-        }
+        const int64_t first_head = kv_head * group;
+        read_queries(&band, rows * group, queries + first_row * stride + first_head * size, stride, to_bits);
+        for (int64_t query = 0; sinks && query < rows * group; query++)
+            fold_sink(&band, query, sinks[first_head + query % group] * LOG2_E);
         for (const Segment *segment = plan->segments; segment < plan->segments + plan->segment_count; segment++) {
             const int64_t start = segment->first_row - first_row;
             const Range own = {MAX(0, start), MIN(rows, start + segment->rows)};
             if (own.start < own.stop) attend_segment(&band, own, segment, plan->slots);
         }
-        for (int64_t query = 0; query < rows * group; query++) {
-            const int64_t row = first_row + query / group, head = kv_head * group + query % group;
-            const float *source = band.outputs + offset_of(&band, query);
-            const float inverse = 1 / band.totals[query];
-            float *target = out + (row * heads + head) * size;
-            // Adding 0 turns -0 into 0. A key with the weight 0 can change that sign, and nothing else.
-            for (int64_t d = 0; d < size; d++) target[d] = source[d * PANEL] * inverse + 0.0f;
-        }
+        write_results(&band, rows * group, out + (first_row * heads + first_head) * size, heads * size);
     }
     return failed;
 }
