@@ -202,7 +202,7 @@ def test_extreme_scores_give_the_same_right_bits_in_steps_of_any_size(backend, s
     rows[::3, 3] = 0  # So that even the faintest weight decides some results.
     rows[:, 2:] = rows[:, 2:].half()
     whole = attend_in_steps(backend, kind, rows, tokens)
-    for step_tokens in (1, 3, 50):
+    for step_tokens in (1, 3, 4, 11, 50):  # Few queries, one vector of them, a panel and a vector, and many.
         assert attend_in_steps(backend, kind, rows, step_tokens).view(torch.int32).equal(whole.view(torch.int32))
 
     age = ramp[:, None] - ramp
