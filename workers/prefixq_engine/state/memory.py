@@ -1,7 +1,9 @@
 """The memory of pools, and one tensor of a pool as checkpoints copy it."""
 
 import math
+import mmap
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,16 +14,35 @@ from torch import Tensor
 from prefixq_engine.cache.slots import Slots
 
 CACHE_LINE = 64
+HUGE_PAGE = 2 << 20
 
 
 def unwritten(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Memory for a pool. NumPy asks the system for huge pages, which are several times faster to write first."""
+    """Memory that is about to be filled. NumPy asks the system for huge pages, which are faster to write first."""
     size = dtype.itemsize * math.prod(shape)
     if not size:
         return torch.empty(shape, dtype=dtype, device="cpu")
     memory = np.empty(size + CACHE_LINE, np.uint8)
     aligned = memory[-memory.ctypes.data % CACHE_LINE :][:size]
     return torch.from_numpy(aligned).view(dtype).view(shape)
+
+
+def _map_pool(size: int, runs: int) -> mmap.mmap:
+    """Memory for `runs` equal runs of slots, each of which fills from its start. Raises MemoryError if there is none.
+
+    Huge pages are faster to write first, but a model has hundreds of runs, and its first token would take a whole one
+    in each. So a run gets them only once it has filled as much, and takes at most twice what it has written.
+    """
+    try:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"cannot allocate {size:,} bytes for the cache") from error
+    with suppress(AttributeError, OSError):  # Not every system has huge pages.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        for start in range(0, size, size // runs):
+            first_page = start - start % mmap.PAGESIZE
+            memory.madvise(mmap.MADV_NOHUGEPAGE, first_page, HUGE_PAGE)
+    return memory
 
 
 class Overwritten(Exception):
@@ -70,8 +91,13 @@ class Memory:
         """Where this layer's pool lives."""
         return self
 
-    def unwritten(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return unwritten(*shape, dtype=dtype)
+    def unwritten(self, *shape: int, dtype: torch.dtype = torch.float32, slot_axis: int = 0) -> Tensor:
+        """A tensor of a pool. On the host, it takes memory only as its slots are written."""
+        size = dtype.itemsize * math.prod(shape)
+        if not size:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        memory = _map_pool(size, runs=math.prod(shape[:slot_axis]))
+        return torch.from_numpy(np.frombuffer(memory, np.uint8)).view(dtype).view(shape)
 
     def view(self, tensor: Tensor, slot_axis: int, rolls: bool) -> PoolView:
         return PoolView(tensor, slot_axis, rolls)

@@ -11,7 +11,8 @@ class KeyValuePool:
     """Keys and values are [kv heads, slots + 1, head size]. The spare slot takes writes that nobody will read."""
 
     def __init__(self, kind: KeyValues, slots: int, memory: Memory) -> None:
-        self.keys, self.values = memory.unwritten(2, kind.kv_heads, slots + 1, kind.head_size, dtype=memory.key_dtype)
+        shape = (2, kind.kv_heads, slots + 1, kind.head_size)
+        self.keys, self.values = memory.unwritten(*shape, dtype=memory.key_dtype, slot_axis=2)
         self.views = {
             "keys": memory.view(self.keys, slot_axis=1, rolls=kind.rolls),
             "values": memory.view(self.values, slot_axis=1, rolls=kind.rolls),

@@ -61,7 +61,7 @@ class GpuMemory(Memory):
         self._gpu = gpu
         self._lock = threading.Lock()
 
-    def unwritten(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    def unwritten(self, *shape: int, dtype: torch.dtype = torch.float32, slot_axis: int = 0) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self._gpu.device)
 
     def view(self, tensor: Tensor, slot_axis: int, rolls: bool) -> PoolView:
