@@ -7,8 +7,7 @@
 #include "matmul.h"
 #include "scratch.h"
 
-#define NIBBLE_LINES 5     // The cache lines that a block of nibbles takes with its scales, rounded up.
-#define NIBBLES_AHEAD 4096 // How many bytes ahead of a tile they are prefetched.
+#define STREAM_AHEAD 8192 // How many bytes ahead of a tile that streams its codes they are prefetched.
 
 // A value that is not a number spoils the sums, and through them the row.
 void quantise_row(const Inputs *in, int64_t row, const float *x) {
@@ -49,12 +48,18 @@ INLINE int has_nibbles(const Matrix *m) {
     return m->low_bits == 4 && !m->high_bits && !m->has_table && !m->has_codebook && m->group == BLOCK;
 }
 
-// c[rows][PANEL] += the blocks of `a` times the chunk's scaled codes. `nibbles` is the chunk's `keeps_nibbles`.
-INLINE void byte_tile(const int rows, const int group, const int narrow, const int nibbles, int blocks,
+// Whether its codes are bytes that a tile can read from the matrix as they are.
+INLINE int has_bytes(const Matrix *m) { return m->low_bits == 8 && m->group == BLOCK && !SIGNED_CODES; }
+
+// c[rows][PANEL] += the blocks of `a` times the chunk's scaled codes.
+// If the tile streams the codes from the matrix, `streamed_bits` is their width. Otherwise it is 0.
+INLINE void byte_tile(const int rows, const int group, const int narrow, const int streamed_bits, int blocks,
                       const ByteBlock *a, const Chunk *chunk, float *restrict c) {
+    const int nibbles = streamed_bits == 4;
+    const int block_lines = CODES * streamed_bits / 8 / 64 + 1; // The cache lines of its codes, and one for its scales.
     for (int block = 0; block < blocks; block++, a++) EACH(part, BLOCK / group) {
         const uint8_t *codes = chunk->codes[block];
-        if (nibbles) EACH(line, NIBBLE_LINES) __builtin_prefetch(codes + NIBBLES_AHEAD + 64 * line, 0, 2);
+        if (streamed_bits) EACH(line, block_lines) __builtin_prefetch(codes + STREAM_AHEAD + 64 * line, 0, 2);
         ints sums[TILE][WIDE];
         EACH(step, group / 4) {
             const int quad = part * group / 4 + step;
@@ -104,7 +109,8 @@ INLINE void subtract_offsets(const int rows, int group, int blocks, const ByteBl
 static void multiply_bytes(const Matrix *m, int rows, int blocks, const ByteBlock *a, const Chunk *chunk, float *c) {
     // A narrow sum takes group / 4 pairs of inputs, and each pair adds at most 128 times the largest code.
     const int narrow = NARROW_SUMS && m->group / 4 * 128 * m->largest_code <= INT16_MAX;
-    if (chunk->keeps_nibbles) WITH_HEIGHT(rows, byte_tile, 32, NARROW_SUMS, 1, blocks, a, chunk, c)
+    if (chunk->keeps_nibbles) WITH_HEIGHT(rows, byte_tile, 32, NARROW_SUMS, 4, blocks, a, chunk, c)
+    else if (chunk->streams) WITH_HEIGHT(rows, byte_tile, 32, 0, 8, blocks, a, chunk, c)
     else if (m->group == 16 && narrow) WITH_HEIGHT(rows, byte_tile, 16, 1, 0, blocks, a, chunk, c)
     else if (m->group == 16) WITH_HEIGHT(rows, byte_tile, 16, 0, 0, blocks, a, chunk, c)
     else if (narrow) WITH_HEIGHT(rows, byte_tile, 32, 1, 0, blocks, a, chunk, c)
@@ -117,10 +123,11 @@ void multiply_panel(const Matrix *m, int64_t panel, const Inputs *in, int64_t fi
     ALIGNED float room[CHUNK * PANEL];
     const int in_bytes = takes_bytes(m);
     const int chunk_bytes = bytes_for(m, CHUNK);
-    // Unpacking pays only if several tiles read the codes. A tile that reads nibbles does its own prefetching.
-    chunk.keeps_nibbles = in_bytes && rows <= TILE && has_nibbles(m);
+    // Unpacking pays only if several tiles read the codes. A single tile streams them, and does its own prefetching.
+    chunk.streams = in_bytes && rows <= TILE && (has_nibbles(m) || has_bytes(m));
+    chunk.keeps_nibbles = chunk.streams && has_nibbles(m);
     const int tile_lines = CEIL_DIV(chunk_bytes, 64 * CEIL_DIV(rows, TILE)); // Each tile's part of a chunk.
-    const int prefetch_bytes = chunk.keeps_nibbles ? 0 : 64 * tile_lines;
+    const int prefetch_bytes = chunk.streams ? 0 : 64 * tile_lines;
     for (int at = 0; at < rows * PANEL; at += LANES)
         AT(floats, sums + at) = m->bias ? AT(floats, m->bias + panel * PANEL + at % PANEL) : splat(0);
 
@@ -167,12 +174,20 @@ int matmul(const Matrix *parts, const Matrix *up, int64_t part_count, const floa
     // A task is one panel for a band of rows. A thread takes neighbouring tasks, which keeps the prefetch useful.
     const int64_t bands = CEIL_DIV(rows, BAND);
     const int64_t band = CEIL_DIV(CEIL_DIV(rows, bands), TILE) * TILE;
-    const int64_t tasks_together = MAX(1, MIN(16, panels * bands / (12 * threads)));
+    int64_t tasks_together = MAX(1, MIN(16, panels * bands / (12 * threads)));
+    // With one tile of rows, the time goes to reading the weights, so each thread reads one unbroken run of them.
+    const int one_tile = rows <= TILE;
+    if (one_tile) tasks_together = CEIL_DIV(panels, threads);
+    if (in_bytes && one_tile) { // So few rows are not worth a wait for the other threads.
+        for (int64_t row = 0; row < rows; row++) quantise_row(&in, row, x + row * stride);
+    }
 
 #pragma omp parallel num_threads(threads)
     {
+        if (in_bytes && !one_tile) {
 #pragma omp for schedule(dynamic, 2 * TILE)
-        for (int64_t row = 0; row < (in_bytes ? rows : 0); row++) quantise_row(&in, row, x + row * stride);
+            for (int64_t row = 0; row < rows; row++) quantise_row(&in, row, x + row * stride);
+        }
 #pragma omp for schedule(dynamic, tasks_together) nowait
         for (int64_t task = 0; task < bands * panels; task++) {
             const int64_t first = task / panels * band;

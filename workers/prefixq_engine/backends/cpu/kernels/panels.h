@@ -9,6 +9,7 @@
 #define CODES (BLOCK * PANEL) // A block's codes are [8 quads][PANEL][4].
 
 typedef struct {
+    int streams;                         // Whether a single tile reads the codes, straight from the matrix.
     int keeps_nibbles;                   // Set before unpacking: whether codes of four bits stay in the matrix.
     const uint8_t *codes[CHUNK / BLOCK]; // For each block: in `unpacked`, or in the matrix if they are bytes there.
     ALIGNED float scales[CHUNK / 16][PANEL];
