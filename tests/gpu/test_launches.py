@@ -50,7 +50,7 @@ def test_a_hybrid_expert_layer_takes_at_most_28_launches(hybrid, expands, prompt
     layout = next(iter(run))
     assert layout.rows == sum(map(len, prompts))
     step = Step(model.backend, ModelState(model.state_kinds, run.sizes, model.backend.memory), layout)
-    x, extras = model._embed(step)
+    x, extras = model.embed(step)
     model.hidden(step)  # The step then has RoPE's rotations, which all layers share.
 
     mixers = set()

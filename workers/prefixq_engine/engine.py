@@ -195,5 +195,5 @@ class Engine:
 
     @property
     def graph_steps(self) -> int:
-        """Those of them that ran as a CUDA graph."""
+        """Those of them that ran as a graph."""
         return self._runner.graph_steps

@@ -126,7 +126,7 @@ class Decoder:
 
     def run_shard(self, shard: Shard, step: Step, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Takes the step and the results of the shard before, on this one's device. The last gives `hidden` first."""
-        x, extras = inputs or self._embed(step)
+        x, extras = inputs or self.embed(step)
         for layer in shard.layers:
             block = self._blocks[layer]
             mixed = block.mixer(block.norm(x), step)
@@ -154,7 +154,8 @@ class Decoder:
         """From rows of `hidden` to what the output layer would read, in float32. Embeddings are made of these."""
         return self._output_norm(x).float()
 
-    def _embed(self, step: Step) -> tuple[Tensor, Tensor]:
+    def embed(self, step: Step) -> tuple[Tensor, Tensor]:
+        """The inputs of the first shard: the tokens' embeddings, and the blocks' extras."""
         x = self._embedding(step.tokens).mul_(self._input_scale)
         return x, self._extras(step.tokens, x) if self._extras else x.new_empty(len(x), len(self._blocks), 0)
 

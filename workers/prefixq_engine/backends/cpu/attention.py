@@ -17,19 +17,26 @@ class CpuAttention:
 
     def __init__(self, library: Library, kind: KeyValues, slots: int, layout: Layout) -> None:
         self._library = library
-        self._targets = torch.from_numpy(layout.kv_targets(kind.window, spare_slot=slots))
+        self._window = kind.window
+        self._spare_slot = slots
+        self._targets = torch.empty(layout.rows, dtype=torch.int64)
+        self._plan = ffi.new("AttentionPlan *")
+        self.load(layout)
+
+    def load(self, layout: Layout) -> None:
+        """Takes the tables of a step with as many rows. The addresses that kernels are given stay the same."""
+        self._targets.numpy()[:] = layout.kv_targets(self._window, self._spare_slot)
         # The plan points into these three arrays.
-        self._segments, self._slots = plan_segments(layout, kind.window, SHARING)
+        self._segments, self._slots = plan_segments(layout, self._window, SHARING)
         self._positions = layout.positions
-        fields = {
+        self._plan[0] = {
             "segments": ffi.from_buffer("Segment[]", self._segments),
             "segment_count": len(self._segments),
             "slots": ffi.from_buffer("int64_t[]", self._slots),
             "positions": ffi.from_buffer("int64_t[]", self._positions),
             "rows": len(self._positions),
-            "window": kind.window or 0,
+            "window": self._window or 0,
         }
-        self._plan = ffi.new("AttentionPlan *", fields)
 
     def write(self, pool: KeyValuePool, keys: Tensor, values: Tensor) -> None:
         self._store(keys, pool.keys, nan_to_zero=False)

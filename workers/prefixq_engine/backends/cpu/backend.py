@@ -12,10 +12,11 @@ from torch import Tensor
 
 from prefixq_engine.backends.cpu.attention import CpuAttention
 from prefixq_engine.backends.cpu.experts import CpuExperts, CpuRouting
+from prefixq_engine.backends.cpu.graphs import CpuGraphs
 from prefixq_engine.backends.cpu.library import Library, dense_rows, pointer
 from prefixq_engine.backends.cpu.linear import CpuLinear
 from prefixq_engine.backends.cpu.recurrence import CpuRecurrence
-from prefixq_engine.backends.interface import Backend
+from prefixq_engine.backends.interface import Backend, Graphs, Model
 from prefixq_engine.backends.operations import (
     Activation,
     AttentionStep,
@@ -36,8 +37,10 @@ from prefixq_engine.backends.staging import Staging
 from prefixq_engine.numerics import CPU_KERNELS_VERSION, Numerics
 from prefixq_engine.scheduling.layout import Layout
 from prefixq_engine.scheduling.piece import RecurrentStage
+from prefixq_engine.settings import StepLimits
 from prefixq_engine.state.kinds import KeyValues, Recurrent
 from prefixq_engine.state.memory import Memory
+from prefixq_engine.state.pools import ModelState
 from prefixq_engine.weights.matrix import Matrix
 
 
@@ -46,7 +49,6 @@ class CpuBackend(Backend):
         """`instructions` and `codebooks` name the library's arithmetic in `numerics`."""
         super().__init__(Memory(torch.float16), Staging(), weight_bytes)
         self._library = library
-        self._kernels = library.kernels
         self.name = f"the CPU, with {instructions} kernels"
         self.numerics = Numerics(CPU_KERNELS_VERSION, "float16", instructions, codebooks)
 
@@ -96,18 +98,24 @@ class CpuBackend(Backend):
     def layer_norm(self, weight: Tensor, epsilon: float) -> Norm:
         return partial(self._norm, weight.reshape(1, -1).contiguous(), epsilon, True)
 
+    def capture_steps(self, model: Model, state: ModelState, limits: StepLimits) -> Graphs | None:
+        """A model that narrows makes a second step's tables between its layers, which a replay would not."""
+        return None if model.narrows else CpuGraphs(self._library, model, state)
+
     def activate(self, x: Tensor, function: Function) -> Tensor:
         x = dense_rows(x)
         out = torch.empty(x.shape)
         size = x.shape[1:].numel()
         number = self._library.function(function)
-        self._kernels.activate(pointer(x), len(x), x.stride(0), size, number, pointer(out), self._library.threads)
+        self._library.kernels.activate(
+            pointer(x), len(x), x.stride(0), size, number, pointer(out), self._library.threads
+        )
         return out
 
     def cos_sin(self, angles: Tensor) -> Tensor:
         angles = angles.contiguous()
         out = torch.empty(*angles.shape, 2)
-        self._kernels.cos_sin(pointer(angles), angles.numel(), pointer(out), self._library.threads)
+        self._library.kernels.cos_sin(pointer(angles), angles.numel(), pointer(out), self._library.threads)
         return out
 
     def rotate_(self, heads: Tensor, rotations: Tensor) -> None:
@@ -116,14 +124,14 @@ class CpuBackend(Backend):
         assert dense_rows(heads) is heads
         assert rotations.is_contiguous()
         assert 2 * pairs <= size
-        self._kernels.rotate(
+        self._library.kernels.rotate(
             pointer(heads), rows, heads.stride(0), count, size, pointer(rotations), pairs, self._library.threads
         )
 
     def sum_rows(self, x: Tensor) -> Tensor:
         x = x.contiguous()
         out = torch.empty(len(x))
-        self._kernels.sum_rows(pointer(x), *x.shape, pointer(out))
+        self._library.kernels.sum_rows(pointer(x), *x.shape, pointer(out))
         return out
 
     def softmax(self, x: Tensor) -> Tensor:
@@ -132,7 +140,7 @@ class CpuBackend(Backend):
     def log_softmax(self, x: Tensor) -> Tensor:
         x = x.contiguous()
         out = torch.empty(x.shape)
-        self._kernels.log_softmax(pointer(x), *x.shape, pointer(out), self._library.threads)
+        self._library.kernels.log_softmax(pointer(x), *x.shape, pointer(out), self._library.threads)
         return out
 
     def top_k(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -140,7 +148,7 @@ class CpuBackend(Backend):
         assert k <= x.shape[1]
         values = torch.empty(len(x), k)
         indices = torch.empty(len(x), k, dtype=torch.int64)
-        self._kernels.top_k(pointer(x), *x.shape, k, pointer(values), pointer(indices), self._library.threads)
+        self._library.kernels.top_k(pointer(x), *x.shape, k, pointer(values), pointer(indices), self._library.threads)
         return values, indices
 
     def attention_step(self, kind: KeyValues, slots: int, layout: Layout, staging: Staging) -> AttentionStep:
@@ -156,7 +164,7 @@ class CpuBackend(Backend):
         heads = x.shape[1] if x.dim() == 3 else 1
         assert x.shape[-1] == size
         out = torch.empty(x.shape)
-        self._kernels.norm(
+        self._library.kernels.norm(
             *(pointer(x), x.shape[0], x.stride(0), heads, size),
             *(pointer(weight), lines, epsilon, centred),
             *(pointer(out), self._library.threads),

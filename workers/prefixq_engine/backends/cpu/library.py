@@ -4,8 +4,9 @@
 """
 
 import ctypes
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,31 @@ class Library:
         """The kernels' number for an elementwise function, such as "silu"."""
         number: int = getattr(self.kernels, name.upper())
         return number
+
+    @contextmanager
+    def observed(self, report: Callable[[Callable[[], Any]], None]) -> Iterator[None]:
+        """Meanwhile, each call of a kernel is reported, as a function that makes it again."""
+        kernels = self.kernels
+        self.kernels = _ObservedKernels(kernels, report)
+        try:
+            yield
+        finally:
+            self.kernels = kernels
+
+
+class _ObservedKernels:
+    def __init__(self, kernels: Any, report: Callable[[Callable[[], Any]], None]) -> None:
+        self._kernels = kernels
+        self._report = report
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._kernels, name)
+        return partial(self._call, member) if callable(member) else member
+
+    def _call(self, kernel: Callable[..., Any], *args: Any) -> Any:
+        call = partial(kernel, *args)
+        self._report(call)
+        return call()
 
 
 def pointer(tensor: Tensor | None) -> Any:

@@ -15,6 +15,10 @@ class CpuRecurrence:
         self._library = library
         self._stages = ffi.new("Stage[]", stages)
 
+    def load(self, stages: list[RecurrentStage]) -> None:
+        """Takes as many stages of another step. The address that kernels are given stays the same."""
+        self._stages[0 : len(self._stages)] = stages
+
     def convolve(self, pool: RecurrentPool, x: Tensor, taps: Tensor) -> Tensor:
         x = dense_rows(x)
         taps = taps.contiguous()
