@@ -10,7 +10,7 @@ from prefixq_engine.backends.cpu.graphs import MOST_ROWS
 from prefixq_engine.backends.cpu.library import Library, find_library, supported_instructions
 from prefixq_engine.backends.cpu.recording import Recording
 from tests.support.engines import assert_same_answer, complete, load, request
-from tests.support.tiny_models import SHAPES, WINDOW
+from tests.support.tiny_models import EVERY_ARCHITECTURE, SHAPES, WINDOW
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def requests(first_token):
     return [request(key, list(prompt), WINDOW + 3 * key, logprobs=3) for key, prompt in enumerate(prompts)]
 
 
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("name", list(EVERY_ARCHITECTURE | SHAPES))
 def test_replayed_steps_give_the_same_bits(name, tiny, monkeypatch):
     replaying = load(tiny(name), dtype="auto", device="cpu")
     monkeypatch.setattr(CpuBackend, "capture_steps", lambda *_: None)
