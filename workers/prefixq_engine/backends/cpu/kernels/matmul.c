@@ -7,7 +7,8 @@
 #include "matmul.h"
 #include "scratch.h"
 
-#define STREAM_AHEAD 8192 // How many bytes ahead of a tile that streams its codes they are prefetched.
+#define PAGE 4096
+#define STREAMS 4 // The pages that a tile prefetches side by side.
 
 // A value that is not a number spoils the sums, and through them the row.
 void quantise_row(const Inputs *in, int64_t row, const float *x) {
@@ -51,15 +52,24 @@ INLINE int has_nibbles(const Matrix *m) {
 // Whether its codes are bytes that a tile can read from the matrix as they are.
 INLINE int has_bytes(const Matrix *m) { return m->low_bits == 8 && m->group == BLOCK && !SIGNED_CODES; }
 
+// Call for each block of `size` bytes. Memory is faster when several pages are read side by side. So while the blocks
+// pass through one group of pages, this moves through all pages of a later group at once, at a fraction of their pace.
+INLINE void prefetch_pages(const uint8_t *block, const int size) {
+    const uintptr_t ahead = (uintptr_t)block + (STREAMS + 1) * PAGE;
+    const uintptr_t within_group = ahead % (STREAMS * PAGE);
+    const uint8_t *in_first_page = (const uint8_t *)(ahead - within_group + within_group / STREAMS);
+    EACH(line, CEIL_DIV(size, 64 * STREAMS)) EACH(page, STREAMS)
+        __builtin_prefetch(in_first_page + page * PAGE + 64 * line, 0, 2);
+}
+
 // c[rows][PANEL] += the blocks of `a` times the chunk's scaled codes.
 // If the tile streams the codes from the matrix, `streamed_bits` is their width. Otherwise it is 0.
 INLINE void byte_tile(const int rows, const int group, const int narrow, const int streamed_bits, int blocks,
                       const ByteBlock *a, const Chunk *chunk, float *restrict c) {
     const int nibbles = streamed_bits == 4;
-    const int block_lines = CODES * streamed_bits / 8 / 64 + 1; // The cache lines of its codes, and one for its scales.
     for (int block = 0; block < blocks; block++, a++) EACH(part, BLOCK / group) {
         const uint8_t *codes = chunk->codes[block];
-        if (streamed_bits) EACH(line, block_lines) __builtin_prefetch(codes + STREAM_AHEAD + 64 * line, 0, 2);
+        if (streamed_bits) prefetch_pages(codes, CODES * streamed_bits / 8 + PANEL * sizeof(uint16_t));
         ints sums[TILE][WIDE];
         EACH(step, group / 4) {
             const int quad = part * group / 4 + step;
