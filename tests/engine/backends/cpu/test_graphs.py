@@ -52,6 +52,16 @@ def test_a_replay_follows_its_input_through_kernels_views_copies_and_changes_in_
     assert torch.equal(result, compute(x))
 
 
+@pytest.mark.parametrize("read", [int, bool, torch.Tensor.item])
+def test_python_that_depends_on_a_value_is_not_recorded(library, read):
+    with (
+        pytest.raises(RuntimeError, match="reads a tensor's value"),
+        torch.inference_mode(),
+        Recording().record(library),
+    ):
+        read(torch.ones(1))
+
+
 def test_a_kernel_that_cannot_allocate_ends_a_replay(library, monkeypatch):
     statuses = iter([0, 1])
     monkeypatch.setattr(library, "kernels", SimpleNamespace(matmul=lambda: next(statuses)))

@@ -43,6 +43,8 @@ class Recording:
         self._calls.append(call)
 
     def _add_operation(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        if isinstance(result, bool | int | float):
+            raise RuntimeError(f"{operation} reads a tensor's value in Python, which a replay would not do again")
         outputs = _tensors_in(result)
         self._tensors += outputs
         call = partial(operation, *args, **kwargs)
