@@ -7,13 +7,13 @@ from urllib.parse import quote
 
 import httpx
 
+from prefixq.loopback import LOOPBACK_HOSTS
 from prefixq.protocol.json_text import to_json
 from prefixq.protocol.objects import Json
 
 RESULTS_PER_PAGE = 1000
 RETRY_SECONDS = 300
 RETRIED_STATUSES = (None, 502, 503, 504)
-LOOPBACK_HOSTS = ("127.0.0.1", "localhost", "::1")
 ENDED = ("completed", "failed", "cancelled", "expired")
 
 
@@ -46,7 +46,7 @@ class Client:
                 base_url=self.url,
                 headers=headers,
                 timeout=httpx.Timeout(600, connect=10),
-                trust_env=self.url.host not in LOOPBACK_HOSTS,  # No proxy can reach those.
+                trust_env=self.url.host not in LOOPBACK_HOSTS,
             )
         except httpx.InvalidURL as error:
             raise ClientError(f"--url is not valid ({error}); write it like http://127.0.0.1:8000") from None

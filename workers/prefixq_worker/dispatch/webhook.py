@@ -10,6 +10,7 @@ from typing import Self
 
 import httpx
 
+from prefixq.loopback import LOOPBACK_HOSTS
 from prefixq.store import webhooks
 from prefixq.store.columns import Record
 from prefixq.store.database import Database
@@ -22,7 +23,6 @@ ATTEMPT_SECONDS = 30
 LONGEST_WAIT_SECONDS = 600
 BASE64_PREFIX = "whsec_"
 NEW_SECRET = 'make one with `echo "whsec_$(openssl rand -base64 32)"`, and give it to the receiver too'
-LOOPBACK_HOSTS = ("127.0.0.1", "localhost", "::1")
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class WebhookSender:
     def __init__(self, database: Database, webhook: Webhook) -> None:
         self._database = database
         self._webhook = webhook
-        # No proxy can reach loopback. A transport of its own ignores proxies, and still trusts SSL_CERT_FILE.
+        # A transport of its own ignores proxies, and still trusts SSL_CERT_FILE.
         transport = httpx.HTTPTransport() if webhook.url.host in LOOPBACK_HOSTS else None
         self._http = httpx.Client(timeout=TIMEOUT_SECONDS, transport=transport)
         with database.write() as connection:
