@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -21,6 +22,7 @@ from prefixq_engine.machine import format_bytes
 from prefixq_engine.models.loading import load_model
 from prefixq_engine.request import Pooling
 from prefixq_engine.sampling.logprobs import PromptLogprobs, RowLogprobs
+from prefixq_engine.sampling.open_answers import DeferredLogits
 from prefixq_engine.sampling.pooling import PooledRows
 from prefixq_engine.scheduling.layout import Layout
 from prefixq_engine.scheduling.piece import Piece
@@ -48,7 +50,7 @@ class LaunchedStep:
     """A step's results, as tensors that the device may still be computing."""
 
     sampled_keys: list[int]
-    logits: Tensor
+    logits: Tensor | DeferredLogits
     """A row for each of `sampled_keys`."""
     prompt_logprobs: list[PromptLogprobs]
     pooled: list[PooledRows]
@@ -177,7 +179,7 @@ class Runner:
         else:
             self.graph_steps += 1
         if not (layout.all_rows or poolings):
-            return LaunchedStep(layout.sampled_keys, self.model.logits(hidden), [], [])
+            return LaunchedStep(layout.sampled_keys, self._logits(hidden), [], [])
 
         rows = layout.sampled_rows.tolist() if layout.all_rows else range(len(hidden))
         row_by_key = dict(zip(layout.sampled_keys, rows, strict=True))
@@ -185,7 +187,11 @@ class Runner:
         pooled = self._pool(layout, hidden, row_by_key, poolings)
         keys = [key for key in layout.sampled_keys if key not in poolings]
         sampled = self._select(hidden, [row_by_key[key] for key in keys])
-        return LaunchedStep(keys, self.model.logits(sampled), scores, pooled)
+        return LaunchedStep(keys, self._logits(sampled), scores, pooled)
+
+    def _logits(self, hidden: Tensor) -> Tensor | DeferredLogits:
+        """An asynchronous device computes them while the host makes the masks. Any other waits for the masks."""
+        return self.model.logits(hidden) if self._backend.asynchronous else partial(self.model.logits, hidden)
 
     def _select(self, hidden: Tensor, rows: list[int]) -> Tensor:
         return hidden.index_select(0, self._backend.upload(np.array(rows, np.int64)))

@@ -38,6 +38,7 @@ from prefixq_engine.backends.staging import Staging
 from prefixq_engine.backends.step import LastTokens, Step
 from prefixq_engine.cache.budget import MemoryNeeds
 from prefixq_engine.numerics import Numerics
+from prefixq_engine.sampling.logit_rules import RowMasks
 from prefixq_engine.sampling.sampler import Sampler, choose
 from prefixq_engine.scheduling.layout import Layout
 from prefixq_engine.scheduling.piece import RecurrentStage
@@ -243,6 +244,10 @@ class Backend(ABC):
     @abstractmethod
     def rotate_(self, heads: Tensor, rotations: Tensor) -> None:
         """Rotates the first neighbouring pairs of [rows, heads, size] in place, by [rows, pairs, cosine and sine]."""
+
+    def allowed_logits(self, layer: OutputLayer, x: Tensor, masks: RowMasks) -> Tensor:
+        """`layer(x)`, bit for bit, except that the logits which a row's mask does not allow may be any numbers."""
+        return layer(x)
 
     # These take [rows, size], and work on each row.
 

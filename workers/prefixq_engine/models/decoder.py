@@ -12,6 +12,7 @@ from prefixq_engine.backends.operations import Linear, Lookup, Norm, OutputLayer
 from prefixq_engine.backends.step import Step
 from prefixq_engine.errors import ModelError
 from prefixq_engine.layers.weights import Weights
+from prefixq_engine.sampling.logit_rules import RowMasks
 from prefixq_engine.state.kinds import StateKind, total_needs
 
 
@@ -139,11 +140,12 @@ class Decoder:
             x = block.finish(x, mixed, extras[:, layer])
         return x, extras
 
-    def logits(self, x: Tensor) -> Tensor:
-        """From rows of `hidden` to [rows, vocabulary], in float32."""
+    def logits(self, x: Tensor, masks: RowMasks | None = None) -> Tensor:
+        """From rows of `hidden` to [rows, vocabulary], in float32. Those that `masks` do not allow mean nothing."""
         if not len(x):
             return x
-        logits = self._output(self._output_norm(x))
+        normed = self._output_norm(x)
+        logits = self.backend.allowed_logits(self._output, normed, masks) if masks else self._output(normed)
         if self._logit_scale:
             logits *= self._logit_scale
         if self._logit_cap:

@@ -80,6 +80,11 @@ class Answer:
         probed = self._weighing.computed_tokens if self._weighing else 0
         return self.sequence.usage.prefilled + max(0, len(self._text.tokens) - 1) + probed
 
+    @property
+    def needs_all_logits(self) -> bool:
+        """Whether it takes logprobs from its next row. Those depend on the tokens that are not allowed, too."""
+        return self.request.logprobs is not None or bool(self.candidates())
+
     def start(self) -> None:
         """Call for each step that it is in."""
         self.started_at = self.started_at or time.monotonic()

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from prefixq_engine.errors import PromptError
 from prefixq_engine.request import TokenLogprobs
 from prefixq_engine.sampling.answer import Answer
-from prefixq_engine.sampling.logit_rules import LogitRules
+from prefixq_engine.sampling.logit_rules import LogitRules, RowMasks
 from prefixq_engine.sampling.logprobs import RowLogprobs
 from prefixq_engine.sampling.sampler import SamplingBackend
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
@@ -39,6 +40,25 @@ class Choice:
     """Call only when the device has done all that was asked of it up to this choice."""
 
 
+@dataclass(frozen=True)
+class Masks:
+    """What the constraints of some answers allow next."""
+
+    rows: list[int]
+    """Those of the answers that have a constraint."""
+    bits: NDArray[np.uint8] | None
+    """A line for each of `rows`, if there are any."""
+    errors: dict[int, PromptError]
+    """By row, the grammars that cannot go on."""
+
+    def of_needed_logits(self, answers: list[Answer]) -> RowMasks:
+        """The masks of those rows in which only the allowed tokens' logits are read."""
+        if self.bits is None:
+            return {}
+        lines = zip(self.rows, self.bits, strict=True)
+        return {row: line for row, line in lines if not answers[row].needs_all_logits}
+
+
 class Chooser:
     def __init__(self, tokenizer: Tokenizer, backend: SamplingBackend) -> None:
         self._tokenizer = tokenizer
@@ -51,9 +71,21 @@ class Chooser:
 
         return Constraints(self._tokenizer, torch.get_num_threads())
 
-    def choose(self, answers: list[Answer], logits: Tensor) -> Choice:
-        """Takes a row of `logits` for each answer. It does not wait for the device."""
-        changed, errors = self._apply_rules(answers, logits)
+    def masks(self, answers: list[Answer]) -> Masks:
+        """Give them to `choose` before asking for the next."""
+        constraints = {row: answer.constraint for row, answer in enumerate(answers) if answer.constraint}
+        bits = None
+        if constraints:
+            bits = self._backend.upload_buffer((len(constraints), self.constraints.mask_bytes), np.uint8)
+            self.constraints.fill_masks(list(constraints.values()), bits)
+        errors = {row: error for row, constraint in constraints.items() if (error := constraint.error())}
+        return Masks(list(constraints), bits, errors)
+
+    def choose(self, answers: list[Answer], logits: Tensor, masks: Masks) -> Choice:
+        """Takes a row of `logits` for each answer, and their `masks`. It does not wait for the device."""
+        penalties = {row: table for row, answer in enumerate(answers) if (table := answer.penalties.table) is not None}
+        changed = self._rules.apply(logits, penalties, masks.rows, masks.bits)
+        errors = masks.errors  # `read` must not keep the masks' buffer.
         tokens = self._backend.choose(changed, [answer.sampler for answer in answers])
         on_host = self._backend.download(tokens)
         read_logprobs = self._logprobs(answers, logits, tokens)
@@ -72,17 +104,6 @@ class Chooser:
             ]
 
         return Choice(answers, tokens, read)
-
-    def _apply_rules(self, answers: list[Answer], logits: Tensor) -> tuple[Tensor, dict[int, PromptError]]:
-        """The logits to choose from, and by row the grammars that cannot go on."""
-        penalties = {row: table for row, answer in enumerate(answers) if (table := answer.penalties.table) is not None}
-        constraints = {row: answer.constraint for row, answer in enumerate(answers) if answer.constraint}
-        masks = None
-        if constraints:
-            masks = self._backend.upload_buffer((len(constraints), self.constraints.mask_bytes), np.uint8)
-            self.constraints.fill_masks(list(constraints.values()), masks)
-        errors = {row: error for row, constraint in constraints.items() if (error := constraint.error())}
-        return self._rules.apply(logits, penalties, list(constraints), masks), errors
 
     def _logprobs(
         self, answers: list[Answer], logits: Tensor, tokens: Tensor

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from prefixq_engine.sampling.sampler import SamplingBackend
 
+RowMasks = Mapping[int, NDArray[np.uint8]]
+"""For some rows of a step, a bit for each token that is allowed. Tokens beyond a mask's end are not."""
+
 
 class LogitRules:
     def __init__(self, backend: SamplingBackend, vocabulary: int, suppressed: list[int]) -> None:

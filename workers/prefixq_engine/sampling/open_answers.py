@@ -12,6 +12,7 @@ from prefixq_engine.errors import PromptError
 from prefixq_engine.request import Completion, Failure, Request
 from prefixq_engine.sampling.answer import Answer
 from prefixq_engine.sampling.chooser import Choice, Chooser, NextToken
+from prefixq_engine.sampling.logit_rules import RowMasks
 from prefixq_engine.sampling.logprobs import PromptLogprobs
 from prefixq_engine.sampling.pooling import PooledRows
 from prefixq_engine.sampling.sampler import SamplingBackend
@@ -23,6 +24,9 @@ from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 FIRST_PROBE_KEY = 1 << 80
 """Far beyond any key of a caller's."""
 
+DeferredLogits = Callable[[RowMasks], Tensor]
+"""Computes a step's logits. In a row that has a mask, only those of the allowed tokens mean anything."""
+
 
 @dataclass(frozen=True)
 class StepOutput:
@@ -30,7 +34,7 @@ class StepOutput:
 
     answers: list[Answer]
     """Those that sample."""
-    logits: Tensor
+    logits: Tensor | DeferredLogits
     """A row for each of `answers`."""
     prompt_logprobs: list[PromptLogprobs]
     pooled: list[tuple[Answer, PooledRows]]
@@ -107,12 +111,19 @@ class OpenAnswers:
                 forks += own_forks
                 fork_rows += [row] * len(own_forks)
 
-        choice = self._chooser.choose(output.answers, output.logits) if output.answers else None
-        fork_choices = []
+        if not output.answers:
+            return SampledStep(None, [], output.prompt_logprobs, output.pooled, self._backend.mark())
+
+        masks = self._chooser.masks(output.answers)
+        logits = output.logits
+        if not isinstance(logits, Tensor):
+            logits = logits(masks.of_needed_logits(output.answers))
+        choice = self._chooser.choose(output.answers, logits, masks)
+        fork_choices = []  # A fork has the constraint of its parent, and so needs no other logits.
         for first in range(0, len(forks), self._most_rows):
             some = slice(first, first + self._most_rows)
-            logits = output.logits.index_select(0, self._backend.upload(np.array(fork_rows[some])))
-            fork_choices.append(self._chooser.choose(forks[some], logits))
+            own_logits = logits.index_select(0, self._backend.upload(np.array(fork_rows[some])))
+            fork_choices.append(self._chooser.choose(forks[some], own_logits, self._chooser.masks(forks[some])))
         return SampledStep(choice, fork_choices, output.prompt_logprobs, output.pooled, self._backend.mark())
 
     def finish(self, step: SampledStep) -> list[Completion | Failure]:

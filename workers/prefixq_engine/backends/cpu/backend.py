@@ -35,6 +35,7 @@ from prefixq_engine.backends.operations import (
 )
 from prefixq_engine.backends.staging import Staging
 from prefixq_engine.numerics import CPU_KERNELS_VERSION, Numerics
+from prefixq_engine.sampling.logit_rules import RowMasks
 from prefixq_engine.scheduling.layout import Layout
 from prefixq_engine.scheduling.piece import RecurrentStage
 from prefixq_engine.settings import StepLimits
@@ -127,6 +128,10 @@ class CpuBackend(Backend):
         self._library.kernels.rotate(
             pointer(heads), rows, heads.stride(0), count, size, pointer(rotations), pairs, self._library.threads
         )
+
+    def allowed_logits(self, layer: OutputLayer, x: Tensor, masks: RowMasks) -> Tensor:
+        assert isinstance(layer, CpuLinear)
+        return layer.masked(x, masks)
 
     def sum_rows(self, x: Tensor) -> Tensor:
         x = x.contiguous()
