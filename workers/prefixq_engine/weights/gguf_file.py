@@ -23,6 +23,7 @@ MAGIC = b"GGUF"
 SPLIT_NAME = re.compile(r"(?P<stem>.*)-(?P<part>\d{5})-of-(?P<count>\d{5})\.gguf")
 NO_OUTPUT_LAYER = "prefixq.no_output_layer"
 """Our converter sets this where the output layer is missing. Without it, a file's is taken to be tied."""
+STRING_LENGTH = struct.Struct("<Q")
 SCALAR_FORMATS = {
     GGUFValueType.UINT8: "B",
     GGUFValueType.INT8: "b",
@@ -216,15 +217,28 @@ class _Header:
         item_kind, count = self._unpack("IQ")
         if item_kind in SCALAR_FORMATS:
             return list(self._unpack(f"{count}{SCALAR_FORMATS[GGUFValueType(item_kind)]}"))
+        if item_kind == GGUFValueType.STRING:
+            return self._strings(count)
         return [self._value(item_kind) for _ in range(count)]
 
     def _string(self) -> str:
-        (length,) = self._unpack("Q")
-        start = self._position
-        self._position += length
-        if self._position > len(self._data):
-            raise struct.error
-        return self._data[start : self._position].decode(errors="replace")
+        return self._strings(1)[0]
+
+    def _strings(self, count: int) -> list[str]:
+        """A vocabulary has hundreds of thousands, so this loop calls no other method of the header."""
+        data = self._data
+        size = len(data)
+        end = self._position
+        strings = []
+        for _ in range(count):
+            (length,) = STRING_LENGTH.unpack_from(data, end)
+            start = end + STRING_LENGTH.size
+            end = start + length
+            if end > size:
+                raise struct.error
+            strings.append(data[start:end].decode(errors="replace"))
+        self._position = end
+        return strings
 
     def _unpack(self, layout: str) -> tuple[Any, ...]:
         values = struct.unpack_from("<" + layout, self._data, self._position)

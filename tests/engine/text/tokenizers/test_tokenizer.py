@@ -1,11 +1,13 @@
 import random
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
 from benchmarks.workloads import prose
 from prefixq_engine.errors import ModelError, PromptError
-from prefixq_engine.text.tokenizers import token_cache
+from prefixq_engine.text.tokenizers import byte_pairs, token_cache
 from prefixq_engine.text.tokenizers.tokenizer import Tokenizer
 from prefixq_engine.weights.gguf_file import read_gguf
 from tests.support.engines import SHARED, needs_shared
@@ -40,6 +42,20 @@ def test_llama_cpps_test_sets(name):
 def test_text_is_cut_as_by_the_original_tokenizer_and_comes_back_whole(tokenizer, text):
     assert tokenizer.encode(text).tolist() == hf_tokenizer().encode(text).ids
     assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+def test_the_merges_are_indexed_only_for_encoding_and_once_for_all_threads(monkeypatch):
+    usable_merges = Mock(wraps=byte_pairs.usable_merges)
+    monkeypatch.setattr(byte_pairs, "usable_merges", usable_merges)
+    texts = [f"Question {number}" for number in range(8)]
+    expected = [hf_tokenizer().encode(text).ids for text in texts]
+
+    tokenizer = Tokenizer(tokenizer_metadata())
+    assert [tokenizer.decode(tokens) for tokens in expected] == texts
+    assert usable_merges.call_count == 0
+    with ThreadPoolExecutor(len(texts)) as threads:
+        assert [tokens.tolist() for tokens in threads.map(tokenizer.encode, texts)] == expected
+    assert usable_merges.call_count == 1
 
 
 def test_long_texts_are_cut_as_by_the_original_tokenizer_though_their_beginning_is_remembered(tokenizer):

@@ -1,9 +1,11 @@
 """Byte-level BPE (`tokenizer.ggml.model` is `gpt2`), run by the tokenizers library."""
 
 import re
+from functools import partial
 
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
+from prefixq_engine.text.tokenizers.lazy_encoder import LazyEncoder
 from prefixq_engine.text.tokenizers.splitting import Splitting
 from prefixq_engine.text.tokenizers.token_cache import token_cache
 
@@ -33,11 +35,8 @@ def usable_merges(ids: dict[str, int], merges: list[str]) -> list[tuple[str, str
 
 class BytePairs:
     def __init__(self, ids: dict[str, int], merges: list[str], splitting: Splitting) -> None:
-        self._tokenizer = Tokenizer(models.BPE(ids, usable_merges(ids, merges), ignore_merges=splitting.whole_words))
-        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-        self._chunks = token_cache(self._encode)
+        self._encoder = LazyEncoder(partial(_build_tokenizer, ids, merges, splitting))
+        self._chunks = token_cache(self._encoder.encode)
 
     def encode(self, text: str) -> list[int]:
         """Texts that begin alike are cut into the same chunks, so a shared prefix is tokenised once."""
@@ -46,12 +45,15 @@ class BytePairs:
         while edge := WORD_EDGE.search(text, start + CHUNK, start + 4 * CHUNK):
             ids += self._chunks[text[start : edge.start()]]
             start = edge.start()
-        return ids + self._encode(text[start:])
-
-    def _encode(self, text: str) -> list[int]:
-        # Unlike `encode`, this releases the GIL and skips the offsets.
-        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids
+        return ids + self._encoder.encode(text[start:])
 
     def spell(self, token: str) -> bytes:
         return b"".join(BYTE_OF.get(character) or character.encode() for character in token)
+
+
+def _build_tokenizer(ids: dict[str, int], merges: list[str], splitting: Splitting) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE(ids, usable_merges(ids, merges), ignore_merges=splitting.whole_words))
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    return tokenizer

@@ -5,6 +5,7 @@ import re
 from tokenizers import Tokenizer, models
 
 from prefixq_engine.text.tokenizers.byte_pairs import usable_merges
+from prefixq_engine.text.tokenizers.lazy_encoder import LazyEncoder
 from prefixq_engine.text.tokenizers.sentence_pieces import SPACE
 from prefixq_engine.text.tokenizers.token_cache import token_cache
 
@@ -13,7 +14,7 @@ LINES = re.compile(r"[^\n]+|\n+")
 
 class CharacterPairs:
     def __init__(self, ids: dict[str, int], merges: list[str]) -> None:
-        self._tokenizer = Tokenizer(models.BPE(ids, usable_merges(ids, merges), byte_fallback=True))
+        self._encoder = LazyEncoder(lambda: Tokenizer(models.BPE(ids, usable_merges(ids, merges), byte_fallback=True)))
         self._line_breaks = {text: [index] for text, index in ids.items() if not text.strip("\n")}
         self._lines = token_cache(self._encode_line)  # Lines that prompts share are tokenised once.
 
@@ -27,8 +28,7 @@ class CharacterPairs:
         """A run of line breaks that the vocabulary has is one token, whatever the merges say."""
         if line in self._line_breaks:
             return self._line_breaks[line]
-        ids: list[int] = self._tokenizer.encode_batch_fast([line], add_special_tokens=False)[0].ids
-        return ids
+        return self._encoder.encode(line)
 
     def spell(self, token: str) -> bytes:
         return token.replace(SPACE, " ").encode()
