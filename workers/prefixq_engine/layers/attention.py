@@ -184,5 +184,5 @@ def _fuse(projections: Projections, order: Tensor, *, gated: bool) -> tuple[Matr
         picked.append((matrix, bias, rows))
     picked += gates
     matrices = [matrix[rows] for matrix, _, rows in picked]
-    biases = [bias[rows.ravel()] for _, bias, rows in picked]
+    biases = [bias[torch.from_numpy(rows.ravel())] for _, bias, rows in picked]
     return Matrix.joined(matrices), torch.cat(biases)

@@ -28,8 +28,9 @@ class PackedMatrix:
             padded = np.pad(raw, ((0, missing_rows), (0, 0))) if missing_rows else raw
             packed = _pack(torch.from_numpy(padded), matrix.type)
             if first_row == 0:
-                self._data = unwritten(panels, packed.shape[1], dtype=torch.uint8)
-            self._data[first_row // PANEL :][: len(packed)] = packed
+                self._data = unwritten(panels, packed[0].nbytes, dtype=torch.uint8)
+            place = self._data[first_row // PANEL :][: len(packed)]
+            place.view(packed.dtype).view(packed.shape).copy_(packed)
         self._bias = None if bias is None else F.pad(bias, (0, -len(bias) % PANEL)).contiguous()
 
         panel_bytes = self._data.shape[1]
@@ -69,10 +70,10 @@ def _type_fields(kind: Type, inputs: int, panel_bytes: int) -> dict[str, Any]:
 
 
 def _pack(raw: Tensor, kind: Type) -> Tensor:
-    """From [rows, bytes] to [panels, bytes]."""
+    """From [rows, bytes] to [panels, bytes]. Floats give a view, [panels, inputs, 16], so that they are copied once."""
     panels = len(raw) // PANEL
     if kind in FLOATS:
-        return raw.view(FLOATS[kind]).view(panels, PANEL, -1).mT.flatten(1).contiguous().view(torch.uint8)
+        return raw.view(FLOATS[kind]).view(panels, PANEL, -1).mT
 
     def across(values: Tensor) -> Tensor:
         """[panels, spans, bytes], with the 16 rows' values side by side."""
@@ -83,7 +84,8 @@ def _pack(raw: Tensor, kind: Type) -> Tensor:
     blocks = take_apart(raw, kind)
     quads = across(blocks.codes.contiguous().view(torch.int32))
     codes = torch.unflatten(quads, 2, (-1, BLOCK * PANEL))  # [panels, spans, blocks, codes]
-    planes = [_plane(codes & (2**form.low_bits - 1), form.low_bits)]
+    low_codes = codes & (2**form.low_bits - 1) if form.high_bits else codes
+    planes = [_plane(low_codes, form.low_bits)]
     scales = blocks.scales
     if scales is not None and kind in CODEBOOK_TYPES:
         scales = _words(scales.view(torch.uint8) >> 1, 4)  # They are odd.
@@ -94,7 +96,8 @@ def _pack(raw: Tensor, kind: Type) -> Tensor:
         planes.append(_plane(codes >> form.low_bits, form.high_bits))
     before_codes = (blocks.factors, blocks.offset_factors, scales, blocks.offsets, shared_bits)
     span_parts = [across(each) for each in before_codes if each is not None]
-    span_parts.append(torch.cat(planes, 3).flatten(2))
+    joined_planes = torch.cat(planes, 3) if len(planes) > 1 else planes[0]
+    span_parts.append(joined_planes.flatten(2))
     return torch.cat(span_parts, 2).flatten(1)
 
 
