@@ -9,6 +9,8 @@ from contextlib import closing, suppress
 
 import pytest
 
+from prefixq.batches import local
+from prefixq_worker.embedded.service import Embedded
 from tests.support.commands import invoke
 from tests.support.processes import PREFIXQ, jsonl, line, parse_jsonl, until
 
@@ -44,6 +46,15 @@ def test_a_run_writes_a_line_per_request_in_order_and_sums_up(arguments, tmp_pat
     summary = dict(re.findall(r"(\w+) +([\d,]+) tokens", result.stderr))
     assert summary == {"prompt": "1,010", "cached": "900", "prefilled": "110", "optimum": "110", "generated": "40"}
     assert not list((tmp_path / "data" / "files").iterdir())
+
+
+def test_a_run_learns_of_its_end_without_waiting_for_its_next_poll(arguments, monkeypatch):
+    wait = Embedded.wait_for_dispatcher
+    woken = []
+    monkeypatch.setattr(Embedded, "wait_for_dispatcher", lambda service, seconds: woken.append(wait(service, seconds)))
+    monkeypatch.setattr(local, "POLL_SECONDS", 120)
+    assert invoke(*arguments([line("a")])).exit_code == 0
+    assert set(woken) == {True}
 
 
 def test_failed_lines_keep_their_places_and_name_the_limit(arguments, tmp_path):

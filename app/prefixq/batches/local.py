@@ -181,7 +181,7 @@ def _wait(service: Embedded, batch: Record, on_progress: OnProgress) -> Record:
     tokens_before = supervisor.workload.computed_tokens
     share = 0.0
     while batch.status not in ENDED_BATCH:
-        time.sleep(POLL_SECONDS)
+        service.wait_for_dispatcher(POLL_SECONDS)
         _raise_failure(service)
         with service.database.read() as connection:
             batch = batches.by_key(connection, batch.pk)

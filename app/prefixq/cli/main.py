@@ -1,5 +1,7 @@
 """The `prefixq` command. Commands import what they need when they run, so that `--help` answers at once."""
 
+import atexit
+import gc
 import os
 from importlib.metadata import version
 from typing import Annotated
@@ -51,4 +53,6 @@ def main() -> None:
     """Runs the command that `sys.argv` names, and exits with its status."""
     # By default OpenMP's threads spin for milliseconds, and steps crawl whenever another process takes a core.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    # As it exits, Python would search all modules' objects for garbage, which takes tenths of a second.
+    atexit.register(gc.freeze)
     app(prog_name="prefixq")

@@ -105,11 +105,10 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
 
     # Only this process loads torch. The parent may still be working out the settings.
-    gc.disable()  # Imports make little garbage, and looking for it slows them.
     from prefixq_worker.inference.worker import BrokenDevice, start_engine, start_worker
 
     gc.freeze()
-    gc.enable()
+    gc.enable()  # The command line has turned it off for the imports.
     try:
         parent = Parent(requests=Connection(int(sys.argv[1])), events=Connection(int(sys.argv[2])))
     except EOFError:  # The parent was killed.

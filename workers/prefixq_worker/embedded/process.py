@@ -6,8 +6,10 @@ import sys
 from multiprocessing import Pipe
 from typing import Self
 
+# Imports make little garbage, and looking for it slows them. `main` turns the collector on again.
+PROGRAM = "import gc; gc.disable(); from prefixq_worker.embedded.child import main; main()"
 # -P: a file in the user's folder must not shadow a module.
-COMMAND = (sys.executable, "-P", "-c", "from prefixq_worker.embedded.child import main; main()")
+COMMAND = (sys.executable, "-P", "-c", PROGRAM)
 SHORT_SPINS = {"GOMP_SPINCOUNT": "10000"}
 """By default OpenMP's threads spin for milliseconds, and steps crawl whenever another process takes a core."""
 

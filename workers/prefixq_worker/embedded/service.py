@@ -2,6 +2,7 @@
 
 import fcntl
 import logging
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -67,9 +68,10 @@ class Embedded:
 
         dispatcher = Dispatcher(database, contents, scope, retention_seconds, webhook=webhook)
         self.dispatcher = dispatcher
+        self._batches_settled = threading.Event()
         self._poller = Poller(
             dispatcher.prepare_jobs,
-            dispatcher.advance_batches,
+            self._advance_batches,
             dispatcher.renew,
             dispatcher.sweep,
             dispatcher.tidy,
@@ -100,13 +102,25 @@ class Embedded:
 
     def wake(self) -> None:
         """Tell the dispatcher that a commit has left work for it."""
-        self._poller.wake(self.dispatcher.prepare_jobs, self.dispatcher.advance_batches)
+        self._poller.wake(self.dispatcher.prepare_jobs, self._advance_batches)
+
+    def wait_for_dispatcher(self, seconds: float) -> bool:
+        """Wait until the dispatcher runs out of work on batches, as it does after ending one. False means a timeout."""
+        settled = self._batches_settled.wait(seconds)
+        self._batches_settled.clear()
+        return settled
 
     def stop(self) -> None:
         """Stop the dispatcher, and wait until the worker has ended. Safe to repeat."""
         self._poller.stop()
         self.dispatcher.stop()
         self.supervisor.stop()
+
+    def _advance_batches(self) -> bool:
+        more_is_due = self.dispatcher.advance_batches()
+        if not more_is_due:
+            self._batches_settled.set()
+        return more_is_due
 
     def _revoke_leases(self, *, crashed: bool) -> None:
         with self.database.write() as connection:
