@@ -5,27 +5,16 @@ import os
 import signal
 import statistics
 import sys
-from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from benchmarks import peer_settings
 from benchmarks.contenders import Json, Run, run_prefixq
-from benchmarks.peers import (
-    HYBRID_SETTINGS,
-    IK_SETTINGS,
-    LLAMA_SETTINGS,
-    ONE_AT_A_TIME,
-    LlamaServer,
-    Peer,
-    RunningServer,
-    Vllm,
-)
+from benchmarks.peers import LlamaServer, Peer, RunningServer, Vllm
 from benchmarks.process import connect
-from benchmarks.workloads import WORKLOADS, batch
+from benchmarks.workloads import ONE_AT_A_TIME, WORKLOADS, batch
 from prefixq_engine.weights.gguf_file import read_gguf
-
-LLAMA = "llama-server"
 
 
 @dataclass
@@ -33,18 +22,45 @@ class Result:
     """Of one workload."""
 
     ours: list[Run] = field(default_factory=list)
-    theirs: dict[str, dict[str, list[Run]]] = field(default_factory=lambda: defaultdict(lambda: defaultdict(list)))
+    theirs: dict[tuple[str, str], list[Run]] = field(default_factory=dict)
     """By peer and settings."""
+    given_up: dict[tuple[str, str], float] = field(default_factory=dict)
+    """Likewise, the seconds after which a first run was stopped."""
 
-    def best(self, peer: str) -> tuple[str, list[Run]]:
-        return min(self.theirs[peer].items(), key=lambda item: _median(item[1]))
-
-    def ratio(self, peer: str) -> float:
-        return _median(self.best(peer)[1]) / _median(self.ours)
+    def best(self, peer: str) -> tuple[str, list[Run]] | None:
+        """Its fastest settings and their runs, if any ran to the end."""
+        own = [(settings, runs) for (name, settings), runs in self.theirs.items() if name == peer]
+        return min(own, key=lambda item: _median(item[1]), default=None)
 
     @property
-    def fastest(self) -> str:
-        return min(self.theirs, key=self.ratio)
+    def fastest(self) -> tuple[str, float]:
+        """The peer, and its seconds."""
+        (peer, _), runs = min(self.theirs.items(), key=lambda item: _median(item[1]))
+        return peer, _median(runs)
+
+    @property
+    def ratio(self) -> float:
+        return self.fastest[1] / _median(self.ours)
+
+    def run_peer(self, peer: Peer, workload: str, lines: list[Json], most_settings: int | None, margin: float) -> None:
+        """Runs each of its settings that may yet be within `margin` times the fastest peer's seconds."""
+        for settings, runner in list(peer.runners(workload).items())[:most_settings]:
+            key = (peer.name, settings)
+            limit = margin * self.fastest[1] if self.theirs else None
+            runs = self.theirs.get(key)
+            if key in self.given_up or (runs and limit and _median(runs) > limit):
+                continue
+            try:
+                run = runner(lines, None if runs else limit)
+            except TimeoutError:
+                assert limit
+                self.given_up[key] = limit
+                print(f"{workload}, {peer.name} ({settings}): over {limit:.2f} s", file=sys.stderr)
+                continue
+            print(f"{workload}, {peer.name} ({settings}): {run}", file=sys.stderr)
+            if run.generated_tokens != self.ours[-1].generated_tokens:
+                raise SystemExit(f"{peer.name} generated another number of tokens, so times don't compare")
+            self.theirs.setdefault(key, []).append(run)
 
 
 def main() -> None:
@@ -52,25 +68,32 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     options = ["--cache-memory", arguments.cache_memory] if arguments.cache_memory else []
     options += ["--dtype", arguments.dtype] if arguments.dtype else []
-    results = {name: Result() for name in arguments.workloads + [ONE_AT_A_TIME] * arguments.one_at_a_time}
+    scales = dict(arguments.workloads)
+    if arguments.one_at_a_time:
+        scales[ONE_AT_A_TIME] = 1.0
+    results = {name: Result() for name in scales}
     with ExitStack() as stack:
         peers = _peers(arguments, stack)
         for turn in range(arguments.rounds):
+            seed = arguments.seed + (turn if arguments.peer_url else 0)
             for name, result in results.items():
-                lines = _lines(name, arguments.seed + (turn if arguments.peer_url else 0), arguments.scale)
-                alone, label = name == ONE_AT_A_TIME, f"round {turn + 1}, {name}"
+                lines = _lines(name, seed, scales[name] * arguments.scale)
+                alone = name == ONE_AT_A_TIME
                 ours = run_prefixq(arguments.model, arguments.threads, lines, *options, one_at_a_time=alone)
-                print(f"{label}, prefixq: {ours}", file=sys.stderr)
+                print(f"{name}, prefixq: {ours}", file=sys.stderr)
                 result.ours.append(ours)
                 for peer in peers:
-                    for settings, runner in list(peer.runners(name).items())[: arguments.settings]:
-                        run = runner(lines)
-                        print(f"{label}, {peer.name} ({settings}): {run}", file=sys.stderr)
-                        if run.generated_tokens != ours.generated_tokens:
-                            raise SystemExit(f"{peer.name} generated another number of tokens, so times don't compare")
-                        result.theirs[peer.name][settings].append(run)
+                    result.run_peer(peer, name, lines, arguments.settings, arguments.margin)
             print(f"## After round {turn + 1} of {arguments.rounds}", *_report(results, peers), sep="\n\n", flush=True)
             print(flush=True)
+
+
+def _workload(text: str) -> tuple[str, float]:
+    """A name, and its own scale."""
+    name, _, scale = text.partition(":")
+    if name not in WORKLOADS:
+        raise argparse.ArgumentTypeError(f"{name!r} is no workload; choose from {', '.join(WORKLOADS)}")
+    return name, float(scale or 1)
 
 
 def _arguments() -> argparse.Namespace:
@@ -86,7 +109,13 @@ def _arguments() -> argparse.Namespace:
         "for all contenders. Restart it, or change --seed, before comparing again",
     )
     parser.add_argument("--peer-model", default="default", help="the model's name at --peer-url")
-    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument(
+        "--workloads",
+        nargs="*",
+        type=_workload,
+        default=[(name, 1.0) for name in WORKLOADS],
+        help=f"of {', '.join(WORKLOADS)}. Each may have a scale of its own, as in docqa:0.25",
+    )
     parser.add_argument(
         "--one-at-a-time", action="store_true", help="also send a few `unique` requests, each after the last's answer"
     )
@@ -97,14 +126,22 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--dtype", help="passed to prefixq")
     parser.add_argument("--rounds", type=int, default=3, help="the contenders take turns; the table has the medians")
     parser.add_argument("--settings", type=int, help="try only so many of a peer's settings, the likeliest first")
+    parser.add_argument(
+        "--margin",
+        type=float,
+        default=2.0,
+        help="a peer's setting that takes so many times as long as the fastest is stopped, and not run again",
+    )
     arguments = parser.parse_args()
+    if not arguments.margin >= 1:
+        parser.error("--margin must be at least 1")
     if bool(arguments.vllm) != bool(arguments.vllm_model):
         parser.error("--vllm and --vllm-model go together")
     if arguments.settings is not None and arguments.settings < 1:
         parser.error("--settings must be at least 1")
     if not (arguments.workloads or arguments.one_at_a_time):
         parser.error("name a workload, or give --one-at-a-time")
-    if empty := [name for name in arguments.workloads if not batch(name, scale=arguments.scale)]:
+    if empty := [name for name, scale in arguments.workloads if not batch(name, scale=scale * arguments.scale)]:
         parser.error(f"{empty[0]} has no requests at this --scale")
     return arguments
 
@@ -112,12 +149,14 @@ def _arguments() -> argparse.Namespace:
 def _peers(arguments: argparse.Namespace, stack: ExitStack) -> list[Peer]:
     model, threads = arguments.model, arguments.threads
     peers: list[Peer] = []
+    is_hybrid = read_gguf(model).get("ssm.state_size") is not None
     if arguments.llama_server:
-        settings = LLAMA_SETTINGS if read_gguf(model).get("ssm.state_size") is None else HYBRID_SETTINGS
-        peers.append(LlamaServer(LLAMA, arguments.llama_server, model, threads, settings, "-lv", "4"))
+        settings = peer_settings.HYBRID_LLAMA if is_hybrid else peer_settings.LLAMA
+        peers.append(LlamaServer("llama-server", arguments.llama_server, model, threads, settings, "-lv", "4"))
     if arguments.ik_llama_server:
+        settings = peer_settings.HYBRID_IK if is_hybrid else peer_settings.IK
         quiet = "--log-disable"  # Or it writes llama.log into the current folder.
-        peers.append(LlamaServer("ik_llama.cpp", arguments.ik_llama_server, model, threads, IK_SETTINGS, quiet))
+        peers.append(LlamaServer("ik_llama.cpp", arguments.ik_llama_server, model, threads, settings, quiet))
     if arguments.peer_url:
         client = stack.enter_context(connect(arguments.peer_url.rstrip("/").removesuffix("/v1")))
         peers.append(RunningServer(client, arguments.peer_model))
@@ -137,25 +176,24 @@ def _report(results: dict[str, Result], peers: list[Peer]) -> list[str]:
     for name, result in results.items():
         row = {"workload": name, "prefixq, s": _seconds(result.ours)}
         details.append(_detail(name, "prefixq", _memory(result.ours), result.ours))
-        for peer in result.theirs:
-            settings, runs = result.best(peer)
-            row[f"{peer}, s"] = _seconds(runs)
-            details.append(_detail(name, peer, f"`{settings}`", runs))
-        if LLAMA in result.theirs:
-            row[f"ratio to {LLAMA}"] = f"{result.ratio(LLAMA):.2f}"
-        if result.theirs:
-            row["ratio to the fastest"] = f"{result.ratio(result.fastest):.2f} ({result.fastest})"
+        for peer in peers:
+            if best := result.best(peer.name):
+                settings, runs = best
+                row[f"{peer.name}, s"] = _seconds(runs)
+                details.append(_detail(name, peer.name, f"`{settings}`", runs))
+            else:
+                limits = [limit for (own, _), limit in result.given_up.items() if own == peer.name]
+                row[f"{peer.name}, s"] = f"over {min(limits):.1f}"
+        if peers:
+            row["ratio to the fastest"] = f"{result.ratio:.2f} ({result.fastest[0]})"
         times.append(row)
 
-    batches = {name: result for name, result in results.items() if name in WORKLOADS and result.theirs}
-    shared = {name: each.ratio(LLAMA) for name, each in batches.items() if name != "unique" and LLAMA in each.theirs}
-    fastest = {name: each.ratio(each.fastest) for name, each in batches.items()}
-    means = [
-        f"Geometric mean against {whom}, over {', '.join(ratios)}: {statistics.geometric_mean(ratios.values()):.2f}"
-        for whom, ratios in ((LLAMA, shared), ("the fastest peer", fastest))
-        if ratios
-    ]
-    return [_table(times), *means, _table(details), *(f"{peer.name}: {peer.about}" for peer in peers)]
+    report = [_table(times)]
+    ratios = {name: result.ratio for name, result in results.items() if name in WORKLOADS and peers}
+    if ratios:
+        mean = statistics.geometric_mean(ratios.values())
+        report.append(f"Geometric mean against the fastest peer, over {', '.join(ratios)}: {mean:.2f}")
+    return [*report, _table(details), *(f"{peer.name}: {peer.about}" for peer in peers)]
 
 
 def _detail(workload: str, contender: str, note: str, runs: list[Run]) -> dict[str, str]:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +77,8 @@ def run_batch(client: httpx.Client, lines: list[Json]) -> Run:
     request = {"input_file_id": file["id"], "endpoint": lines[0]["url"], "completion_window": "24h"}
     batch = client.post("/v1/batches", json=request).json()
     while batch["status"] in ("validating", "in_progress", "finalizing"):
-        time.sleep(0.2)
+        is_ending = batch["request_counts"]["completed"] > len(lines) / 2
+        time.sleep(0.05 if is_ending else 0.2)  # Each poll takes a core from the worker for a moment.
         batch = client.get(f"/v1/batches/{batch['id']}").json()
     if batch["request_counts"]["completed"] != len(lines):
         raise SystemExit(f"prefixq did not complete the batch: {batch}")
@@ -86,6 +88,12 @@ def run_batch(client: httpx.Client, lines: list[Json]) -> Run:
 
 
 def run_requests(client: httpx.Client, bodies: list[Json], at_once: int) -> Run:
+    return run_queues(client, [[body] for body in bodies], at_once, None)
+
+
+def run_queues(client: httpx.Client, queues: list[list[Json]], at_once: int, timeout: float | None) -> Run:
+    """Each request of a queue is sent after the last one's answer. Raises TimeoutError after `timeout` seconds."""
+
     def send(body: Json) -> Json:
         if (response := client.post("/v1/chat/completions", json=body)).is_error:
             raise SystemExit(f"{response.url} failed: {response.text}")
@@ -94,10 +102,12 @@ def run_requests(client: httpx.Client, bodies: list[Json], at_once: int) -> Run:
     pool = ThreadPoolExecutor(at_once)
     try:
         start = time.perf_counter()
-        answers = list(pool.map(send, bodies))
+        by_queue = list(pool.map(lambda queue: list(map(send, queue)), queues, timeout=timeout))
         seconds = time.perf_counter() - start
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+    answers = list(chain.from_iterable(by_queue))
+    bodies = chain.from_iterable(queues)
     return Run(seconds, sum(map(_prefilled, answers)), sum(map(_generated, answers, bodies)))
 
 

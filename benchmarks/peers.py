@@ -1,27 +1,25 @@
-"""The servers that prefixq is compared with, each with the settings that suit it best on each workload."""
+"""The servers that prefixq is compared with."""
 
-import json
 import os
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from typing import Protocol
 
 import httpx
 
-from benchmarks.contenders import WARM_UP, Json, Run, run_requests
-from benchmarks.process import Server, serving, started
-from benchmarks.workloads import WORKLOADS, say
+from benchmarks.contenders import WARM_UP, Json, Run, run_queues, run_requests
+from benchmarks.peer_settings import PeerSettings
+from benchmarks.process import Server, started
+from benchmarks.workloads import ONE_AT_A_TIME, say
 
-ONE_AT_A_TIME = "one at a time"
 MOST_AT_ONCE = 256
 
-Runner = Callable[[list[Json]], Run]
+Runner = Callable[[list[Json], float | None], Run]
+"""Takes the lines of a batch, and the seconds after which it may give up with a TimeoutError."""
 
 
 class Peer(Protocol):
@@ -33,41 +31,8 @@ class Peer(Protocol):
         """By a description of their settings, the likeliest to be the fastest first."""
 
 
-@dataclass(frozen=True)
-class PeerSettings:
-    slots: int
-    flags: str
-    merge: bool = False
-    """Send requests with identical prompts as one request with `n`."""
-
-    def __str__(self) -> str:
-        return f"-np {self.slots} {self.flags}" + (", merged with n" if self.merge else "")
-
-
-# With separate requests, llama-server gets reuse (one slot) or batching (many), so each workload has its own best.
-ONE_SLOT = [PeerSettings(1, "-fa off"), PeerSettings(1, "-fa on")]
-LLAMA_SETTINGS = {
-    "classify": ONE_SLOT,
-    "docqa": ONE_SLOT[::-1],
-    "agent": ONE_SLOT[::-1],
-    "samples": [PeerSettings(24, "-kvu -fa off", merge=True), PeerSettings(24, "-kvu -fa on", merge=True)],
-    "unique": [PeerSettings(32, "-fa on"), PeerSettings(16, "-fa on"), PeerSettings(16, "-fa off")],
-    ONE_AT_A_TIME: ONE_SLOT,
-}
-# On a hybrid model it can only go back to a checkpoint, and it takes one a micro-batch before each prompt's end.
-HYBRID_SETTINGS = LLAMA_SETTINGS | {
-    name: [
-        PeerSettings(1, f"-fa {flash} -cms 0 -ub {micro_batch}")
-        for flash, micro_batch in (("on", 32), ("on", 512), ("on", 128), ("off", 32))
-    ]
-    for name in WORKLOADS
-    if name != "unique"
-}
-IK_SETTINGS = {name: [PeerSettings(8 if name == "unique" else 1, "-rtr -fa on --jinja")] for name in LLAMA_SETTINGS}
-
-
 class LlamaServer:
-    """Or a fork of it. Each run has a fresh process, and its requests sorted so that shared prefixes are neighbours."""
+    """Or a fork of it. Each run has a fresh process."""
 
     def __init__(
         self, name: str, binary: Path, model: Path, threads: int, settings: Mapping[str, list[PeerSettings]], *more: str
@@ -80,20 +45,18 @@ class LlamaServer:
     def runners(self, workload: str) -> dict[str, Runner]:
         return {str(settings): partial(self._run, settings) for settings in self._settings[workload]}
 
-    def _run(self, settings: PeerSettings, lines: list[Json]) -> Run:
-        bodies = sorted((line["body"] for line in lines), key=lambda body: json.dumps(body["messages"]))
-        if settings.merge:
-            groups = [list(group) for _, group in groupby(bodies, key=lambda body: body["messages"])]
-            bodies = [{**group[0], "n": len(group)} for group in groups]
+    def _run(self, settings: PeerSettings, lines: list[Json], timeout: float | None) -> Run:
         context = 8192 if "-kvu" in settings.flags else max(4096, 2048 * settings.slots)
         command = [*self._command, "-c", str(context), "-np", str(settings.slots), *settings.flags.split()]
         with tempfile.TemporaryDirectory() as folder:
             log = Path(folder, "log")
-            with serving(command, "/health", log) as client:
-                client.post("/v1/completions", json=WARM_UP).raise_for_status()
-                run = run_requests(client, bodies, 1 if settings.merge else settings.slots)
-            self.about = f"{self._version}\n{_logged(log, 'system_info')}"
-        return run
+            with started(command, "/health", log) as server:
+                server.client.post("/v1/completions", json=WARM_UP).raise_for_status()
+                self.about = f"{self._version}\n{_logged(log, 'system_info')}"
+                try:
+                    return run_queues(server.client, settings.queues(lines), settings.slots, timeout)
+                finally:
+                    server.kill()  # It would first answer the requests that are open.
 
 
 class Vllm:
@@ -134,7 +97,8 @@ class Vllm:
     def runners(self, workload: str) -> dict[str, Runner]:
         return {"as submitted, without seeds": partial(self._run, _at_once(workload))}
 
-    def _run(self, at_once: int, lines: list[Json]) -> Run:
+    def _run(self, at_once: int, lines: list[Json], timeout: float | None) -> Run:
+        """It never gives up, because open requests would spoil the next run."""
         bodies = [{key: value for key, value in line["body"].items() if key != "seed"} for line in lines]
         self._server.resume()
         reset = self._server.client.post("/reset_prefix_cache").raise_for_status()
@@ -162,7 +126,8 @@ class RunningServer:
     def runners(self, workload: str) -> dict[str, Runner]:
         return {"as submitted": partial(self._run, _at_once(workload))}
 
-    def _run(self, at_once: int, lines: list[Json]) -> Run:
+    def _run(self, at_once: int, lines: list[Json], timeout: float | None) -> Run:
+        """It never gives up, because open requests would spoil the next run."""
         return run_requests(self._client, [{**line["body"], "model": self._model} for line in lines], at_once)
 
 

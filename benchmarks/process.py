@@ -27,6 +27,9 @@ class Server:
     def resume(self) -> None:
         os.killpg(self.pid, signal.SIGCONT)
 
+    def kill(self) -> None:
+        os.killpg(self.pid, signal.SIGKILL)
+
     def peak_bytes(self) -> list[int]:
         """The VmHWM of the server, then of each of its descendants. Empty where there is no /proc."""
         statuses = {}

@@ -114,6 +114,8 @@ def schema(rng: random.Random, scale: float) -> Iterator[Request]:
 WORKLOADS = {f.__name__: f for f in (classify, docqa, agent, samples, unique)}
 GPU_WORKLOADS = WORKLOADS | {f.__name__: f for f in (varied, schema)}
 """The last two show the host's work between steps, which counts only when steps are as short as a GPU's."""
+ONE_AT_A_TIME = "one at a time"
+"""A few `unique` requests, each sent after the last one's answer."""
 
 
 def batch(name: str, seed: int = 0, scale: float = 1.0, model: str = "default") -> list[dict[str, object]]:
