@@ -32,7 +32,7 @@ def test_the_client_a_job_and_a_batch_get_the_same_embeddings_as_transformers(se
         expected = hf_embedding(hf_model("llama"), hf_tokenizer().encode(text).ids, "last")
         assert entry.embedding == pytest.approx(expected, abs=SIXTEEN_BITS)
     assert created.usage.prompt_tokens_details["cached_tokens"] >= len(hf_tokenizer().encode(INSTRUCTION).ids) - 1
-    assert created.numerics.startswith("v2-float16")
+    assert created.numerics.startswith("v3-float16")
 
     request = embedding_line("a", TEXTS, pooling="last")
     batch = server.finish(server.submit([request], EMBEDDINGS))

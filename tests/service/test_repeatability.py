@@ -15,4 +15,4 @@ def test_a_batch_a_cold_request_and_one_with_n_give_the_same_choices_and_name_th
     assert sorted(cached) == [0, 0, 699, 699]
     assert [body["choices"][0] | {"index": n} for n, body in enumerate(shared)] == cold["choices"]
     assert {body["numerics"] for body in shared} == {cold["numerics"]}
-    assert cold["numerics"].startswith("v2-float16-")
+    assert cold["numerics"].startswith("v3-float16-")

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-CPU_KERNELS_VERSION = 2
-"""Raise it whenever the CPU backend gives other bits for the same input, and keep the old numerics in `KNOWN`."""
+CPU_KERNELS_VERSION = 3
+"""Raise it whenever the CPU backend gives other bits for the same input."""
 CPU_INSTRUCTION_SETS = (
     *("avx512_vnni", "avx_vnni", "avx512", "avx2", "portable_x86_64"),
     *("neon_dotprod", "portable_aarch64"),
@@ -44,7 +44,11 @@ KNOWN = (
     FLOAT32,
     BFLOAT16,
     Numerics(1, "float16"),
-    *(Numerics(CPU_KERNELS_VERSION, "float16", instructions) for instructions in CPU_INSTRUCTION_SETS),
-    *(Numerics(CPU_KERNELS_VERSION, "float16", instructions, codebooks=True) for instructions in CPU_INSTRUCTION_SETS),
+    *(
+        Numerics(version, "float16", instructions, codebooks)
+        for version in range(2, CPU_KERNELS_VERSION + 1)
+        for instructions in CPU_INSTRUCTION_SETS
+        for codebooks in (False, True)
+    ),
 )
 """Those under which a store may hold checkpoints."""

@@ -10,6 +10,7 @@
 #define __AVXVNNI__ 1
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32 // The same instruction, in another encoding.
 #else
+#include <simde/x86/avx512/add.h>
 #include <simde/x86/avx512/broadcast.h>
 #include <simde/x86/avx512/cmp.h>
 #include <simde/x86/avx512/fmadd.h>

@@ -160,7 +160,7 @@ class CompletionBody(BaseModel):
     system_fingerprint: str = example("fp_5f1c0e9b7a2d4c63")
     numerics: str | None = Field(
         None,
-        examples=["v2-float16-avx2"],
+        examples=["v3-float16-avx2"],
         description="What decided the answer's bits, besides model and request. Results stored by 0.1 lack it.",
     )
     truncated_characters: int = Field(0, description="Those that `truncate` took out of the prompt. Absent if none.")

@@ -46,7 +46,7 @@ class DecisionRequest(ModelRequest):
 class Decision(BaseModel):
     model: str = example("SmolLM2-360M-Instruct")
     system_fingerprint: str = example("fp_5f1c0e9b7a2d4c63")
-    numerics: str = example("v2-float16-avx2", "What decided the probabilities' bits, besides model and request.")
+    numerics: str = example("v3-float16-avx2", "What decided the probabilities' bits, besides model and request.")
     answers: list[PredicateAnswer | ChoiceAnswer | ScoreAnswer] = Field(description="In the questions' order.")
     usage: InputOutputUsage
 

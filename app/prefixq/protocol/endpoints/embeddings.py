@@ -68,7 +68,7 @@ class EmbeddingList(BaseModel):
     data: list[Embedding]
     model: str = example("Qwen3-Embedding-0.6B")
     system_fingerprint: str = example("fp_5f1c0e9b7a2d4c63")
-    numerics: str = example("v2-float16-avx2", "What decided the embeddings' bits, besides model and request.")
+    numerics: str = example("v3-float16-avx2", "What decided the embeddings' bits, besides model and request.")
     usage: EmbeddingUsage
 
 

@@ -72,7 +72,7 @@ class Response(BaseModel):
     created_at: int
     model: str = example("SmolLM2-360M-Instruct")
     system_fingerprint: str = example("fp_5f1c0e9b7a2d4c63")
-    numerics: str = example("v2-float16-avx2", "What decided the answer's bits, besides model and request.")
+    numerics: str = example("v3-float16-avx2", "What decided the answer's bits, besides model and request.")
     status: Status
     incomplete_details: IncompleteDetails | None
     error: None

@@ -72,7 +72,7 @@ def test_a_model_on_arm_is_close_to_float32_and_its_answers_depend_on_nothing_el
         answers = complete(load(model, dtype="auto"), requests)
         loaded.threads = 1
         alone = complete(load(model, dtype="auto", reuse=False, prefill_tokens=7), requests[1:2])
-    assert answers[0].numerics == "v2-float16-neon_dotprod"
+    assert answers[0].numerics == "v3-float16-neon_dotprod"
     assert_same_answer(alone[0], answers[1])
     assert rounding_error(model, requests, answers) < 0.05
 

@@ -68,9 +68,10 @@ def opened(name, way):
 def on_the_grid(rows, inputs):
     """Numbers that 8 bits hold exactly, with another scale in each block, so that no rounding hides an error."""
     torch.manual_seed(rows)
-    x = torch.randint(-63, 64, (rows, -(-inputs // 32), 32)).float()
-    x[..., 4], x[..., 5] = 0, -127
-    return (x * torch.rand(*x.shape[:2], 1) / 100).flatten(1)[:, :inputs]
+    x = torch.randint(-20, 21, (rows, -(-inputs // 32), 2, 16)).float()
+    x[..., 4:8] = torch.tensor([0, -127, 127, 0])  # Each strand has one largest value.
+    block_scales = 0.5 ** torch.randint(6, (*x.shape[:2], 1, 1))
+    return ((x * block_scales).flatten(1) * torch.rand(rows, 1) / 100)[:, :inputs]
 
 
 @pytest.mark.parametrize("name", sorted(kind.name for kind in KEPT_TYPES))
@@ -86,11 +87,48 @@ def test_products_and_embeddings_equal_those_of_the_dequantised_weights(backend,
     checks.check_linear(backend, linear, weight, 9, bias)
 
 
-@pytest.mark.parametrize("name", ["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL"])
+@pytest.mark.parametrize("name", ["Q8_0", "Q4_0", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "MXFP4"])
 def test_the_largest_codes_and_activations_overflow_nothing(backend, name, tmp_path):
-    matrix = random_matrix(tmp_path, name, 16, 256, byte=0x7F if name == "Q8_0" else 0xFF)
     x = torch.tensor([[1.0, 1.0], [-1.0, -1.0], [1.0, 0.0]]).repeat(1, 128)
-    checks.agree(backend.linear(matrix)(x), x @ torch.from_numpy(matrix.dequantize()).T, 0.01)
+    for byte in {"Q8_0": (0x7F, 0x80), "MXFP4": (0x77, 0xFF)}.get(name, (0xFF, 0x0F)):
+        matrix = random_matrix(tmp_path, name, 16, 256, byte=byte)
+        checks.agree(backend.linear(matrix)(x), x @ torch.from_numpy(matrix.dequantize()).T, 0.01)
+
+
+def test_inputs_with_the_very_signs_of_the_largest_weights_overflow_nothing(backend, tmp_path):
+    """Each row's magnitudes are uneven in another way. An overflow would change a result by a tenth or more."""
+    torch.manual_seed(0)
+    for _ in range(4):
+        codes = np.where(torch.rand(34) < 0.5, 0x7F, 0x80)
+        matrix = random_matrix(tmp_path, "Q8_0", 1, 32, byte=codes)
+        weight = torch.from_numpy(matrix.dequantize())
+        magnitudes = torch.rand(300, 32) ** torch.linspace(0, 6, 300)[:, None]
+        x = torch.cat([magnitudes * weight.sign(), magnitudes * -weight.sign()])
+        torch.testing.assert_close(backend.linear(matrix)(x), x @ weight.T, rtol=0.03, atol=0)
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "Q4_K", "Q6_K"])
+def test_rows_of_any_size_keep_their_precision_and_a_spoilt_one_spoils_no_other(backend, name, tmp_path):
+    matrix = random_matrix(tmp_path, name, 32, 512)
+    linear, weight = backend.linear(matrix), torch.from_numpy(matrix.dequantize())
+    x = checks.made_up(7, 512)
+    sizes = torch.tensor([1e-20, 1e-6, 1, 1, 1e6, 1e20, 1e30])[:, None]
+    x[3, 100] = 1e5
+    checks.agree(linear(x * sizes) / sizes / x.norm(dim=1)[:, None], x @ weight.T / x.norm(dim=1)[:, None], 0.015)
+    assert not linear(torch.zeros(2, 512)).any()
+
+    spoilt = x.clone()
+    spoilt[1, 7], spoilt[4, 500] = torch.nan, torch.inf
+    results, whole = linear(spoilt), [0, 2, 3, 5, 6]
+    assert not results[[1, 4]].isfinite().any()
+    assert torch.equal(results[whole], linear(x)[whole])
+
+
+def test_each_part_of_a_product_has_the_bits_that_it_has_alone(backend, tmp_path):
+    parts = [random_matrix(tmp_path, name, 24, 256) for name in ("Q4_K", "Q6_K", "Q8_0", "IQ4_NL", "F16", "Q4_0")]
+    x, other = checks.made_up(13, 256), checks.made_up(13, 6 * 24)
+    apart = torch.cat([backend.linear(part)(x) for part in parts], 1)
+    assert torch.equal(backend.linear(Matrix.joined(parts)).plus(x, other), apart + other)
 
 
 @pytest.mark.parametrize("kind", sorted(CODEBOOK_TYPES), ids=lambda kind: kind.name)

@@ -4,7 +4,6 @@
 // places. Threads take the tasks one by one, so they stay busy however unevenly the rows choose.
 #include "functions.h"
 #include "matmul.h"
-#include "scratch.h"
 
 #define TASKS_PER_THREAD 16 // Bands are cut into parts until there are so many, so that the threads end together.
 
@@ -67,13 +66,12 @@ static int sort_by_expert(const Experts *experts, const Mix *mix, Sorted *sorted
 
 // Copies rows of x to `room`, in the form in which the matrix multiplies them. Returns nonzero if memory ran out.
 // `rows` has their numbers. If it is null, they are the first of x.
-static int gather(const Matrix *m, int bounds_pairs, const float *x, int64_t stride, const int64_t *rows, int height,
-                  Scratch *room, Inputs *in) {
-    *in = (Inputs){.x = x, .stride = stride, .blocks = m->inputs / BLOCK, .bounds_pairs = bounds_pairs};
+static int gather(const Matrix *m, const float *x, int64_t stride, const int64_t *rows, int height, Scratch *room,
+                  Inputs *in) {
+    *in = (Inputs){x, stride};
     if (takes_bytes(m)) {
-        in->quantised = reserve(room, BAND / TILE * in->blocks * sizeof(ByteBlock));
-        if (!in->quantised) return 1;
-        for (int row = 0; row < height; row++) quantise_row(in, row, x + (rows ? rows[row] : row) * stride);
+        if (reserve_rounded(m, BAND, room, in)) return 1;
+        for (int row = 0; row < height; row++) round_row(m, in, row, x + (rows ? rows[row] : row) * stride);
     } else if (rows) {
         float *copy = reserve(room, BAND * m->inputs * sizeof(float));
         if (!copy) return 1;
@@ -109,15 +107,11 @@ static int project_up(const Experts *experts, const Sorted *sorted, Band band, i
     const int64_t *rows = sorted->rows + band.first;
     const int has_gates = experts->inner != SQUARED_RELU;
 
-    // As in `matmul`, the two products of a GATED network round their rows alike.
-    const int either_bounds = experts->inner == GATED && (may_overflow(gates) || may_overflow(ups));
-    const int gate_bounds = either_bounds || may_overflow(gates);
-    const int up_bounds = either_bounds || may_overflow(ups);
     Inputs up_in;
-    if (gather(ups, up_bounds, x, stride, rows, band.height, &up_room, &up_in)) return 1;
+    if (gather(ups, x, stride, rows, band.height, &up_room, &up_in)) return 1;
     Inputs gate_in = up_in;
-    const int gates_differ = has_gates && (gate_bounds != up_bounds || takes_bytes(gates) != takes_bytes(ups));
-    if (gates_differ && gather(gates, gate_bounds, x, stride, rows, band.height, &gate_room, &gate_in)) return 1;
+    const int gates_differ = has_gates && !take_same_inputs(gates, ups);
+    if (gates_differ && gather(gates, x, stride, rows, band.height, &gate_room, &gate_in)) return 1;
 
     const int64_t size = experts->downs.inputs;
     const int64_t panels = CEIL_DIV(size, PANEL);
@@ -143,7 +137,7 @@ static int project_down(const Experts *experts, const Sorted *sorted, Band band,
     const Matrix *downs = &experts->downs;
     const float *inner = sorted->inner + band.first * downs->inputs;
     Inputs in;
-    if (gather(downs, may_overflow(downs), inner, downs->inputs, 0, band.height, &room, &in)) return 1;
+    if (gather(downs, inner, downs->inputs, 0, band.height, &room, &in)) return 1;
 
     const int64_t width = experts->width;
     const int64_t panels = CEIL_DIV(width, PANEL);

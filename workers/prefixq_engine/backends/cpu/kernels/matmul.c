@@ -1,47 +1,34 @@
 // Products of float rows with packed matrices.
 //
-// For quantised weights, activations are rounded to bytes in blocks of 32, unless the processor cannot multiply those.
-// On x86 without VNNI, byte products are summed in 16 bits. Where that could overflow, a block's scale also keeps the
-// sum of each two neighbours within 128. That costs a third of a bit, and halves the instructions that llama.cpp needs.
-#include "functions.h"
+// For quantised weights, the rows are rounded to bytes, unless the processor cannot multiply those.
 #include "matmul.h"
-#include "scratch.h"
 
-#define PAGE 4096
-#define STREAMS 4 // The pages that a tile prefetches side by side.
+#include "functions.h"
 
-// A value that is not a number spoils the sums, and through them the row.
-void quantise_row(const Inputs *in, int64_t row, const float *x) {
-    const int r = row % TILE;
-    ByteBlock *block = in->quantised + row / TILE * in->blocks;
-    for (int64_t left = in->blocks; left > 0; left--, block++, x += BLOCK) {
-        floats own[BLOCK / LANES], most = splat(1e-30f);
-        EACH(v, BLOCK / LANES) {
-            own[v] = AT(floats, x + v * LANES);
-            most = greater(most, magnitude(own[v]));
-            if (in->bounds_pairs) most = greater(most, magnitude(own[v] + swap_pairs(own[v])));
-        }
-        const float scale = largest(most) * (1.0f / 127);
-        const floats inverse = splat(1 / scale);
-        floats sums[2] = {{0}};
-        ints whole[BLOCK / LANES];
-        EACH(v, BLOCK / LANES) {
-            const floats shifted = multiply_add(own[v], inverse, splat(ROUNDER));
-            whole[v] = (ints)shifted - (ints)splat(ROUNDER);
-            sums[v * LANES / 16] += shifted - ROUNDER;
-        }
-        to_bytes(block->x[r], whole);
-        block->scales[r] = scale;
-        EACH(half, 2) block->sums[1 + half][r] = sum_of_integers(sums[half]) * scale;
-        block->sums[0][r] = block->sums[1][r] + block->sums[2][r];
-    }
+#if !defined(DOT_BYTES) && MULTIPLIES_BYTES
+#define HAS_UNITS 1
+#include "sums16.h"
+#else
+#define HAS_UNITS 0
+#include "sums32.h"
+#endif
+
+int take_same_inputs(const Matrix *a, const Matrix *b) {
+    return takes_bytes(a) == takes_bytes(b) && (!takes_bytes(a) || round_alike(a, b));
 }
 
-// Adds four byte products to each lane's sum, or starts the sum with them. If `narrow`, a lane is two 16-bit sums.
-INLINE ints add_quads(const int narrow, const int first, const ints *sum, ints codes, ints x) {
-    if (narrow) return first ? (ints)pair_bytes(codes, x) : add_pairs(*sum, codes, x);
-    if (first && NARROW_SUMS) return pair_words((ints)pair_bytes(codes, x), ONE_WORDS);
-    return dot_bytes(first ? (ints){0} : *sum, codes, x);
+int reserve_rounded(const Matrix *m, int64_t rows, Scratch *room, Inputs *in) {
+    if (!takes_bytes(m)) return 0;
+    const int64_t tiles = CEIL_DIV(rows, TILE);
+    const int64_t blocks = tiles * (m->inputs / BLOCK);
+    in->rounded = reserve(room, blocks * sizeof(ByteBlock) + tiles * sizeof(float[TILE]));
+    if (!in->rounded) return 1;
+    in->units = (float *)(in->rounded + blocks);
+    return 0;
+}
+
+void round_row(const Matrix *m, const Inputs *in, int64_t row, const float *x) {
+    round_into(m, x, in->rounded + row / TILE * (m->inputs / BLOCK), row % TILE, in->units + row);
 }
 
 // Whether its codes are plain nibbles, which a tile can read from the matrix as they are.
@@ -52,181 +39,185 @@ INLINE int has_nibbles(const Matrix *m) {
 // Whether its codes are bytes that a tile can read from the matrix as they are.
 INLINE int has_bytes(const Matrix *m) { return m->low_bits == 8 && m->group == BLOCK && !SIGNED_CODES; }
 
-// Call for each block of `size` bytes. Memory is faster when several pages are read side by side. So while the blocks
-// pass through one group of pages, this moves through all pages of a later group at once, at a fraction of their pace.
-INLINE void prefetch_pages(const uint8_t *block, const int size) {
-    const uintptr_t ahead = (uintptr_t)block + (STREAMS + 1) * PAGE;
-    const uintptr_t within_group = ahead % (STREAMS * PAGE);
-    const uint8_t *in_first_page = (const uint8_t *)(ahead - within_group + within_group / STREAMS);
-    EACH(line, CEIL_DIV(size, 64 * STREAMS)) EACH(page, STREAMS)
-        __builtin_prefetch(in_first_page + page * PAGE + 64 * line, 0, 2);
-}
-
-// c[rows][PANEL] += the blocks of `a` times the chunk's scaled codes.
-// If the tile streams the codes from the matrix, `streamed_bits` is their width. Otherwise it is 0.
-INLINE void byte_tile(const int rows, const int group, const int narrow, const int streamed_bits, int blocks,
-                      const ByteBlock *a, const Chunk *chunk, float *restrict c) {
-    const int nibbles = streamed_bits == 4;
-    for (int block = 0; block < blocks; block++, a++) EACH(part, BLOCK / group) {
-        const uint8_t *codes = chunk->codes[block];
-        if (streamed_bits) prefetch_pages(codes, CODES * streamed_bits / 8 + PANEL * sizeof(uint16_t));
-        ints sums[TILE][WIDE];
-        EACH(step, group / 4) {
-            const int quad = part * group / 4 + step;
-            ints column[WIDE];
-            EACH(v, WIDE) {
-                const int at = 4 * (quad * PANEL + v * LANES);
-                column[v] = nibbles ? (ints)plane(codes, 4, at) : AT(ints, codes + at);
-                PIN(column[v]);
-            }
-            EACH(r, rows) {
-                const ints x = splat_bytes(a->x[r] + 4 * quad);
-                EACH(v, WIDE) {
-                    sums[r][v] = add_quads(narrow, step == 0, &sums[r][v], column[v], x);
-                    PIN(sums[r][v]);
-                }
-            }
-        }
-        floats scales[WIDE];
-        EACH(v, WIDE) scales[v] = AT(floats, chunk->scales[block * (BLOCK / group) + part] + v * LANES);
-#if LANES < 16
-        __asm__("" : "+r"(c)); // The registers cannot hold c. The compiler would try, and store everything twice.
-#endif
-        EACH(r, rows) {
-            const float row_scale = a->scales[r];
-            EACH(v, WIDE) {
-                const floats sum = AS(floats, narrow ? pair_words(sums[r][v], ONE_WORDS) : sums[r][v]);
-                float *cell = c + r * PANEL + v * LANES;
-                AT(floats, cell) = multiply_add(sum, scales[v] * row_scale, AT(floats, cell));
-            }
-        }
+// sums[rows][PANEL] += the rounded rows from `first` on, times a panel.
+static void add_byte_products(const Matrix *m, const uint8_t *panel, const Inputs *in, int64_t first, int rows,
+                              float *sums) {
+    Chunk chunk;
+    // Unpacking pays only if several tiles read the codes. A single tile streams them.
+    chunk.streams = rows <= TILE && (has_nibbles(m) || has_bytes(m));
+    chunk.keeps_nibbles = chunk.streams && has_nibbles(m);
+    const int chunk_bytes = bytes_for(m, CHUNK);
+    const int bytes_per_block = CEIL_DIV(chunk_bytes, CEIL_DIV(rows, TILE) * CHUNK / BLOCK);
+    const ByteBlock *a = in->rounded + first / TILE * (m->inputs / BLOCK);
+    for (int64_t k = 0; k < m->inputs; k += CHUNK) {
+        const int inputs = MIN(CHUNK, m->inputs - k);
+        const uint8_t *source = panel + k / CHUNK * chunk_bytes;
+        unpack_for_bytes(m, source, inputs, &chunk);
+        const Prefetch prefetch = {source + chunk_bytes, bytes_per_block};
+        multiply_bytes(m, rows, inputs / BLOCK, a + k / BLOCK, &chunk, prefetch, sums);
     }
 }
 
-// c[rows][PANEL] -= each group's offsets times the sum of its inputs.
-INLINE void subtract_offsets(const int rows, int group, int blocks, const ByteBlock *a, const Chunk *chunk, float *c) {
-    floats sums[TILE][WIDE];
-    EACH(r, rows) EACH(v, WIDE) sums[r][v] = AT(floats, c + r * PANEL + v * LANES);
-    const int halved = group < BLOCK;
-    for (int g = 0; g < blocks << halved; g++) {
-        const float *input_sums = a[g >> halved].sums[halved + (g & halved)];
-        EACH(r, rows) EACH(v, WIDE)
-            sums[r][v] = multiply_add(-AT(floats, chunk->offsets[g] + v * LANES), splat(input_sums[r]), sums[r][v]);
+// The same for rows of floats.
+static void add_float_products(const Matrix *m, const uint8_t *panel, const Inputs *in, int64_t first, int rows,
+                               float *sums) {
+    Chunk chunk;
+    ALIGNED float room[CHUNK * PANEL];
+    const int chunk_bytes = bytes_for(m, CHUNK);
+    const int tile_lines = CEIL_DIV(chunk_bytes, 64 * CEIL_DIV(rows, TILE)); // Each tile's part of a chunk.
+    for (int64_t k = 0; k < m->inputs; k += CHUNK) {
+        const int inputs = MIN(CHUNK, m->inputs - k);
+        const uint8_t *source = panel + k / CHUNK * chunk_bytes;
+        const uint8_t *next = source + (inputs == CHUNK ? chunk_bytes : bytes_for(m, inputs));
+        const float *weights = dequantise(m, source, inputs, &chunk, room);
+        for (int row = 0; row < rows; row += TILE) {
+            for (int line = 0; line < tile_lines; line++, next += 64) __builtin_prefetch(next, 0, 2);
+            const int height = MIN(TILE, rows - row);
+            const float *a = in->x + (first + row) * in->stride + k;
+            float *c = sums + row * PANEL;
+            WITH_HEIGHT(height, float_tile, inputs, a, in->stride, 1, weights, PANEL, c, PANEL, ACCUMULATE)
+        }
     }
-    EACH(r, rows) EACH(v, WIDE) AT(floats, c + r * PANEL + v * LANES) = sums[r][v];
-}
-
-static void multiply_bytes(const Matrix *m, int rows, int blocks, const ByteBlock *a, const Chunk *chunk, float *c) {
-    // A narrow sum takes group / 4 pairs of inputs, and each pair adds at most 128 times the largest code.
-    const int narrow = NARROW_SUMS && m->group / 4 * 128 * m->largest_code <= INT16_MAX;
-    if (chunk->keeps_nibbles) WITH_HEIGHT(rows, byte_tile, 32, NARROW_SUMS, 4, blocks, a, chunk, c)
-    else if (chunk->streams) WITH_HEIGHT(rows, byte_tile, 32, 0, 8, blocks, a, chunk, c)
-    else if (m->group == 16 && narrow) WITH_HEIGHT(rows, byte_tile, 16, 1, 0, blocks, a, chunk, c)
-    else if (m->group == 16) WITH_HEIGHT(rows, byte_tile, 16, 0, 0, blocks, a, chunk, c)
-    else if (narrow) WITH_HEIGHT(rows, byte_tile, 32, 1, 0, blocks, a, chunk, c)
-    else WITH_HEIGHT(rows, byte_tile, 32, 0, 0, blocks, a, chunk, c)
-    WITH_HEIGHT(rows, subtract_offsets, m->group, blocks, a, chunk, c)
 }
 
 void multiply_panel(const Matrix *m, int64_t panel, const Inputs *in, int64_t first, int rows, float *sums) {
-    Chunk chunk;
-    ALIGNED float room[CHUNK * PANEL];
-    const int in_bytes = takes_bytes(m);
-    const int chunk_bytes = bytes_for(m, CHUNK);
-    // Unpacking pays only if several tiles read the codes. A single tile streams them, and does its own prefetching.
-    chunk.streams = in_bytes && rows <= TILE && (has_nibbles(m) || has_bytes(m));
-    chunk.keeps_nibbles = chunk.streams && has_nibbles(m);
-    const int tile_lines = CEIL_DIV(chunk_bytes, 64 * CEIL_DIV(rows, TILE)); // Each tile's part of a chunk.
-    const int prefetch_bytes = chunk.streams ? 0 : 64 * tile_lines;
-    for (int at = 0; at < rows * PANEL; at += LANES)
-        AT(floats, sums + at) = m->bias ? AT(floats, m->bias + panel * PANEL + at % PANEL) : splat(0);
-
-    for (int64_t k = 0; k < m->inputs; k += CHUNK) {
-        const int inputs = MIN(CHUNK, m->inputs - k);
-        const uint8_t *source = m->data + panel * m->panel_bytes + k / CHUNK * chunk_bytes;
-        const uint8_t *next = source + (inputs == CHUNK ? chunk_bytes : bytes_for(m, inputs));
-        const float *weights = 0;
-        if (in_bytes) unpack_for_dot(m, source, inputs, &chunk);
-        else weights = dequantise(m, source, inputs, &chunk, room);
-
-        for (int row = 0; row < rows; row += TILE) {
-            for (int at = 0; at < prefetch_bytes; at += 64, next += 64) __builtin_prefetch(next, 0, 2);
-            const int height = MIN(TILE, rows - row);
-            float *c = sums + row * PANEL;
-            if (in_bytes) {
-                const ByteBlock *a = in->quantised + (first + row) / TILE * in->blocks + k / BLOCK;
-                multiply_bytes(m, height, inputs / BLOCK, a, &chunk, c);
-            } else {
-                const float *a = in->x + (first + row) * in->stride + k;
-                WITH_HEIGHT(height, float_tile, inputs, a, in->stride, 1, weights, PANEL, c, PANEL, ACCUMULATE)
-            }
-        }
+    const int in_units = HAS_UNITS && takes_bytes(m); // Then the bias comes last.
+    floats bias[WIDE];
+    EACH(v, WIDE) bias[v] = m->bias ? AT(floats, m->bias + panel * PANEL + v * LANES) : splat(0);
+    for (int row = 0; row < rows; row++) EACH(v, WIDE)
+        AT(floats, sums + row * PANEL + v * LANES) = in_units ? splat(0) : bias[v];
+    const uint8_t *weights = m->data + panel * m->panel_bytes;
+    if (takes_bytes(m)) add_byte_products(m, weights, in, first, rows, sums);
+    else add_float_products(m, weights, in, first, rows, sums);
+    for (int row = 0; in_units && row < rows; row++) EACH(v, WIDE) {
+        float *cell = sums + row * PANEL + v * LANES;
+        AT(floats, cell) = multiply_add(AT(floats, cell), splat(in->units[first + row]), bias[v]);
     }
 }
 
-int matmul(const Matrix *parts, const Matrix *up, int64_t part_count, const float *x, int64_t rows, int64_t stride,
-           int function, int combine, const float *other, float *out, int threads) {
-    static _Thread_local Scratch scratch;
-    if (rows == 0) return 0;
-    Inputs in = {.x = x, .stride = stride, .blocks = parts->inputs / BLOCK};
-    int64_t panels = 0, width = 0;
-    int in_bytes = 0;
-    for (int p = 0; p < part_count; p++) {
-        panels += CEIL_DIV(parts[p].outputs, PANEL);
-        width += parts[p].outputs;
-        in_bytes |= takes_bytes(parts + p) || (up && takes_bytes(up + p));
-        in.bounds_pairs |= may_overflow(parts + p) || (up && may_overflow(up + p));
+// The arguments of `matmul`, for neighbouring parts that take the same inputs.
+typedef struct {
+    const Matrix *parts;
+    const Matrix *up;
+    int64_t part_count;
+    Inputs in;
+    Inputs up_in;
+    int64_t rows;
+    int function;
+    int combine;
+    const float *other; // This and `out` start at the first part's columns.
+    float *out;
+    int64_t width;      // Of their rows.
+} Product;
+
+// Rounds one row, for the parts and for `up`.
+static void round_inputs(const Product *product, int64_t row) {
+    const Inputs *in = &product->in, *up_in = &product->up_in;
+    const float *x = in->x + row * in->stride;
+    if (in->rounded) round_row(product->parts, in, row, x);
+    if (up_in->rounded && up_in->rounded != in->rounded) round_row(product->up, up_in, row, x);
+}
+
+// Writes the results of one panel, counted through all parts, for `height` rows from `first` on.
+static void finish_panel(const Product *product, int64_t panel, int64_t first, int height) {
+    const Matrix *parts = product->parts, *up = product->up;
+    const int function = product->function, combine = product->combine;
+    const float *other = product->other;
+    float *out = product->out;
+    const int64_t width = product->width;
+    int64_t p = 0, part_start = 0;
+    for (; panel * PANEL >= parts[p].outputs; p++) {
+        panel -= CEIL_DIV(parts[p].outputs, PANEL);
+        part_start += parts[p].outputs;
     }
-    if (in_bytes) {
-        in.quantised = reserve(&scratch, CEIL_DIV(rows, TILE) * in.blocks * sizeof(ByteBlock));
-        if (!in.quantised) return 1;
+    const int64_t corner = first * width + part_start + panel * PANEL;
+    const int64_t columns = parts[p].outputs - panel * PANEL; // Those from this panel's first on.
+    for (int row = 0; row < height; row++) { // Rows lie too far apart for the processor to guess them.
+        __builtin_prefetch(out + corner + row * width, 1, 2);
+        if (combine != ALONE) __builtin_prefetch(other + corner + row * width, 0, 2);
     }
+
+    ALIGNED float sums[BAND * PANEL], factors[BAND * PANEL];
+    multiply_panel(parts + p, panel, &product->in, first, height, sums);
+    if (up) multiply_panel(up + p, panel, &product->up_in, first, height, factors);
+    for (int row = 0; row < height; row++) EACH(v, WIDE) {
+        const int64_t at = corner + row * width + v * LANES, left = columns - v * LANES;
+        floats y = AT(floats, sums + row * PANEL + v * LANES);
+        if (function != IDENTITY) y = apply(function, y);
+        if (up) y *= AT(floats, factors + row * PANEL + v * LANES);
+        if (combine == TIMES) y *= load_some(other + at, left, 0);
+        if (combine == PLUS) y += load_some(other + at, left, 0);
+        store_some(out + at, left, y);
+    }
+}
+
+// Returns nonzero if memory ran out.
+static int run_product(Product *product, int threads) {
+    static _Thread_local Scratch room, up_room;
+    const int64_t rows = product->rows;
+    if (reserve_rounded(product->parts, rows, &room, &product->in)) return 1;
+    if (product->up && take_same_inputs(product->parts, product->up)) product->up_in = product->in;
+    else if (product->up && reserve_rounded(product->up, rows, &up_room, &product->up_in)) return 1;
+    const int rounds = product->in.rounded || product->up_in.rounded;
+
     // A task is one panel for a band of rows. A thread takes neighbouring tasks, which keeps the prefetch useful.
+    int64_t panels = 0;
+    for (int64_t p = 0; p < product->part_count; p++) panels += CEIL_DIV(product->parts[p].outputs, PANEL);
     const int64_t bands = CEIL_DIV(rows, BAND);
     const int64_t band = CEIL_DIV(CEIL_DIV(rows, bands), TILE) * TILE;
     int64_t tasks_together = MAX(1, MIN(16, panels * bands / (12 * threads)));
     // With one tile of rows, the time goes to reading the weights, so each thread reads one unbroken run of them.
     const int one_tile = rows <= TILE;
     if (one_tile) tasks_together = CEIL_DIV(panels, threads);
-    if (in_bytes && one_tile) { // So few rows are not worth a wait for the other threads.
-        for (int64_t row = 0; row < rows; row++) quantise_row(&in, row, x + row * stride);
+    if (rounds && one_tile) { // So few rows are not worth a wait for the other threads.
+        for (int64_t row = 0; row < rows; row++) round_inputs(product, row);
     }
 
 #pragma omp parallel num_threads(threads)
     {
-        if (in_bytes && !one_tile) {
-#pragma omp for schedule(dynamic, 2 * TILE)
-            for (int64_t row = 0; row < rows; row++) quantise_row(&in, row, x + row * stride);
+        if (rounds && !one_tile) {
+#pragma omp for schedule(dynamic, TILE)
+            for (int64_t row = 0; row < rows; row++) round_inputs(product, row);
         }
 #pragma omp for schedule(dynamic, tasks_together) nowait
         for (int64_t task = 0; task < bands * panels; task++) {
             const int64_t first = task / panels * band;
-            const int height = MIN(band, rows - first);
-            int64_t p = 0, panel = task % panels, part_start = 0;
-            for (; panel * PANEL >= parts[p].outputs; p++) {
-                panel -= CEIL_DIV(parts[p].outputs, PANEL);
-                part_start += parts[p].outputs;
-            }
-            const int64_t corner = first * width + part_start + panel * PANEL;
-            const int64_t columns = parts[p].outputs - panel * PANEL; // Those from this panel's first on.
-            for (int row = 0; row < height; row++) { // Rows lie too far apart for the processor to guess them.
-                __builtin_prefetch(out + corner + row * width, 1, 2);
-                if (combine != ALONE) __builtin_prefetch(other + corner + row * width, 0, 2);
-            }
-
-            ALIGNED float sums[BAND * PANEL], factors[BAND * PANEL];
-            multiply_panel(parts + p, panel, &in, first, height, sums);
-            if (up) multiply_panel(up + p, panel, &in, first, height, factors);
-            for (int row = 0; row < height; row++) EACH(v, WIDE) {
-                const int64_t at = corner + row * width + v * LANES, left = columns - v * LANES;
-                floats y = AT(floats, sums + row * PANEL + v * LANES);
-                if (function != IDENTITY) y = apply(function, y);
-                if (up) y *= AT(floats, factors + row * PANEL + v * LANES);
-                if (combine == TIMES) y *= load_some(other + at, left, 0);
-                if (combine == PLUS) y += load_some(other + at, left, 0);
-                store_some(out + at, left, y);
-            }
+            finish_panel(product, task % panels, first, MIN(band, rows - first));
         }
+    }
+    return 0;
+}
+
+// How many of the parts take the same inputs as the first, and so do their `up` parts.
+static int64_t count_alike(const Matrix *parts, const Matrix *up, int64_t part_count) {
+    int64_t count = 1;
+    while (count < part_count && take_same_inputs(parts, parts + count) && (!up || take_same_inputs(up, up + count)))
+        count++;
+    return count;
+}
+
+int matmul(const Matrix *parts, const Matrix *up, int64_t part_count, const float *x, int64_t rows, int64_t stride,
+           int function, int combine, const float *other, float *out, int threads) {
+    if (rows == 0) return 0;
+    int64_t width = 0;
+    for (int64_t p = 0; p < part_count; p++) width += parts[p].outputs;
+    for (int64_t p = 0, column = 0; p < part_count;) {
+        const Matrix *own_up = up ? up + p : 0;
+        Product product = {
+            .parts = parts + p,
+            .up = own_up,
+            .part_count = count_alike(parts + p, own_up, part_count - p),
+            .in = {x, stride},
+            .up_in = {x, stride},
+            .rows = rows,
+            .function = function,
+            .combine = combine,
+            .other = other ? other + column : 0,
+            .out = out + column,
+            .width = width,
+        };
+        if (run_product(&product, threads)) return 1;
+        for (const int64_t stop = p + product.part_count; p < stop; p++) column += parts[p].outputs;
     }
     return 0;
 }

@@ -150,20 +150,10 @@ static void unpack(const Matrix *m, const uint8_t *source, int64_t inputs, Chunk
     }
 }
 
-// As `unpack`, but with codes that `dot_bytes` takes. If it takes signed ones and the type's are too large for that,
-// each code loses 128 and each offset 128 scales, which leaves every weight as it was.
-INLINE void unpack_for_dot(const Matrix *m, const uint8_t *source, int64_t inputs, Chunk *chunk) {
-    unpack(m, source, inputs, chunk);
-    if (!SIGNED_CODES || m->largest_code <= INT8_MAX) return;
-    for (int block = 0; block < inputs / BLOCK; block++) {
-        const uint8_t *codes = chunk->codes[block];
-        uint8_t *lowered = chunk->unpacked[block];
-#pragma GCC unroll 8
-        for (int at = 0; at < CODES; at += 4 * LANES) AT(bytes, lowered + at) = AT(bytes, codes + at) ^ (uint8_t)0x80;
-        chunk->codes[block] = lowered;
-    }
+// Changes the offsets to suit codes that are lower by so much.
+INLINE void lower_offsets(const Matrix *m, int64_t inputs, float by, Chunk *chunk) {
     for (int g = 0; g < inputs / m->group; g++) EACH(v, WIDE)
-        AT(floats, chunk->offsets[g] + v * LANES) -= AT(floats, chunk->scales[g] + v * LANES) * 128;
+        AT(floats, chunk->offsets[g] + v * LANES) -= AT(floats, chunk->scales[g] + v * LANES) * by;
 }
 
 // Returns the chunk's weights as [inputs][PANEL] floats: in `room`, unless they are floats already.

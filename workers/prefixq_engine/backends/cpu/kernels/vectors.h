@@ -53,6 +53,7 @@ VECTOR(float, floats, 4 * LANES);
 VECTOR(int32_t, ints, 4 * LANES);
 VECTOR(uint32_t, bits, 4 * LANES);
 VECTOR(int16_t, words, 4 * LANES);
+VECTOR(uint16_t, word_bits, 4 * LANES);
 VECTOR(uint8_t, bytes, 4 * LANES);
 VECTOR(uint16_t, halves, 2 * LANES);
 VECTOR(int8_t, quarters, LANES);
@@ -63,7 +64,6 @@ VECTOR(int8_t, quarters, LANES);
 #define AS(type, vector) __builtin_convertvector(vector, type)
 
 #define ROUNDER 0x1.8p23f // Adding it to a small number leaves the nearest integer in the float's low bits.
-#define ONE_WORDS (0x10001 + (ints){0})
 
 INLINE floats splat(float value) { return value - (floats){0}; }
 INLINE floats choose(ints mask, floats yes, floats no) { return (floats)((mask & (ints)yes) | (~mask & (ints)no)); }
@@ -104,8 +104,7 @@ INLINE words pair_bytes(ints codes, ints x) {
     return even + odd;
 }
 
-// Adds two byte products to each 16-bit sum.
-INLINE ints add_pairs(ints sum, ints codes, ints x) { return (ints)((words)sum + pair_bytes(codes, x)); }
+INLINE words add_words(words sum, words more) { return (words)((word_bits)sum + (word_bits)more); } // It may wrap.
 #endif
 
 // Makes this thread take denormal numbers for zero, where they are slow. Returns the mode for `restore_denormals`.

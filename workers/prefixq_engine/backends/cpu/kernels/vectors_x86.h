@@ -114,33 +114,20 @@ INLINE ints splat_bytes(const void *source) { // As a float, which loads without
     return (ints)X86(set1_ps)(four);
 }
 
-// In assembly these add in place, where compilers would copy each sum.
-INLINE ints add_pairs(ints sum, ints codes, ints x) {
+// In assembly this adds in place and in order, where compilers would copy each sum, or regroup the terms and spill.
+INLINE words add_words(words sum, words more) {
 #ifdef NO_ASSEMBLY
-    return (ints)((words)sum + pair_bytes(codes, x));
+    return (words)X86(add_epi16)((x86)sum, (x86)more);
 #else
-    ints pairs;
-    __asm__ volatile("vpmaddubsw %3, %2, %1\n"
-                     "vpaddw %1, %0, %0"
-                     : "+v"(sum), "=&v"(pairs) : "v"(codes), "v"(x));
+    __asm__ volatile("vpaddw %1, %0, %0" : "+v"(sum) : "v"(more));
     return sum;
 #endif
 }
 
-INLINE ints dot_bytes(ints sum, ints codes, ints x) {
 #if defined(__AVX512VNNI__)
-    return (ints)X86(dpbusd_epi32)((x86)sum, (x86)codes, (x86)x);
+INLINE ints dot_bytes(ints sum, ints codes, ints x) { return (ints)X86(dpbusd_epi32)((x86)sum, (x86)codes, (x86)x); }
 #elif defined(__AVXVNNI__)
+INLINE ints dot_bytes(ints sum, ints codes, ints x) {
     return (ints)X86(dpbusd_avx_epi32)((x86)sum, (x86)codes, (x86)x);
-#elif defined(NO_ASSEMBLY)
-    return sum + pair_words((ints)pair_bytes(codes, x), ONE_WORDS);
-#else
-    static const ALIGNED int32_t ones[LANES] = {[0 ... LANES - 1] = 0x10001};
-    ints pairs;
-    __asm__ volatile("vpmaddubsw %3, %2, %1\n"
-                     "vpmaddwd %4, %1, %1\n"
-                     "vpaddd %1, %0, %0"
-                     : "+v"(sum), "=&v"(pairs) : "v"(codes), "v"(x), "m"(ones));
-    return sum;
-#endif
 }
+#endif
