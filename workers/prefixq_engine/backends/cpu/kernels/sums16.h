@@ -166,8 +166,8 @@ INLINE void unpack_for_bytes(const Matrix *m, const uint8_t *source, int64_t inp
 }
 
 // The 16-bit sums of a block's run with this `index`.
-INLINE void sum_run(const int rows, const int run, const int streamed_bits, int index, const ByteBlock *a,
-                    const uint8_t *codes, words sums[TILE][WIDE]) {
+INLINE void sum_run(const int rows, const int run, const int has_starts, const int streamed_bits, int index,
+                    const ByteBlock *a, const uint8_t *codes, words sums[TILE][WIDE]) {
     EACH(step, run / 4) {
         const int quad = index * run / 4 + step;
         ints column[WIDE];
@@ -177,7 +177,9 @@ INLINE void sum_run(const int rows, const int run, const int streamed_bits, int 
             words pairs[WIDE];
             EACH(v, WIDE) pairs[v] = pair_bytes(column[v], x);
             EACH(v, WIDE) PIN(pairs[v]);
-            if (step == 0) {
+            if (step == 0 && !has_starts) {
+                EACH(v, WIDE) sums[r][v] = pairs[v];
+            } else if (step == 0) {
                 const words start = (words)splat_bytes(&a->rows[r].starts[index]);
                 EACH(v, WIDE) sums[r][v] = add_words(pairs[v], start);
             } else {
@@ -188,8 +190,9 @@ INLINE void sum_run(const int rows, const int run, const int streamed_bits, int 
 }
 
 // c[rows][PANEL] += the blocks of `a` times the chunk's scaled and centred codes.
-INLINE void byte_tile(const int rows, const int group, const int run, const int streamed_bits, int blocks,
-                      const ByteBlock *a, const Chunk *chunk, Prefetch *prefetch, float *restrict c) {
+// If their centre is 0, so are the starts, and `has_starts` may leave them out.
+INLINE void byte_tile(const int rows, const int group, const int run, const int has_starts, const int streamed_bits,
+                      int blocks, const ByteBlock *a, const Chunk *chunk, Prefetch *prefetch, float *restrict c) {
     ALIGNED ints room[TILE * WIDE];
     ints *earlier = room; // The first run of a group that has two.
     for (int block = 0; block < blocks; block++, a++) EACH(index, BLOCK / run) {
@@ -197,7 +200,7 @@ INLINE void byte_tile(const int rows, const int group, const int run, const int 
         const int ends_group = (index + 1) * run % group == 0;
         if (index == 0) prefetch_weights(chunk->codes[block], streamed_bits, prefetch);
         words sums[TILE][WIDE];
-        sum_run(rows, run, streamed_bits, index, a, chunk->codes[block], sums);
+        sum_run(rows, run, has_starts, streamed_bits, index, a, chunk->codes[block], sums);
 
         floats scales[WIDE];
         EACH(v, WIDE) scales[v] = AT(floats, chunk->scales[block * (BLOCK / group) + index * run / group] + v * LANES);
@@ -224,13 +227,15 @@ INLINE void byte_tile(const int rows, const int group, const int run, const int 
 static void multiply_bytes(const Matrix *m, int rows, int blocks, const ByteBlock *a, const Chunk *chunk,
                            Prefetch prefetch, float *c) {
     const int run = run_of(m);
+    const int has_starts = centre_of(m) != 0;
     for (; rows > 0; rows -= TILE, a += m->inputs / BLOCK, c += TILE * PANEL) {
         const int height = MIN(TILE, rows);
-        if (chunk->keeps_nibbles) WITH_HEIGHT(height, byte_tile, 32, 32, 4, blocks, a, chunk, &prefetch, c)
-        else if (chunk->streams) WITH_HEIGHT(height, byte_tile, 32, 16, 8, blocks, a, chunk, &prefetch, c)
-        else if (m->group == 16) WITH_HEIGHT(height, byte_tile, 16, 16, 0, blocks, a, chunk, &prefetch, c)
-        else if (run == 16) WITH_HEIGHT(height, byte_tile, 32, 16, 0, blocks, a, chunk, &prefetch, c)
-        else WITH_HEIGHT(height, byte_tile, 32, 32, 0, blocks, a, chunk, &prefetch, c)
+        if (chunk->keeps_nibbles) WITH_HEIGHT(height, byte_tile, 32, 32, 1, 4, blocks, a, chunk, &prefetch, c)
+        else if (chunk->streams) WITH_HEIGHT(height, byte_tile, 32, 16, 1, 8, blocks, a, chunk, &prefetch, c)
+        else if (m->group == 16) WITH_HEIGHT(height, byte_tile, 16, 16, 1, 0, blocks, a, chunk, &prefetch, c)
+        else if (run == 16) WITH_HEIGHT(height, byte_tile, 32, 16, 1, 0, blocks, a, chunk, &prefetch, c)
+        else if (has_starts) WITH_HEIGHT(height, byte_tile, 32, 32, 1, 0, blocks, a, chunk, &prefetch, c)
+        else WITH_HEIGHT(height, byte_tile, 32, 32, 0, 0, blocks, a, chunk, &prefetch, c)
         if (m->has_offsets) // Its codes are small, so its runs are its groups.
             WITH_HEIGHT(height, subtract_offsets, m->group, blocks, a->sums[0], sizeof *a / sizeof(float), chunk, c)
     }
