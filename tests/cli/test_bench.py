@@ -37,6 +37,14 @@ def test_verify_finds_greedy_and_sampled_answers_identical_in_all_three_modes(qu
     assert reused == {"cold": (0, 0), "shared": (600, 0), "restored": (1200, 600)}
 
 
+def test_verify_takes_choices_that_are_weighed_beside_the_answer(llama, tmp_path):
+    choices = {"choice": ["yes it is", "yes it was", "no it is", "no it was"]}
+    options = {"structured_outputs": choices, "logprobs": True, "max_tokens": 16, "ignore_eos": False}
+    (tmp_path / "in.jsonl").write_bytes(jsonl([line("only", "Is it?", **options)]))
+    result = bench(llama, "--verify", "--input", tmp_path / "in.jsonl", "--json")
+    assert (result["identical"], result["answers"]) == (1, 1)
+
+
 def test_verify_reports_state_that_comes_back_slightly_wrong(llama, monkeypatch):
     decode = transfer.decode
     monkeypatch.setattr(transfer, "decode", lambda *given: {name: x * 1.001 for name, x in decode(*given).items()})

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from pathlib import Path
 
 from prefixq.store.database import Database, default_url
@@ -94,8 +95,8 @@ def verify(engine: Engine, requests: list[Request], fingerprint: str, store: Che
         numerics=engine.backend.numerics.name(),
         repeatable=engine.backend.numerics.repeatable,
         answers=len(versions),
-        identical=agreeing(lambda each: (each.tokens, each.logprobs, each.prompt_logprobs, each.embedding)),
-        same_tokens=agreeing(lambda each: each.tokens),
+        identical=agreeing(attrgetter("tokens", "logprobs", "prompt_logprobs", "choice_logprobs", "embedding")),
+        same_tokens=agreeing(attrgetter("tokens")),
         runs=runs,
     )
 
@@ -189,7 +190,8 @@ def _timed(engine: Engine, requests: list[Request]) -> tuple[Iteration, list[Com
     cached = sum(each.cached_tokens for each in done if each.index == 0)  # A prompt counts for its first answer.
     prefilled = sum(len(request.prompt) for request in requests) - cached
     decoded = generated - sum(bool(each.tokens) for each in done)
-    if engine.computed_tokens - engine.discarded_tokens - useful_rows_before != prefilled + decoded:
+    weighed = sum(each.computed_choice_tokens for each in done)
+    if engine.computed_tokens - engine.discarded_tokens - useful_rows_before != prefilled + decoded + weighed:
         raise BenchError("the token counts are not those that the model ran")
     iteration = Iteration(
         seconds=seconds,
