@@ -69,6 +69,7 @@ HYBRID_LLAMA = LLAMA | {
     "classify": [_one(f"{_HYBRID} 64"), _pinned(2, f"{_HYBRID} 64"), _one(f"{_HYBRID} 128")],
     "docqa": [_one(f"{_HYBRID} 32"), _pinned(2, f"{_HYBRID} 64"), _pinned(2, f"{_HYBRID} 128")],
     "agent": [_one(f"{_HYBRID} 96"), _one(f"{_HYBRID} 128")],
+    "samples": [*LLAMA["samples"], _one(f"{_HYBRID} 32")],
     "unique": [PeerSettings(16, "-fa on -ub 2048 --ctx-checkpoints 0"), PeerSettings(16, "-fa on")],
 }
 
