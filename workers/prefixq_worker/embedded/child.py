@@ -108,7 +108,7 @@ def main() -> None:
     from prefixq_worker.inference.worker import BrokenDevice, start_engine, start_worker
 
     gc.freeze()
-    gc.enable()  # The command line has turned it off for the imports.
+    gc.enable()  # `process.PROGRAM` has turned it off for the imports.
     try:
         parent = Parent(requests=Connection(int(sys.argv[1])), events=Connection(int(sys.argv[2])))
     except EOFError:  # The parent was killed.

@@ -3,6 +3,7 @@
 import random
 import shutil
 from contextlib import nullcontext
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -124,11 +125,25 @@ def test_rows_of_any_size_keep_their_precision_and_a_spoilt_one_spoils_no_other(
     assert torch.equal(results[whole], linear(x)[whole])
 
 
-def test_each_part_of_a_product_has_the_bits_that_it_has_alone(backend, tmp_path):
-    parts = [random_matrix(tmp_path, name, 24, 256) for name in ("Q4_K", "Q6_K", "Q8_0", "IQ4_NL", "F16", "Q4_0")]
-    x, other = checks.made_up(13, 256), checks.made_up(13, 6 * 24)
-    apart = torch.cat([backend.linear(part)(x) for part in parts], 1)
-    assert torch.equal(backend.linear(Matrix.joined(parts)).plus(x, other), apart + other)
+def test_any_two_types_have_the_bits_that_they_have_alone_when_joined_or_gated(backend, tmp_path):
+    matrices = [random_matrix(tmp_path, kind.name, 8, 256) for kind in sorted(KEPT_TYPES)]
+    linears = [backend.linear(matrix) for matrix in matrices]
+    for seed, (first, second) in enumerate(permutations(range(len(matrices)), 2)):
+        x = checks.made_up(2, 256, seed=seed)  # New each time, so that nothing that an earlier product left can serve.
+        gated = linears[first].gating(x, "silu", linears[second])
+        x_joined = x.flip(1)
+        joined = backend.linear(Matrix.joined([matrices[first], matrices[second]])).plus(x_joined, x[:, :16])
+        assert torch.equal(gated, linears[second].times(x, linears[first].activated(x, "silu")))
+        assert torch.equal(joined, torch.cat([linears[first](x_joined), linears[second](x_joined)], 1) + x[:, :16])
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "Q4_K"])
+def test_an_outlier_of_ten_thousand_leaves_the_other_blocks_their_precision(backend, name, tmp_path):
+    matrix = random_matrix(tmp_path, name, 64, 512)
+    linear, weight = backend.linear(matrix), torch.from_numpy(matrix.dequantize())
+    outlier, others = torch.zeros(5, 512), checks.made_up(5, 512)
+    outlier[:, 0], others[:, :32] = 1e4, 0
+    checks.agree(linear(outlier + others) - linear(outlier), others @ weight.T, 0.015)
 
 
 @pytest.mark.parametrize("kind", sorted(CODEBOOK_TYPES), ids=lambda kind: kind.name)

@@ -30,8 +30,8 @@ from prefixq_engine.weights.matrix import CODEBOOK_TYPES, KEPT_TYPES, Matrix
 DIGESTS = {
     "avx512_vnni": "8e9e5121",
     "avx_vnni": "8e9e5121",
-    "avx512": "e0373852",
-    "avx2": "e0373852",
+    "avx512": "2d38f32e",
+    "avx2": "2d38f32e",
     "portable_x86_64": "03085e88",
     "neon_dotprod": "b4d50455",
     "portable_aarch64": "8dc0834d",
@@ -40,8 +40,8 @@ DIGESTS = {
 CODEBOOK_DIGESTS = {
     "avx512_vnni": "9c6658bd",
     "avx_vnni": "9c6658bd",
-    "avx512": "17f2b44c",
-    "avx2": "17f2b44c",
+    "avx512": "9e03e48b",
+    "avx2": "9e03e48b",
     "portable_x86_64": "4c0444fe",
     "neon_dotprod": "9c6658bd",
     "portable_aarch64": "b5eb212b",

@@ -4,7 +4,7 @@
 #pragma once
 #include "vectors.h"
 
-#define BLOCK 32              // The inputs that share an activation's scale.
+#define BLOCK 32              // The inputs that a tile takes at a time. Most types have a scale for each block.
 #define CHUNK 256             // The inputs that are unpacked together.
 #define CODES (BLOCK * PANEL) // A block's codes are [8 quads][PANEL][4].
 

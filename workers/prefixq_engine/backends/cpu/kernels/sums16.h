@@ -7,13 +7,15 @@
 //   strand's inputs, which centres the codes on 0. If the codes are large, the strand is also rounded coarsely enough
 //   for the worst weights. No input can overflow a sum.
 // - The instruction that widens also multiplies. So each strand has a scale of its own for nothing: a whole number of
-//   the row's *units*. An outlier then coarsens 7 or 15 of its neighbours, and not all of a block.
+//   the row's *units*. An outlier then coarsens 7 or 15 of its neighbours, and not all of a block. Only one that is
+//   thousands of times as large as other strands coarsens them too, since no scale is below one unit.
 #pragma once
 #include "byte_tiles.h"
 
-// The scale of a strand that holds the row's largest value, if the codes are small. For large ones it is at most about
-// four times that, and so a block's four widened sums fit 32 bits.
-#define FINE_UNITS 2048
+// The scale, in units, at which the row's largest value becomes 127. With it, a block's four widened sums fit 32 bits.
+// For large codes it is lower, because a strand's scale may be 4.1 times as much.
+#define UNITS_FOR_SMALL_CODES 16384
+#define UNITS_FOR_LARGE_CODES 3968
 // For large codes, the most that a strand's 8 magnitudes add up to. Rounding adds at most 4, and 252 * 128 fits 16
 // bits. It is a multiple of 8, so that equal magnitudes need no rounding.
 #define MOST_MAGNITUDE 248.f
@@ -42,9 +44,11 @@ INLINE int always_fits(const Matrix *m, int run) {
 
 INLINE int run_of(const Matrix *m) { return m->group == 32 && always_fits(m, 32) ? 32 : 16; }
 INLINE int has_large_codes(const Matrix *m) { return !always_fits(m, 16); }
+INLINE float units_for(int large_codes) { return large_codes ? UNITS_FOR_LARGE_CODES : UNITS_FOR_SMALL_CODES; }
 
 INLINE int round_alike(const Matrix *a, const Matrix *b) {
-    return centre_of(a) == centre_of(b) && run_of(a) == run_of(b) && has_large_codes(a) == has_large_codes(b);
+    const int same_values = run_of(a) == run_of(b) && has_large_codes(a) == has_large_codes(b);
+    return same_values && centre_of(a) == centre_of(b) && a->has_offsets == b->has_offsets;
 }
 
 // Rounding. Each lane takes one of a row's runs.
@@ -101,9 +105,9 @@ INLINE void round_runs(const int run, const int large_codes, int centre, const f
     ints scales[2];
     find_ranges(run, large_codes, x, ranges);
     EACH(strand, 2) {
-        const floats scale = greater(rounded_up(ranges[strand] / most * FINE_UNITS), splat(1));
+        const floats scale = greater(rounded_up(ranges[strand] / most * units_for(large_codes)), splat(1));
         scales[strand] = AS(ints, scale);
-        inverses[strand] = 127 * FINE_UNITS / most / scale;
+        inverses[strand] = 127 * units_for(large_codes) / most / scale;
     }
 
     bits sums[2] = {{0}};
@@ -151,7 +155,7 @@ INLINE void round_all_runs(const int run, const int large_codes, const Matrix *m
 // Rounds x into row `r` of a tile's blocks. A value that is not finite spoils the row's unit, and through that the row.
 INLINE void round_into(const Matrix *m, const float *x, ByteBlock *blocks, int r, float *unit) {
     const float most = largest_magnitude(x, m->inputs);
-    *unit = most / (127 * FINE_UNITS);
+    *unit = most / (127 * units_for(has_large_codes(m)));
     if (has_large_codes(m)) round_all_runs(16, 1, m, x, most, blocks, r);
     else if (run_of(m) == 16) round_all_runs(16, 0, m, x, most, blocks, r);
     else round_all_runs(32, 0, m, x, most, blocks, r);
@@ -228,6 +232,7 @@ static void multiply_bytes(const Matrix *m, int rows, int blocks, const ByteBloc
                            Prefetch prefetch, float *c) {
     const int run = run_of(m);
     const int has_starts = centre_of(m) != 0;
+    // The constants are group, run, has_starts and streamed_bits. Nibbles have runs of 32, and bytes are large codes.
     for (; rows > 0; rows -= TILE, a += m->inputs / BLOCK, c += TILE * PANEL) {
         const int height = MIN(TILE, rows);
         if (chunk->keeps_nibbles) WITH_HEIGHT(height, byte_tile, 32, 32, 1, 4, blocks, a, chunk, &prefetch, c)
@@ -236,7 +241,7 @@ static void multiply_bytes(const Matrix *m, int rows, int blocks, const ByteBloc
         else if (run == 16) WITH_HEIGHT(height, byte_tile, 32, 16, 1, 0, blocks, a, chunk, &prefetch, c)
         else if (has_starts) WITH_HEIGHT(height, byte_tile, 32, 32, 1, 0, blocks, a, chunk, &prefetch, c)
         else WITH_HEIGHT(height, byte_tile, 32, 32, 0, 0, blocks, a, chunk, &prefetch, c)
-        if (m->has_offsets) // Its codes are small, so its runs are its groups.
+        if (m->has_offsets) // Such types have at most five bits, so their runs are their groups.
             WITH_HEIGHT(height, subtract_offsets, m->group, blocks, a->sums[0], sizeof *a / sizeof(float), chunk, c)
     }
 }
