@@ -76,7 +76,7 @@ HYBRID_LLAMA = LLAMA | {
 _HYBRID_IK = f"{_IK} -ub 1024 -ctx-ckpt-i 0 -ctx-ckpt-t"
 HYBRID_IK = IK | {
     "classify": [_one(f"{_HYBRID_IK} 40 -muge"), _one(f"{_HYBRID_IK} 48"), _pinned(2, f"{_HYBRID_IK} 48")],
-    "docqa": [_pinned(2, f"{_HYBRID_IK} 24"), _one(f"{_HYBRID_IK} 32"), _pinned(2, f"{_HYBRID_IK} 32")],
+    "docqa": [_one(f"{_HYBRID_IK} 24"), _one(f"{_HYBRID_IK} 32"), _pinned(2, f"{_HYBRID_IK} 32")],
     "agent": [_one(f"{_HYBRID_IK} 80"), _one(f"{_HYBRID_IK} 96"), _pinned(2, f"{_HYBRID_IK} 80")],
     "unique": [_one(f"{_IK} -ctx-ckpt 0"), PeerSettings(16, f"{_IK} -ub 2048 -ctx-ckpt 0")],
 }

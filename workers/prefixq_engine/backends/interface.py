@@ -99,6 +99,8 @@ class Backend(ABC):
     """The size of its steps, unless the settings give another."""
     asynchronous = False
     """Whether the device works while the host goes on. The engine then launches a step before it finishes the last."""
+    narrows_last_attention = False
+    """Whether a model's last layer attends only for the sampled rows. That takes a second step's tables."""
 
     def __init__(self, memory: Memory, staging: Staging, weight_bytes: int) -> None:
         self.memory = memory

@@ -44,8 +44,12 @@ class Step:
         last: LastTokens | None = None,
         *,
         staging: Staging | None = None,
+        only_attends: bool = False,
     ) -> None:
-        """`last` is needed if the layout has pending tokens. `staging` replaces the backend's."""
+        """`last` is needed if the layout has pending tokens. `staging` replaces the backend's.
+
+        A step that `only_attends` gets no tables for recurrent layers.
+        """
         self._backend = backend
         self._state = state
         self._last = last
@@ -63,14 +67,20 @@ class Step:
             slots = state.slots(kind)
             if isinstance(kind, KeyValues):
                 self._attention[kind] = backend.attention_step(kind, slots, layout, staging)
-            else:
+            elif not only_attends:
                 self._recurrence[kind] = backend.recurrent_step(kind, layout.recurrent_stages(slots), staging)
         self._shared: dict[Hashable, Tensor] = {}
 
     @cached_property
     def narrowed(self) -> "Step":
-        """A step of the sampled rows alone, in their order, for layers that read state and write none."""
-        return Step(self._backend, self._state, self.layout.narrowed, staging=self._staging.narrowed)
+        """A step of the sampled rows alone, in their order, for layers that read keys and values and write none."""
+        staging = self._staging.narrowed
+        return Step(self._backend, self._state, self.layout.narrowed, staging=staging, only_attends=True)
+
+    def needs_every_row(self, layer: int) -> bool:
+        """Whether anything reads this layer's results for rows that are not sampled, or there are no such rows."""
+        is_last_with_state = layer == max(self._state.kinds)
+        return not is_last_with_state or self.layout.all_rows or len(self.sampled_rows) == self.layout.rows
 
     def on(self, backend: StepBackend) -> "Step":
         """The same step with its tables on that backend's device."""

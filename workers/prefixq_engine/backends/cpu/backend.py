@@ -46,6 +46,8 @@ from prefixq_engine.weights.matrix import Matrix
 
 
 class CpuBackend(Backend):
+    narrows_last_attention = True
+
     def __init__(self, library: Library, instructions: str, weight_bytes: int = 0, codebooks: bool = False) -> None:
         """`instructions` and `codebooks` name the library's arithmetic in `numerics`."""
         super().__init__(Memory(torch.float16), Staging(), weight_bytes)
