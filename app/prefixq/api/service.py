@@ -21,6 +21,8 @@ class EmbeddedWorker(Protocol):
 
     def metrics(self) -> bytes: ...
 
+    def watch_single_jobs(self, on_ended: Callable[[], None]) -> None: ...
+
 
 @dataclass(frozen=True)
 class Service:

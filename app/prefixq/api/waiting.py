@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 
 from prefixq.store import jobs, results
 from prefixq.store.columns import Record
@@ -12,6 +13,8 @@ from prefixq.store.database import Database
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.05
+HINT_SECONDS = 0.2
+"""Once hints come, a query waits so long for one. Each query takes a core from the worker for a moment."""
 
 
 class JobWaiter:
@@ -19,6 +22,8 @@ class JobWaiter:
         self._database = database
         self._futures: dict[int, set[asyncio.Future[Record | None]]] = defaultdict(set)
         self._polling: asyncio.Task[None] | None = None
+        self._gets_hints = False
+        self._query_is_due = asyncio.Event()
         self._to_cancel: set[int] = set()
         self._cancelling: asyncio.Task[dict[int, Record]] | None = None
         """The task that will cancel those jobs."""
@@ -30,6 +35,7 @@ class JobWaiter:
             return None
         future: asyncio.Future[Record | None] = asyncio.get_running_loop().create_future()
         self._futures[job_pk].add(future)
+        self._query_is_due.set()  # The job's hint may have come already.
         if self._polling is None or self._polling.done():
             self._polling = asyncio.create_task(self._poll())
         try:
@@ -40,6 +46,13 @@ class JobWaiter:
             self._futures[job_pk].discard(future)
             if not self._futures[job_pk]:
                 del self._futures[job_pk]
+
+    def hint(self) -> None:
+        """Say that a job may have ended. Any thread may. If a hint is lost, the wait only ends a little later."""
+        self._gets_hints = True
+        if self._polling is not None:
+            with suppress(RuntimeError):  # The loop has been closed.
+                self._polling.get_loop().call_soon_threadsafe(self._query_is_due.set)
 
     async def cancel(self, job_pk: int) -> Record:
         """Cancels the job unless it has ended, and returns it. Calls that come together share one transaction."""
@@ -57,7 +70,7 @@ class JobWaiter:
 
     async def _poll(self) -> None:
         while self._futures:
-            await asyncio.sleep(POLL_SECONDS)
+            await self._until_query_is_due()
             try:
                 ended = await asyncio.to_thread(self._ended, list(self._futures))
             except Exception:
@@ -66,6 +79,13 @@ class JobWaiter:
                 continue
             for job in ended:
                 self._end_waits(job.pk, job)
+
+    async def _until_query_is_due(self) -> None:
+        await asyncio.sleep(POLL_SECONDS)
+        if self._gets_hints:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._query_is_due.wait(), HINT_SECONDS)
+        self._query_is_due.clear()
 
     def _end_waits(self, job_pk: int, job: Record | None) -> None:
         for future in self._futures.get(job_pk, ()):

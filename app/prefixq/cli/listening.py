@@ -83,6 +83,8 @@ class Listening:
             worker=worker,
             broker=broker,
         )
+        if worker is not None:
+            worker.watch_single_jobs(service.waiter.hint)
         return Server(create_app(service), service.waiter)
 
     def _needs_key(self, address: str) -> bool:

@@ -1,12 +1,14 @@
 """The embedded worker's process, which the `supervisor` starts. It loads the model and polls for jobs.
 
 Over one socket it receives its `ChildSettings` and answers requests for metrics. Over another it reports events.
+Over a third it gets hints that jobs have been queued.
 """
 
 import gc
 import logging
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -47,6 +49,7 @@ class ChildEvent(Enum):
     FAILED = auto()
     """Comes with the reason. Another process would fail too."""
     BATCH_ENDED = auto()
+    SINGLE_JOB_ENDED = auto()
     WRITING_CHECKPOINTS = auto()
     """Comes every second while a stopping worker still writes."""
     WORKLOAD = auto()
@@ -55,12 +58,13 @@ class ChildEvent(Enum):
 
 
 class Parent:
-    """The child's side of the two sockets."""
+    """The child's side of the sockets."""
 
-    def __init__(self, requests: Connection, events: Connection) -> None:
+    def __init__(self, requests: Connection, events: Connection, hints: socket.socket) -> None:
         self.settings: ChildSettings = requests.recv()
         self._requests = requests
         self._events = events
+        self._hints = hints
         self._events_lock = threading.Lock()
         self._render_metrics: Callable[[], bytes] = lambda: b""
         self._next_workload_at = 0.0
@@ -79,6 +83,15 @@ class Parent:
 
     def serve_metrics(self, render: Callable[[], bytes]) -> None:
         self._render_metrics = render
+
+    def pass_hints_to(self, on_hint: Callable[[], None]) -> None:
+        """It is called in a thread of its own, once for all hints that have come."""
+        threading.Thread(target=self._read_hints, args=(on_hint,), daemon=True).start()
+
+    def _read_hints(self, on_hint: Callable[[], None]) -> None:
+        with suppress(OSError):
+            while self._hints.recv(4096):
+                on_hint()
 
     def _answer_requests(self) -> None:
         with suppress(EOFError, OSError):
@@ -100,7 +113,7 @@ class _ToParent(QueueHandler):
 
 
 def main() -> None:
-    """Run until SIGTERM. The command line has the descriptors of the two sockets."""
+    """Run until SIGTERM. The command line has the descriptors of the three sockets."""
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
 
@@ -109,8 +122,9 @@ def main() -> None:
 
     gc.freeze()
     gc.enable()  # `process.PROGRAM` has turned it off for the imports.
+    requests, events, hints = map(int, sys.argv[1:])
     try:
-        parent = Parent(requests=Connection(int(sys.argv[1])), events=Connection(int(sys.argv[2])))
+        parent = Parent(Connection(requests), Connection(events), socket.socket(fileno=hints))
     except EOFError:  # The parent was killed.
         return
     settings = parent.settings
@@ -125,8 +139,14 @@ def main() -> None:
         return
     database = Database(settings.database_url, settings.worker.lease_seconds)
     worker = start_worker(
-        database, engine, settings.model_pk, settings.worker, lambda: parent.report(ChildEvent.BATCH_ENDED)
+        database,
+        engine,
+        settings.model_pk,
+        settings.worker,
+        on_batch_ended=lambda: parent.report(ChildEvent.BATCH_ENDED),
+        on_single_job_ended=lambda: parent.report(ChildEvent.SINGLE_JOB_ENDED),
     )
+    parent.pass_hints_to(worker.hint_at_jobs)
     parent.serve_metrics(worker.metrics.exposition)
     parent.report(ChildEvent.READY, engine.capacity)
 

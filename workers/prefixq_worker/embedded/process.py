@@ -1,8 +1,10 @@
 """Starts the embedded worker's process. This file imports little, so a command can do that before all else."""
 
 import os
+import socket
 import subprocess
 import sys
+from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Self
 
@@ -20,8 +22,10 @@ class WorkerProcess:
     def __init__(self) -> None:
         self.requests, child_requests = Pipe()
         self.events, child_events = Pipe()
-        descriptors = (child_requests.fileno(), child_events.fileno())
-        with child_requests, child_events:
+        self._hints, child_hints = socket.socketpair()
+        self._hints.setblocking(False)
+        descriptors = (child_requests.fileno(), child_events.fileno(), child_hints.fileno())
+        with child_requests, child_events, child_hints:
             # In its own process group, Ctrl-C reaches only the parent, which then stops it in good order.
             self.popen = subprocess.Popen(
                 [*COMMAND, *map(str, descriptors)],
@@ -37,5 +41,15 @@ class WorkerProcess:
     def __exit__(self, *exception: object) -> None:
         self.popen.kill()
         self.popen.wait()
+        self.close()
+
+    def hint_at_jobs(self) -> None:
+        """Say that jobs may have been queued. It never waits, even for a process that is frozen or has ended."""
+        with suppress(OSError):
+            self._hints.send(b"!")
+
+    def close(self) -> None:
+        """Close the sockets."""
         self.requests.close()
         self.events.close()
+        self._hints.close()

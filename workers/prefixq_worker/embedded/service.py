@@ -70,7 +70,7 @@ class Embedded:
         self.dispatcher = dispatcher
         self._batches_settled = threading.Event()
         self._poller = Poller(
-            dispatcher.prepare_jobs,
+            self._prepare_jobs,
             self._advance_batches,
             dispatcher.renew,
             dispatcher.sweep,
@@ -102,7 +102,7 @@ class Embedded:
 
     def wake(self) -> None:
         """Tell the dispatcher that a commit has left work for it."""
-        self._poller.wake(self.dispatcher.prepare_jobs, self._advance_batches)
+        self._poller.wake(self._prepare_jobs, self._advance_batches)
 
     def wait_for_dispatcher(self, seconds: float) -> bool:
         """Wait until the dispatcher runs out of work on batches, as it does after ending one. False means a timeout."""
@@ -116,9 +116,17 @@ class Embedded:
         self.dispatcher.stop()
         self.supervisor.stop()
 
+    def _prepare_jobs(self) -> bool:
+        more_is_due = self.dispatcher.prepare_jobs()
+        if more_is_due:  # So it says after each slice.
+            self.supervisor.hint_at_jobs()
+        return more_is_due
+
     def _advance_batches(self) -> bool:
         more_is_due = self.dispatcher.advance_batches()
-        if not more_is_due:
+        if more_is_due:
+            self.supervisor.hint_at_jobs()
+        else:
             self._batches_settled.set()
         return more_is_due
 

@@ -1,12 +1,10 @@
 """Keeps the embedded worker's process running, from the service's process."""
 
 import logging
-import subprocess
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection
 
 from prefixq_worker.embedded.child import ChildEvent, ChildSettings
 from prefixq_worker.embedded.process import WorkerProcess
@@ -34,11 +32,11 @@ class Supervisor:
         self._settings = settings
         self._on_batch_ended = on_batch_ended
         self._on_crash = on_crash
+        self._on_single_job_ended: Callable[[], None] = lambda: None
         self._stopping = threading.Event()
         self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._supervise, daemon=True)
-        self._process: subprocess.Popen[bytes] | None = None
-        self._requests: Connection | None = None
+        self._child: WorkerProcess | None = None
         self._last_sign_of_life = 0.0
         self.capacity: int | None = None
         """The tokens that the worker's cache holds. None while no worker is ready."""
@@ -54,29 +52,39 @@ class Supervisor:
         """End the worker. One that is ready first finishes its step, gives its jobs back and writes its checkpoints."""
         with self._lock:
             self._stopping.set()
-            process = self._process
-        if process is None:
+            child = self._child
+        if child is None:
             return
         if self.ready():
-            process.terminate()
+            child.popen.terminate()
             self._last_sign_of_life = time.monotonic()
             while self._thread.is_alive() and time.monotonic() < self._last_sign_of_life + STOP_SECONDS:
                 self._thread.join(1)
-        process.kill()
+        child.popen.kill()
         self._thread.join()
 
     def ready(self) -> bool:
         return self.capacity is not None
 
+    def hint_at_jobs(self) -> None:
+        """Tell the worker that jobs may have been queued. It never waits."""
+        if self._child is not None:
+            self._child.hint_at_jobs()
+
+    def watch_single_jobs(self, on_ended: Callable[[], None]) -> None:
+        """It is called after the worker has committed the result of a job that belongs to no batch."""
+        self._on_single_job_ended = on_ended
+
     def metrics(self) -> bytes:
         """Return the worker's metrics as text, or nothing if no worker is ready or answers."""
         with self._lock, suppress(EOFError, OSError):
-            if self._requests is not None and self.capacity is not None:
-                while self._requests.poll():  # A late answer to an earlier request.
-                    self._requests.recv()
-                self._requests.send("metrics")
-                if self._requests.poll(STOP_SECONDS):
-                    return bytes(self._requests.recv())
+            if self._child is not None and self.ready():
+                requests = self._child.requests
+                while requests.poll():  # A late answer to an earlier request.
+                    requests.recv()
+                requests.send("metrics")
+                if requests.poll(STOP_SECONDS):
+                    return bytes(requests.recv())
         return b""
 
     def _supervise(self) -> None:
@@ -104,13 +112,11 @@ class Supervisor:
                 return None
             child = self._started_ahead or WorkerProcess()
             self._started_ahead = None
-            process, requests, events = child.popen, child.requests, child.events
-            self._process = process
-            self._requests = requests
-        with suppress(EOFError, OSError), events:
-            requests.send(self._settings)
+            self._child = child
+        with suppress(EOFError, OSError), child.events:
+            child.requests.send(self._settings)
             while True:
-                event, detail = events.recv()
+                event, detail = child.events.recv()
                 if event is ChildEvent.READY:
                     self.capacity = detail
                 elif event is ChildEvent.FAILED:
@@ -121,11 +127,13 @@ class Supervisor:
                     self.workload = detail
                 elif event is ChildEvent.LOG:
                     _write_log(detail)
+                elif event is ChildEvent.SINGLE_JOB_ENDED:
+                    self._on_single_job_ended()
                 else:
                     self._on_batch_ended()
-        status = process.wait()
+        status = child.popen.wait()
         with self._lock:
-            requests.close()
+            child.close()
         return status
 
 

@@ -23,6 +23,7 @@ from prefixq_worker.inference.messages import (
     Crashed,
     Failed,
     Finished,
+    JobsQueued,
     LeaseExpired,
     NewLease,
     Poll,
@@ -46,8 +47,8 @@ MessageT = TypeVar("MessageT")
 class DatabaseThread:
     """Commits results, answers polls with claims, holds the lease, and waits out outages.
 
-    The engine's thread calls only `send`, `replies` and `stop`. Everything else runs in the database thread, as does
-    `on_batch_ended`. The thread sleeps until a message comes, and never polls by itself.
+    The engine's thread calls only `send`, `replies` and `stop`, and any thread may call `hint_at_jobs`. Everything else
+    runs in the database thread, as do the callbacks. It sleeps until a message comes, and never polls by itself.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class DatabaseThread:
         reuse: AnswerReuse,
         on_batch_ended: Callable[[], None],
         least_waiting: int = 0,
+        on_single_job_ended: Callable[[], None] = lambda: None,
     ) -> None:
         """`least_waiting` is for `appetite`."""
         self._least_waiting = least_waiting
@@ -67,6 +69,7 @@ class DatabaseThread:
         self._counters = counters
         self._reuse = reuse
         self._on_batch_ended = on_batch_ended
+        self._on_single_job_ended = on_single_job_ended
         self._commands: SimpleQueue[Command] = SimpleQueue()
         self._replies: SimpleQueue[Reply] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="database", daemon=True)
@@ -95,6 +98,10 @@ class DatabaseThread:
     def replies(self, wait_seconds: float) -> Iterator[Reply]:
         """Yield the replies that have come. Waits at most so long for the first."""
         return _receive(self._replies, wait_seconds)
+
+    def hint_at_jobs(self) -> None:
+        """Put `JobsQueued` among the replies."""
+        self._replies.put(JobsQueued())
 
     def stop(self) -> None:
         """Wait for one last attempt to commit all results and to end the lease. If that fails, the lease expires."""
@@ -180,6 +187,8 @@ class DatabaseThread:
                 event("job ended" if accepted else "result refused", job=job.id, batch=job.batch_id, **result.summary())
         if committed.ended_a_batch:
             self._on_batch_ended()
+        if any(job.batch_id is None for job, _ in finished):
+            self._on_single_job_ended()
 
     def _answer(self, poll: Poll) -> Polled | NewLease:
         if poll.lease_pk != self.lease.pk:
@@ -206,6 +215,7 @@ class DatabaseThread:
             lost_job_pks=frozenset(engine_pks - held_pks),
             claim=claim.to_run,
             spared_jobs=bool(claim.spared_tenants),
+            found_queue_empty=head is None and suspects_priority is None,
             passed_over_suspects=suspects_are_next and not poll.proven,
             answered_at=time.monotonic(),
         )

@@ -61,6 +61,7 @@ class Polled:
     claim: Claim
     spared_jobs: bool
     """Whether jobs were claimed that need no engine. Even if the claim is empty, more may then be queued."""
+    found_queue_empty: bool
     passed_over_suspects: bool
     """Whether suspects are next in the queue, and the engine is not known to work."""
     answered_at: float
@@ -81,5 +82,10 @@ class Failed:
     error: Exception
 
 
+@dataclass(frozen=True)
+class JobsQueued:
+    """A hint to the engine's thread, from any other. It answers no `Poll`."""
+
+
 Command = Finished | Crashed | Poll | LeaseExpired | Stop
-Reply = Polled | NewLease | Failed
+Reply = Polled | NewLease | Failed | JobsQueued

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -21,7 +22,7 @@ from prefixq_worker.inference.answer_reuse import AnswerReuse
 from prefixq_worker.inference.checkpoint_store import CheckpointStore
 from prefixq_worker.inference.database_thread import DatabaseThread
 from prefixq_worker.inference.engine_jobs import EngineJobs, is_model_error
-from prefixq_worker.inference.messages import Crashed, Failed, Finished, NewLease, Poll, Polled, Reply
+from prefixq_worker.inference.messages import Crashed, Failed, Finished, JobsQueued, NewLease, Poll, Polled, Reply
 from prefixq_worker.inference.metrics import WorkerMetrics
 from prefixq_worker.inference.requests import RequestBuilder
 from prefixq_worker.inference.responses import ResultBuilder
@@ -32,6 +33,8 @@ from prefixq_worker.inference.workload import Workload
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.05
+CALM_POLL_SECONDS = 0.25
+"""For a busy worker whose queue is empty, if it gets hints. Each poll takes a core from the steps for a moment."""
 STEPS_TO_CLAIM = 4
 """From a poll until its jobs can start, with their checkpoints looked up, a GPU runs about so many steps."""
 
@@ -41,7 +44,10 @@ class BrokenDevice(Exception):
 
 
 class Worker:
-    """Runs one model's jobs. All of its methods belong to one thread, and only `close` waits for the database."""
+    """Runs one model's jobs. Only `close` waits for the database.
+
+    All methods but `hint_at_jobs` belong to one thread.
+    """
 
     def __init__(
         self,
@@ -66,7 +72,11 @@ class Worker:
         self._proven = False
         """Only an engine that is known to work takes suspects, so that a broken one fails no good job."""
         self._awaiting_reply = False
-        self._next_poll_at = 0.0
+        self._polled_at = -math.inf
+        self._queue_was_empty = False
+        self._gets_hints = False
+        self._has_hint = False
+        """Whether one has come since the last poll was sent."""
         self._idle = False
         """Whether the last poll found no work for an empty engine. All results were committed before it."""
 
@@ -81,6 +91,10 @@ class Worker:
         while not stop.is_set() and not (until_idle and self._idle):
             self.advance(self._seconds_to_spare())
             after_round()
+
+    def hint_at_jobs(self) -> None:
+        """Say that jobs may have been queued. Any thread may. If a hint is lost, they only start a little later."""
+        self._database_thread.hint_at_jobs()
 
     def workload(self) -> Workload:
         engine = self._engine
@@ -113,19 +127,26 @@ class Worker:
         return self._poll_seconds if self._awaiting_reply else self._seconds_to_next_poll()
 
     def _seconds_to_next_poll(self) -> float:
-        if not self._jobs and not self._idle:  # The engine has just run dry.
+        if not self._jobs and (self._has_hint or not self._idle):  # If it is not idle, it has just run dry.
             return 0
-        return self._next_poll_at - time.monotonic()
+        is_calm = self._jobs and self._queue_was_empty and self._gets_hints and not self._has_hint
+        interval = CALM_POLL_SECONDS if is_calm else self._poll_seconds
+        return self._polled_at + interval - time.monotonic()
 
     def _poll(self) -> None:
         poll = Poll(lease_pk=self._lease_pk, jobs=self._jobs.jobs(), waiting=self._jobs.waiting(), proven=self._proven)
         self._database_thread.send(poll)
         self._awaiting_reply = True
+        self._has_hint = False
         self._idle = False
 
     def _handle(self, reply: Reply) -> None:
         if isinstance(reply, Failed):
             raise reply.error
+        if isinstance(reply, JobsQueued):
+            self._gets_hints = True
+            self._has_hint = True
+            return
         self._awaiting_reply = False
         if isinstance(reply, NewLease):
             self._jobs.cancel(self._jobs.pks())
@@ -134,7 +155,8 @@ class Worker:
             self._apply(reply)
 
     def _apply(self, reply: Polled) -> None:
-        self._next_poll_at = reply.answered_at + self._poll_seconds
+        self._polled_at = reply.answered_at
+        self._queue_was_empty = reply.found_queue_empty
         self._jobs.cancel(reply.lost_job_pks)
         if reply.claim.jobs:
             self._send_results(self._jobs.submit(reply.claim))
@@ -219,9 +241,14 @@ def _request_builder(engine: Engine, model: Record) -> RequestBuilder:
 
 
 def start_worker(
-    database: Database, engine: Engine, model_pk: int, settings: WorkerSettings, on_batch_ended: Callable[[], None]
+    database: Database,
+    engine: Engine,
+    model_pk: int,
+    settings: WorkerSettings,
+    on_batch_ended: Callable[[], None],
+    on_single_job_ended: Callable[[], None] = lambda: None,
 ) -> Worker:
-    """Take a lease and start the database thread, which calls `on_batch_ended`. The caller must `close` the worker."""
+    """Take a lease and start the database thread, which calls the callbacks. The caller must `close` the worker."""
     with database.read() as connection:
         model = models.get(connection, model_pk)
     if settings.checkpoints and settings.engine.reuse:
@@ -234,7 +261,14 @@ def start_worker(
     least_waiting = STEPS_TO_CLAIM * (engine.limits.admissions or 0)
     reuse = answer_reuse(engine, model, settings.answers, enabled=settings.engine.reuse)
     database_thread = DatabaseThread(
-        database, model_pk, settings.lease_seconds, metrics.results, reuse, on_batch_ended, least_waiting
+        database,
+        model_pk,
+        settings.lease_seconds,
+        metrics.results,
+        reuse,
+        on_batch_ended,
+        least_waiting,
+        on_single_job_ended,
     )
     database_thread.start()
     gc.freeze()  # Until `close`. Searching all of torch and the vocabulary for garbage would stop the steps for 0.3 s.
