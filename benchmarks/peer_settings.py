@@ -49,7 +49,7 @@ LLAMA = {
     "agent": [_pinned(6, "-fa off"), _pinned(6, "-fa on"), _one("-fa on")],
     "samples": [PeerSettings(24, "-kvu -fa on", merge=True), PeerSettings(24, "-kvu -fa off", merge=True)],
     "unique": [PeerSettings(32, "-fa on"), PeerSettings(32, "-fa off"), PeerSettings(16, "-fa on")],
-    ONE_AT_A_TIME: [_one("-fa off"), _one("-fa on")],
+    ONE_AT_A_TIME: [_one("-fa on"), _one("-fa off")],
 }
 
 _IK = "-rtr -fa on --jinja"
