@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 from functools import cache
 
@@ -28,6 +29,13 @@ def precision(request, monkeypatch):
     """Runs a test with each --dtype as the default of `engines.load`."""
     monkeypatch.setattr(engines, "DTYPE", request.param)
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def _default_log_levels():
+    """A command that an earlier test ran in this process has turned the log up."""
+    for package in ("prefixq", "prefixq_worker", "prefixq_engine"):
+        logging.getLogger(package).setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session", autouse=True)

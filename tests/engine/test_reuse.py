@@ -9,6 +9,7 @@ import torch
 
 from benchmarks.workloads import batch
 from prefixq_engine.backends.step import Step
+from prefixq_engine.models.decoder import Decoder
 from prefixq_engine.request import Sampling
 from prefixq_engine.text.chat.template import ChatTemplate
 from tests.support.engines import (
@@ -38,13 +39,13 @@ def cold(model, precision):
 @pytest.fixture
 def rows_run(monkeypatch):
     """Counts the rows that really go into the model, apart from the engine's own books."""
-    rows, build = [], Step.__init__
+    rows, embed = [], Decoder.embed
 
-    def counting(step, *arguments):
-        build(step, *arguments)
+    def counting(model, step):
         rows.append(len(step.tokens))
+        return embed(model, step)
 
-    monkeypatch.setattr(Step, "__init__", counting)
+    monkeypatch.setattr(Decoder, "embed", counting)
     return rows
 
 
