@@ -42,7 +42,10 @@ class RoundingBackend(ReferenceBackend):
 def test_a_quantised_model_is_off_by_no_more_than_8_bits_explain(model_type, quantised, monkeypatch):
     """These models magnify any slip, each by another factor, so each brings its own yardstick."""
     path = quantised(model_type)
-    engine, requests = load(path, dtype="auto"), with_endings(text(0, 200), *range(30), max_tokens=10)
+    engine = load(path, dtype="auto")
+    requests = []
+    for seed in range(10):  # A slip in a prefix, such as another choice of experts, reaches all of its endings.
+        requests += with_endings(text(seed, 200), seed, seed + 10, seed + 20, max_tokens=10)
     assert not engine.backend.fallbacks
     monkeypatch.setattr(loading, "load_cpu_backend", lambda _: (RoundingBackend(), {}))
     ours, plain = (rounding_error(path, requests, complete(e, requests)) for e in (engine, load(path, dtype="auto")))
