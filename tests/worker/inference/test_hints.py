@@ -53,9 +53,10 @@ def test_a_busy_worker_with_an_empty_queue_polls_when_it_gets_a_hint(calm, queue
 def test_a_hint_counts_even_if_an_earlier_poll_is_still_being_answered(calm, queue):
     calm.worker.hint_at_jobs()
     calm.engine_round()
-    add_short_job(queue)
     calm.worker.hint_at_jobs()
     calm.engine_round()
+    calm.database_round()
+    add_short_job(queue)  # The poll has just missed it.
     calm.rounds(5)
     assert queue.column("status")[1] == "completed"
 
